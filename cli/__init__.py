@@ -1,0 +1,1 @@
+"""Parsing and printing for the command line."""

@@ -1,0 +1,3 @@
+from prefix_ledger.cli.main import main
+
+main()

@@ -1,0 +1,48 @@
+"""The `prefix-ledger` program: its commands, and the exit code for each kind of error."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import pkgutil
+import sys
+from typing import Annotated
+
+import typer
+
+from prefix_ledger.cli import commands
+from prefix_ledger.cli.output import EXIT_FAULT, EXIT_UNREACHABLE, EXIT_USAGE, note
+from prefix_ledger.core.errors import LedgerError, Unreachable, UsageError
+
+# Tracebacks with local variables would show passwords and tokens.
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _module in pkgutil.iter_modules(commands.__path__):
+    app.add_typer(importlib.import_module(f"{commands.__name__}.{_module.name}").app)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"prefix-ledger {version('prefix-ledger')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _program(
+    url: Annotated[str | None, typer.Option(help="The database, for any command.", show_default=False)] = None,
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Keep half-finished rollouts across crashes, and delete them only when that is safe."""
+    if url:
+        os.environ["PREFIX_LEDGER_URL"] = url
+
+
+def main() -> None:
+    try:
+        app(prog_name="prefix-ledger")
+    except LedgerError as error:
+        note(f"error ({error.code}): {error}")
+        if isinstance(error, Unreachable):
+            sys.exit(EXIT_UNREACHABLE)
+        sys.exit(EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAULT)

@@ -1,0 +1,14 @@
+"""Options and arguments that several commands share."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+import typer
+
+Url = Annotated[
+    str | None,
+    typer.Option("--url", help="The database. Default: PREFIX_LEDGER_URL, else the embedded server."),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+RunName = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.", show_default=False)]

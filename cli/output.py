@@ -1,0 +1,85 @@
+"""Printing: results go to stdout, progress to stderr, and users' text stays text in both."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime, timedelta
+
+from prefix_ledger.core.text import printable
+
+EXIT_FAULT = 1
+EXIT_USAGE = 2
+EXIT_UNREACHABLE = 3
+
+_SECONDS_BETWEEN_LOGGED_STEPS = 5.0
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def say(text: str = "") -> None:
+    print(_printable_lines(text), flush=True)
+
+
+def note(text: str) -> None:
+    print(_printable_lines(text), file=sys.stderr, flush=True)
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat()
+    return value.total_seconds() if isinstance(value, timedelta) else str(value)
+
+
+def say_json(value: object) -> None:
+    print(json.dumps(value, default=_as_json), flush=True)
+
+
+def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned columns that are never cut or wrapped, so that a key can be copied whole."""
+    from rich.cells import cell_len
+
+    lines = [list(header), *(["-" if cell is None else printable(str(cell)) for cell in row] for row in rows)]
+    lines = [line for line in lines if line]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        say("  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def size(count: float) -> str:
+    """A number of bytes, for people."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Callable[[int, int | None], None]]:
+    """Gives `report(done, total)`, which draws a bar on a terminal and writes an occasional line to a log."""
+    title = printable(title)
+    if sys.stderr.isatty():
+        from rich.console import Console
+        from rich.markup import escape
+        from rich.progress import MofNCompleteColumn, Progress
+
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
+            task = bar.add_task(escape(title), total=None)
+            yield lambda done, total: bar.update(task, completed=done, total=total)
+        return
+    logged = time.monotonic()
+
+    def report(done: int, total: int | None) -> None:
+        nonlocal logged
+        if time.monotonic() - logged >= _SECONDS_BETWEEN_LOGGED_STEPS:
+            logged = time.monotonic()
+            note(f"{title}: {done:,}" + (f" of {total:,}" if total is not None else ""))
+
+    yield report

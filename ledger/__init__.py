@@ -1,0 +1,1 @@
+"""A custody ledger that lets half-finished rollouts survive a crash."""

@@ -1,0 +1,1 @@
+"""What operators and post-mortems ask of a ledger."""

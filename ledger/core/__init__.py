@@ -1,0 +1,1 @@
+"""Commands, events, state and the rules. No I/O, clock or randomness."""

@@ -1,0 +1,1 @@
+"""Continuing a prefix on one inference engine each."""

@@ -1,0 +1,1 @@
+"""The log and its projections in PostgreSQL, and the embedded server."""

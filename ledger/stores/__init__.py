@@ -1,0 +1,1 @@
+"""Where the tokens are: the payload format, packs and the stores."""

@@ -1,0 +1,1 @@
+"""Alembic migrations: tables, views, triggers and grants."""
