@@ -1,0 +1,38 @@
+"""The embedded server: this user's own PostgreSQL, for when no database is named."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+from prefix_ledger.postgres import private
+from prefix_ledger.postgres.server import Server
+
+
+def home() -> Path:
+    """The folder of the server's data and the default store. `start` makes it."""
+    if chosen := os.environ.get("PREFIX_LEDGER_HOME"):
+        return Path(os.path.abspath(os.path.expanduser(chosen)))
+    data = Path(os.environ.get("XDG_DATA_HOME", ""))
+    return (data if data.is_absolute() else Path.home() / ".local" / "share") / "prefix-ledger"
+
+
+def server() -> Server:
+    return Server(home() / "postgres")
+
+
+def start() -> str:
+    """The server's URL, once it is running and migrated."""
+    from prefix_ledger.postgres import schema
+
+    private.own_folder(home())
+    own = server()
+    own.start()
+    if not schema.is_current(own.url()):
+        schema.migrate(own.url())
+    return own.url()
+
+
+def stop() -> bool:
+    """False if it was not running. The data stays."""
+    return server().stop()
