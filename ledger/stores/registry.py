@@ -1,0 +1,91 @@
+"""From a store's URL to the class that serves it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable
+from importlib import import_module
+from operator import attrgetter
+from urllib.parse import quote, unquote_to_bytes
+
+from prefix_ledger.core.errors import UsageError
+from prefix_ledger.stores.base import Store, stays_inside
+
+ENTRY_POINT_GROUP = "prefix_ledger.stores"
+
+_S3 = ("prefix_ledger.stores.s3:S3Store", "s3")
+_BUILT_IN = {  # scheme: class, and the extra that it needs
+    "file": ("prefix_ledger.stores.directory:DirectoryStore", None),
+    "s3": _S3,
+    "gs": _S3,
+    "az": _S3,
+    "tq": ("prefix_ledger.stores.transferqueue:TransferQueueStore", "transferqueue"),
+}
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
+_SECRET_OPTION = re.compile(r"[?&;#][^=&]*(key|secret|token|pass|pwd|sig|credential|auth)[^=&]*=", re.IGNORECASE)
+
+
+def store_url(location: str | os.PathLike[str]) -> str:
+    """The URL to record for a store given as a URL or a path. No error repeats it, as it may hold a secret."""
+    text = os.fspath(location)
+    if not text.strip() or "\0" in text:
+        raise UsageError("A store is a path or a URL such as s3://bucket/prefix, and this one is empty or holds NUL")
+    match = _URL.fullmatch(text.lstrip())
+    if match is None:
+        # Path("s3://bucket") drops a slash, and must not become a local folder named "s3:".
+        if "://" in text or text.partition(":/")[0].lower() in _BUILT_IN.keys() - {text.lower()}:
+            raise UsageError("The store looks like a URL but is not one: give it as text, in the form scheme://place")
+        return _file_url(os.path.abspath(os.path.expanduser(text)))
+    scheme, rest = match[1].lower(), match[2]
+    if scheme == "file":
+        return _file_url(file_path(f"file://{rest}"))
+    # Anywhere, not only in the host: a secret key may hold a slash.
+    if "@" in rest or _SECRET_OPTION.search(rest):
+        raise UsageError("A store's URL is recorded in the ledger, so it may hold no credentials: use the environment")
+    if scheme not in _BUILT_IN and scheme not in _plugins():
+        known = ", ".join(sorted({*_BUILT_IN, *_plugins()}))
+        raise UsageError(f"No store is installed for {scheme}:// URLs; there are {known}")
+    if _BUILT_IN.get(scheme) == _S3:
+        rest = rest.rstrip("/")
+        if not stays_inside(rest) or not rest.isprintable() or re.search(r"[?#]|^[^/]*[:\s]", rest):
+            raise UsageError(f"The URL must be {scheme}://bucket/prefix; endpoint and options go in the environment")
+    return f"{scheme}://{rest}"
+
+
+def file_path(url: str) -> str:
+    """The folder that a file:// URL means."""
+    host, slash, path = url.removeprefix("file://").partition("/")
+    decoded = os.fsdecode(unquote_to_bytes(os.fsencode(path)))
+    if host not in ("", "localhost") or not slash or "\0" in decoded:
+        raise UsageError("A file URL has three slashes and an absolute path, as in file:///data/prefixes")
+    return os.path.normpath("/" + decoded.lstrip("/"))
+
+
+def _file_url(path: str) -> str:
+    return "file:///" + quote(os.fsencode(path.lstrip("/")))
+
+
+def open_store(url: str | os.PathLike[str], run: str) -> Store:
+    """The folder of `run` in the store at `url`. Opening creates nothing."""
+    if "/" in run or not stays_inside(run):
+        raise UsageError(f"{run!r} is not a run's name")
+    url = store_url(url)
+    return _store_class(url.partition(":")[0])(url, run)
+
+
+def _plugins() -> dict[str, str]:
+    from importlib.metadata import entry_points
+
+    return {point.name.lower(): f"{point.module}:{point.attr}" for point in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def _store_class(scheme: str) -> Callable[[str, str], Store]:
+    target, extra = _BUILT_IN.get(scheme) or (_plugins()[scheme], None)
+    module, _, name = target.partition(":")
+    try:
+        factory: Callable[[str, str], Store] = attrgetter(name)(import_module(module))
+    except (ImportError, AttributeError) as error:
+        advice = f": pip install 'prefix-ledger[{extra}]'" if extra else ""
+        raise UsageError(f"The store for {scheme}:// URLs could not be loaded ({error}){advice}") from error
+    return factory
