@@ -1,0 +1,99 @@
+"""The tokenizer, limits and identity of a Hugging Face model, read without its weights."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.utils import cached_file
+
+from prefix_ledger.core.errors import LedgerError, UsageError
+from prefix_ledger.core.text import printable
+from prefix_ledger.engines.interface import Tokenizer
+
+_NO_LIMIT = 2**31
+_SAMPLES_PER_FILE = 256
+_SAMPLE_BYTES = 4096
+
+
+@contextmanager
+def loading(model: str) -> Iterator[None]:
+    """Load without progress bars or advice, and turn the many ways to fail into one error."""
+    logging: Any = transformers.logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except LedgerError:
+        raise
+    except Exception as error:
+        cause = printable(str(error).strip().partition("\n")[0]) or type(error).__name__
+        raise UsageError(f"Cannot load the model {model!r}: {cause}") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+class PretrainedTokenizer(Tokenizer):
+    def __init__(self, model: str) -> None:
+        self._model = model
+        with loading(model):
+            self.config: Any = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+            # Without its files, transformers builds a tokenizer of special tokens alone and says nothing.
+            if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
+                raise UsageError(f"The model {model!r} has no tokenizer files.")
+            self.identity = f"transformers:{_version(model)}"
+            self.eos_ids = self._read_eos_ids()
+        text_config = self.config.get_text_config(decoder=True)
+        self.context_length = getattr(text_config, "max_position_embeddings", None) or _NO_LIMIT
+
+    def _read_eos_ids(self) -> frozenset[int]:
+        try:
+            generation = transformers.GenerationConfig.from_pretrained(self._model)
+        except OSError:
+            generation = transformers.GenerationConfig.from_model_config(self.config)
+        ids = self._tokenizer.eos_token_id if generation.eos_token_id is None else generation.eos_token_id
+        return frozenset([ids] if isinstance(ids, int) else ids or [])
+
+    def _encode_text(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, verbose=False))
+
+    def _encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+        if not self._tokenizer.chat_template:
+            raise UsageError(f"The model {self._model!r} has no chat template. Give `prompt` instead of `messages`.")
+        try:
+            encoded = self._tokenizer.apply_chat_template(
+                messages, add_generation_prompt=True, return_dict=True, tokenizer_kwargs={"verbose": False}
+            )
+        except Exception as error:
+            # A template is the model's own program, and what it raises may quote the messages.
+            raise UsageError(
+                f"The chat template of {self._model!r} refused these messages ({type(error).__name__}). "
+                "Check their roles and order."
+            ) from None
+        return list(encoded["input_ids"])
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+def _version(model: str) -> str:
+    """A hub model's name and commit. For a folder, which may move or be overwritten, a fingerprint of its files."""
+    folder = Path(model)
+    if not folder.is_dir():
+        return f"{model}@{Path(str(cached_file(model, 'config.json'))).parent.name}"
+    digest = hashlib.sha256()
+    for path in sorted({folder / "config.json", *folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")}):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(size // _SAMPLES_PER_FILE, _SAMPLE_BYTES)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return f"folder@{digest.hexdigest()[:40]}"
