@@ -1,6 +1,7 @@
 """A real PostgreSQL for each test process, and a database of its own for each test."""
 
 import itertools
+import re
 import secrets
 import shutil
 from contextlib import contextmanager
@@ -19,11 +20,19 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+_ALL_PEERS = re.compile(rb"^pytestmark = (\[[^]]*)?pytest\.mark\.peers\b", re.MULTILINE)
 _numbers = itertools.count()
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "peers: needs what only `make test PEERS=1` installs")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Leaves unimported the files that are all `peers`, since what they import may not be installed."""
+    if config.getoption("markexpr") == "not peers" and collection_path.match("test_*.py"):
+        return bool(_ALL_PEERS.search(collection_path.read_bytes())) or None
+    return None
 
 
 @contextmanager

@@ -8,7 +8,6 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -35,24 +34,29 @@ def install(prefix: Path, specs: Sequence[str]) -> None:
         if receipt.exists() and receipt.read_text() == wanted:
             return
         _log.warning("Fetching %s from conda-forge into %s", ", ".join(specs), prefix)
-        shutil.rmtree(prefix, ignore_errors=True)
+        for leftover in (prefix, _downloads(prefix)):
+            shutil.rmtree(leftover, ignore_errors=True)
         prefix.parent.chmod(0o755)
         # A process of its own has its own event loop, and a umask that lets the server's account run the result.
-        command = [sys.executable, "-m", __name__, str(prefix), *specs]
+        command = [sys.executable, "-P", "-m", __name__, str(prefix), *specs]
         done = subprocess.run(command, capture_output=True, errors="replace", umask=0o022, pass_fds=[lock])
+        shutil.rmtree(_downloads(prefix), ignore_errors=True)
         if done.returncode != 0:
             cause = done.stderr.strip()[-1000:] or f"exit code {done.returncode}"
             raise DatabaseUnreachable(f"could not fetch {', '.join(specs)} from conda-forge: {cause}")
         receipt.write_text(wanted)
 
 
+def _downloads(prefix: Path) -> Path:
+    # Files linked from rattler's shared cache would keep the modes that they were given there.
+    return prefix.with_name(f"{prefix.name}.downloads")
+
+
 async def _solve_and_install(prefix: Path, specs: Sequence[str]) -> None:
     import rattler
 
     records = await rattler.solve(["conda-forge"], specs, virtual_packages=rattler.VirtualPackage.detect())
-    # Files linked from a shared cache would keep the modes that they were given there.
-    with tempfile.TemporaryDirectory(dir=prefix.parent, prefix=".download-") as cache:
-        await rattler.install(records, prefix, cache_dir=Path(cache), show_progress=False)
+    await rattler.install(records, prefix, cache_dir=_downloads(prefix), show_progress=False)
 
 
 if __name__ == "__main__":

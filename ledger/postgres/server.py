@@ -31,8 +31,8 @@ _SETTINGS = {
     "unix_socket_permissions": "0700",
     "fsync": "on",
     "max_connections": "200",
-    # POSIX segments are removed by systemd when their user logs out, and containers have little room for them.
-    "dynamic_shared_memory_type": "sysv",
+    # systemd removes the other kinds when their user logs out, and containers have little room for them.
+    "dynamic_shared_memory_type": "mmap",
     "log_checkpoints": "off",
 }
 
@@ -64,6 +64,7 @@ class Server:
         self.settings = {**_SETTINGS, **listening, **(settings or {})}
         # Every process of the server inherits a lock on this file. Unlike a pid file, that cannot go stale.
         self._alive = self.folder / "alive.lock"
+        self._place = self.folder / "place"
         self._managing = self.folder / "manage.lock"
 
     @property
@@ -91,11 +92,7 @@ class Server:
 
     def pid(self) -> int | None:
         """The main process, while the server runs."""
-        with suppress(FileNotFoundError, ValueError):
-            pid = int((self.data / "postmaster.pid").read_bytes().partition(b"\n")[0])
-            if pid > 1 and private.is_locked(self._alive):
-                return pid
-        return None
+        return self._recorded_pid() if private.is_locked(self._alive) else None
 
     def start(self) -> None:
         """Returns once the server takes connections."""
@@ -105,6 +102,7 @@ class Server:
             if self._ping() == pq.Ping.OK:
                 return
             with private.locked(self._managing):
+                self._refuse_if_elsewhere()
                 # A killed caller's server may be on its way up, or a killed server's processes on their way out.
                 self._wait(self._settled, "start")
                 if self._ping() == pq.Ping.OK:
@@ -131,11 +129,12 @@ class Server:
         self.start()
 
     def _end(self, how: signal.Signals) -> bool:
-        if not self.folder.exists():
-            return False
         with self._reporting("stop"):
+            if not self.folder.exists():
+                return False
             private.closed_folder(self.folder)
             with private.locked(self._managing):
+                self._refuse_if_elsewhere()
                 self._wait(lambda: self.pid() is not None or not private.is_locked(self._alive), "stop")
                 if pid := self.pid():
                     with suppress(ProcessLookupError):
@@ -145,6 +144,26 @@ class Server:
                     private.closed_folder(Path(self.host).parent)
                     Path(self.host).unlink(missing_ok=True)
                 return pid is not None
+
+    def _recorded_pid(self) -> int | None:
+        try:
+            pid = int((self.data / "postmaster.pid").read_bytes().partition(b"\n")[0])
+        except (FileNotFoundError, ValueError):
+            return None
+        return pid if pid > 1 else None
+
+    def _refuse_if_elsewhere(self) -> None:
+        """A cluster's machines share home folders, and another machine's process id means something else here."""
+        if private.is_locked(self._alive) and self._place.exists() and self._place.read_text() != _this_place():
+            raise DatabaseUnreachable(
+                f"the embedded server in {self.folder} is running on another machine or in another container. "
+                "Stop it there, or give every machine the same database with PREFIX_LEDGER_URL"
+            )
+
+    def _refuse_if_started_by_hand(self) -> None:
+        with suppress(OSError):
+            if (pid := self._recorded_pid()) and self.data.samefile(f"/proc/{pid}/cwd"):
+                raise DatabaseUnreachable(f"process {pid} is already using {self.data}: stop it with pg_ctl first")
 
     def _link_socket_folder(self) -> None:
         link = Path(self.host)
@@ -175,6 +194,7 @@ class Server:
             os.fsync(descriptor)
 
     def _launch(self, programs: Path) -> None:
+        self._refuse_if_started_by_hand()
         # These name a process that is gone, and PostgreSQL would mistake a new one with the same id for it.
         for stale in (self.data / "postmaster.pid", *self.data.glob(".s.PGSQL.*")):
             stale.unlink(missing_ok=True)
@@ -187,6 +207,7 @@ class Server:
 
     def _run(self, command: list[str | Path], data: Path, *, detached: bool = False) -> int:
         _hand_over(data)
+        self._place.write_text(_this_place())
         with (
             private.inheritable_lock(self._alive) as alive,
             private.opened(self.log, os.O_WRONLY | os.O_APPEND | os.O_CREAT) as log,
@@ -229,6 +250,14 @@ class Server:
             yield
         except OSError as error:
             raise DatabaseUnreachable(f"could not {action} the embedded server in {self.folder}: {error}") from error
+
+
+def _this_place() -> str:
+    """Equal for two processes that can signal each other by id, where Linux can tell."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""
 
 
 def _hand_over(data: Path) -> None:

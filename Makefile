@@ -1,0 +1,64 @@
+# make drill          kill a job in mid-generation and prove that it recovers
+# make test           every test that needs only Python
+# make test PEERS=1   all the tests, with the real torch, Ray, SeaweedFS and the rest
+# make test-newest    the core tests on the newest Python and PostgreSQL
+# make lint           ruff and mypy
+
+VENV = .venv
+PYTHON = $(shell for python in python3 python3.13 python3.12 python3.11; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
+# 15 or 18 runs the tests on conda-forge's build of that version. Empty takes what the embedded server would.
+POSTGRESQL =
+WORKERS = 2
+TESTS = tests
+# Further arguments for the drill or for pytest.
+ARGS =
+
+BIN = $(VENV)/bin
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+FETCH = $(BIN)/python -m tests.support.tools
+WITH_PEERS = $(filter-out 0,$(PEERS))
+
+.PHONY: drill test test-newest lint tools
+.NOTPARALLEL:
+
+drill: $(VENV)/.base
+	$(BIN)/prefix-ledger drill $(ARGS)
+
+test: $(VENV)/.test $(if $(WITH_PEERS),$(VENV)/.peers tools)
+	$(if $(POSTGRESQL),$(FETCH) postgresql-$(POSTGRESQL))
+	$(if $(POSTGRESQL),PREFIX_LEDGER_PG_BIN="$$PWD/.tools/postgresql-$(POSTGRESQL)/bin") \
+	PATH="$$(cd $(BIN) && pwd):$$PATH" \
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(if $(WITH_PEERS),,-m "not peers") $(ARGS) $(TESTS)
+
+test-newest: $(VENV)/.base
+	$(FETCH) python3.13
+	$(MAKE) test VENV=.venv-newest PYTHON=.tools/python3.13/bin/python3.13 POSTGRESQL=18 PEERS= \
+		TESTS="tests/unit tests/migration tests/integration"
+
+lint: $(VENV)/.peers
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+tools: $(VENV)/.base
+	$(FETCH)
+
+# pip comes last, so its presence shows that the environment was finished.
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or later is needed: name one with PYTHON=..." >&2; exit 2; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.base: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable ".[embedded]"
+	@touch $@
+
+$(VENV)/.test: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --editable ".[embedded,dev,s3,served]"
+	@touch $(VENV)/.base $@
+
+# torch goes first and by its exact version, or the extras would pull in whichever is newest.
+$(VENV)/.peers: pyproject.toml | $(BIN)/pip
+	$(INSTALL) torch==2.13.0
+	$(INSTALL) --editable ".[embedded,dev,s3,served,transformers,ray,transferqueue]" gguf duckdb
+	@touch $(VENV)/.base $(VENV)/.test $@
