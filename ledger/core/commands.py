@@ -1,0 +1,208 @@
+"""The shape of each command. They are plain dicts, because a batch has thousands and each ends up as JSON."""
+
+from typing import Annotated, Any, Literal, NotRequired
+
+from pydantic import AfterValidator, ConfigDict, Field, with_config
+from typing_extensions import TypedDict
+
+from prefix_ledger.core import fields
+from prefix_ledger.core.fields import Digest, Identifier, KeyName, Meta, Name, Number, Positive, Text
+
+Command = dict[str, Any]
+Answer = dict[str, Any]
+FinishReason = Literal["stop", "length", "tool_calls", "content_filter", "unknown"]
+
+DEFAULT_KEEP = 2
+
+
+@with_config(ConfigDict(strict=True, extra="forbid"))
+class _Strict(TypedDict):
+    pass
+
+
+class _ToRun(_Strict):
+    op: str
+    run: Identifier
+    id: NotRequired[Name | None]
+
+
+class _InLaunch(_ToRun):
+    launch: Number
+
+
+class _OnRollout(_InLaunch):
+    rollout: Name
+    incarnation: NotRequired[Number | None]
+
+
+class _OnAttempt(_OnRollout):
+    attempt: Number
+
+
+class OnCall(_OnAttempt):
+    call: Name
+
+
+class Start(_ToRun):
+    shards: fields.Shards
+    keep: NotRequired[Positive | None]
+    store: NotRequired[fields.StoreUrl | None]
+    meta: NotRequired[Meta | None]
+
+
+class Restore(_ToRun):
+    checkpoint: NotRequired[Number | None]
+    label: NotRequired[Name | None]
+    from_scratch: NotRequired[bool | None]
+
+
+class Finish(_InLaunch):
+    pass
+
+
+class Join(_InLaunch):
+    shard: Identifier
+
+
+class Reshard(_InLaunch):
+    shards: fields.Shards
+    moves: NotRequired[Annotated[dict[Name, Identifier], Field(max_length=fields.MAX_ITEMS)] | None]
+
+
+class Admit(_OnRollout):
+    shard: Identifier
+    meta: NotRequired[Meta | None]
+
+
+class Supersede(_OnAttempt):
+    carry: bool
+    reason: NotRequired[Text | None]
+
+
+class Complete(_OnAttempt):
+    calls: fields.Names
+    meta: NotRequired[Meta | None]
+
+
+class Retire(_OnRollout):
+    outcome: Literal["trained", "dropped"]
+    attempt: NotRequired[Number | None]
+    meta: NotRequired[Meta | None]
+
+
+class Begin(OnCall):
+    admission: Digest
+    prompt_tokens: Number
+    max_tokens: Positive
+    restart: NotRequired[Text | None]
+    meta: NotRequired[Meta | None]
+
+
+class _WithPayload(OnCall):
+    key: KeyName
+    digest: Digest
+    weight_version: Number
+    bytes: NotRequired[Number | None]
+
+
+class Cut(_WithPayload):
+    offset: Number
+    tokens: Positive
+
+
+class Consume(OnCall):
+    admission: Digest
+    prompt_tokens: Number
+    weight_version: Number
+
+
+class Seal(_WithPayload):
+    tokens: Number
+    prefix_tokens: Number
+    prefix_digest: Digest | None
+    finish_reason: FinishReason
+    stop_reason: NotRequired[fields.StopReason | None]
+    reasoning_tokens: NotRequired[Number | None]
+    meta: NotRequired[Meta | None]
+
+
+class Prepare(_InLaunch):
+    weight_version: Number
+    label: NotRequired[Name | None]
+    meta: NotRequired[Meta | None]
+
+
+class IndexEntry(_Strict):
+    rollout: Name
+    call: Name
+    attempt: Number
+    tokens: Number
+    digest: Annotated[Digest | None, Field(default=None)]
+
+
+class ShardState(_Strict):
+    key: KeyName
+    digest: Digest
+
+
+def _each_call_once(entries: list[IndexEntry]) -> list[IndexEntry]:
+    fields.no_repeats([(entry["rollout"], entry["call"]) for entry in entries])
+    return entries
+
+
+class OnCheckpoint(_InLaunch):
+    checkpoint: Number
+
+
+class Fragment(OnCheckpoint):
+    shard: Identifier
+    incarnation: Number
+    calls: Annotated[list[IndexEntry], fields.LONG_LIST, AfterValidator(_each_call_once)]
+    state: NotRequired[ShardState | None]
+    digest: Digest
+    report: NotRequired[Meta | None]
+
+
+class Release(_ToRun):
+    checkpoint: Number
+    launch: NotRequired[Number | None]
+
+
+class Pin(Release):
+    pinned: bool
+
+
+class OnKeys(_ToRun):
+    keys: fields.KeyNames
+
+
+class Hold(_ToRun):
+    name: Name
+    held: bool
+    reason: NotRequired[Text | None]
+
+
+SHAPES: dict[str, type] = {
+    "start": Start,
+    "restore": Restore,
+    "finish": Finish,
+    "join": Join,
+    "reshard": Reshard,
+    "admit": Admit,
+    "supersede": Supersede,
+    "complete": Complete,
+    "retire": Retire,
+    "begin": Begin,
+    "cut": Cut,
+    "consume": Consume,
+    "seal": Seal,
+    "prepare": Prepare,
+    "fragment": Fragment,
+    "commit": OnCheckpoint,
+    "abort": OnCheckpoint,
+    "pin": Pin,
+    "release": Release,
+    "condemn": OnKeys,
+    "deleted": OnKeys,
+    "hold": Hold,
+}

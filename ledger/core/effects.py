@@ -1,0 +1,323 @@
+"""What each event does to the state. Nothing here decides, so a later change of rule cannot rewrite the past."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+
+from prefix_ledger.core.events import Event
+from prefix_ledger.core.state import (
+    Call,
+    Capture,
+    Checkpoint,
+    CheckpointState,
+    Fragment,
+    Ground,
+    Key,
+    Kind,
+    Rollout,
+    RunState,
+    Shard,
+    Tombstone,
+)
+
+
+def apply(state: RunState, event: Event) -> None:
+    state.position = event.position
+    if event.answer["ok"]:
+        _EFFECTS[event.command["op"]](state, event)
+
+
+def _let_go(state: RunState, keys: Iterable[Key], ground: Ground) -> None:
+    for key in keys:
+        key.died, key.ground = state.position, ground
+
+
+def _forget(state: RunState, rollout: Rollout, calls: Iterable[str], ground: Ground) -> None:
+    for name in list(calls):
+        _let_go(state, rollout.calls.pop(name).keys, ground)
+
+
+def _interrupt(rollout: Rollout) -> None:
+    if rollout.completed is None:
+        rollout.attempt += 1
+
+
+def _capture(state: RunState, rollout: Rollout) -> None:
+    if state.open is not None and state.awaits_capture(rollout):
+        name = rollout.rollout
+        state.captures.setdefault(name, {})[state.open] = Capture(
+            name, state.open, state.position, rollout.shard, rollout.attempt, rollout.admitted, rollout.completed
+        )
+
+
+def _give_up(state: RunState, number: int, end: CheckpointState) -> None:
+    checkpoint = state.checkpoints[number]
+    checkpoint.state, checkpoint.ended = end, state.position
+    for rollout, captures in list(state.captures.items()):
+        if captures.pop(number, None) and not captures:
+            del state.captures[rollout]
+
+
+def _abort(state: RunState, event: Event) -> None:
+    if state.open is not None:
+        _give_up(state, state.open, "aborted")
+        state.open = None
+
+
+def _open_launch(state: RunState, event: Event, shards: list[str]) -> None:
+    state.launch, state.finished = event.answer["launch"], False
+    state.shards = {name: Shard(name) for name in shards}
+    state.head, state.lineage, state.newest_weights = None, [event.position], 0
+
+
+def _start(state: RunState, event: Event) -> None:
+    state.keep, state.store = event.command["keep"], event.command.get("store")
+    _open_launch(state, event, event.command["shards"])
+
+
+def _restore(state: RunState, event: Event) -> None:
+    _abort(state, event)
+    _open_launch(state, event, event.answer["shards"])
+    number = event.answer["checkpoint"]
+    if number is not None:
+        checkpoint = state.checkpoints[number]
+        state.head, state.newest_weights = number, checkpoint.weight_version
+        state.lineage = [*checkpoint.lineage, checkpoint.prepared + 1, event.position]
+    _replace_rollouts(state, number, "abandoned")
+
+
+def _finish(state: RunState, event: Event) -> None:
+    _abort(state, event)
+    state.finished = True
+    _replace_rollouts(state, None, "finished")
+
+
+def _replace_rollouts(state: RunState, checkpoint: int | None, ground: Ground) -> None:
+    """Makes the checkpoint's rollouts the live ones. `postgres/replace_rollouts.sql` is the same, set-based."""
+    captured = {name: captures[checkpoint] for name, captures in state.captures.items() if checkpoint in captures}
+    state.rollouts.clear()
+    state.homes.clear()
+    for name, capture in captured.items():
+        rollout = Rollout(name, capture.shard, capture.attempt, capture.admitted, capture.completed)
+        _interrupt(rollout)
+        state.add_rollout(rollout)
+    for key in sorted(state.keys.values(), key=attrgetter("recorded")):
+        if key.rollout is None or key.call is None:
+            continue
+        if key.rollout in captured and key.was_held_at(captured[key.rollout].at):
+            if key.died is not None:
+                key.earlier = [*(key.earlier or ()), key.born, key.died]
+                key.born, key.died, key.ground = state.position, None, None
+            calls = state.rollouts[key.rollout].calls
+            if key.call not in calls:
+                calls[key.call] = Call.left_with(key)
+            calls[key.call].keys.append(key)
+        elif key.died is None:
+            _let_go(state, [key], ground)
+
+
+def _join(state: RunState, event: Event) -> None:
+    shard = state.shards[event.command["shard"]]
+    shard.incarnation, shard.joined = event.answer["incarnation"], event.position
+    if shard.incarnation > 1:
+        for rollout in state.homes[shard.shard].values():
+            _interrupt(rollout)
+
+
+def _reshard(state: RunState, event: Event) -> None:
+    for shard in state.shards.values():
+        shard.active = False
+    for name in event.command["shards"]:
+        state.shards.setdefault(name, Shard(name)).active = True
+    for name, target in event.command.get("moves", {}).items():
+        rollout = state.rollouts[name]
+        if rollout.shard != target:
+            state.remove_rollout(rollout)
+            rollout.shard = target
+            _interrupt(rollout)
+            state.add_rollout(rollout)
+
+
+def _admit(state: RunState, event: Event) -> None:
+    state.add_rollout(Rollout(event.command["rollout"], event.command["shard"], 1, event.position))
+
+
+def _supersede(state: RunState, event: Event) -> None:
+    rollout = state.rollouts[event.command["rollout"]]
+    rollout.attempt, rollout.completed = event.answer["attempt"], None
+    if not event.command["carry"]:
+        _forget(state, rollout, rollout.calls, "superseded")
+
+
+def _complete(state: RunState, event: Event) -> None:
+    rollout = state.rollouts[event.command["rollout"]]
+    rollout.completed = event.position
+    _forget(state, rollout, rollout.calls.keys() - event.command["calls"], "forgotten")
+
+
+def _retire(state: RunState, event: Event) -> None:
+    rollout = state.rollouts[event.command["rollout"]]
+    _capture(state, rollout)
+    _forget(state, rollout, rollout.calls, "retired")
+    state.remove_rollout(rollout)
+    state.retired.setdefault(rollout.rollout, []).append(event.position)
+
+
+def _begin(state: RunState, event: Event) -> None:
+    command = event.command
+    rollout, name = state.rollouts[command["rollout"]], command["call"]
+    if name in rollout.calls:
+        _forget(state, rollout, [name], "restarted")
+    rollout.calls[name] = Call(
+        rollout.rollout,
+        name,
+        command["admission"],
+        command["prompt_tokens"],
+        command["max_tokens"],
+        holder=rollout.attempt,
+        unsealed=True,
+    )
+
+
+def _call_of(state: RunState, event: Event) -> Call:
+    return state.rollouts[event.command["rollout"]].calls[event.command["call"]]
+
+
+def _consume(state: RunState, event: Event) -> None:
+    call = _call_of(state, event)
+    call.holder, call.consumed, call.unsealed = event.command["attempt"], event.position, not call.sealed
+
+
+def _record(state: RunState, event: Event, call: Call, kind: Kind, tokens: int) -> Key:
+    command = event.command
+    version = command["weight_version"]
+    if version > state.newest_weights:
+        state.newest_weights = version
+    key = state.keys[command["key"]] = Key(
+        command["key"],
+        kind,
+        command["digest"],
+        event.position,
+        event.position,
+        call.rollout,
+        call.call,
+        command["attempt"],
+        tokens,
+        version,
+        command.get("bytes"),
+        call.admission,
+        call.prompt_tokens,
+        call.max_tokens,
+    )
+    return key
+
+
+def _cut(state: RunState, event: Event) -> None:
+    call = _call_of(state, event)
+    call.keys.append(_record(state, event, call, "chunk", event.answer["tokens"]))
+
+
+def _seal(state: RunState, event: Event) -> None:
+    call = _call_of(state, event)
+    _let_go(state, call.keys, "sealed")
+    terminal = _record(state, event, call, "terminal", event.command["tokens"])
+    terminal.ending = {name: event.command.get(name) for name in ("finish_reason", "stop_reason", "reasoning_tokens")}
+    call.keys, call.unsealed = [terminal], False
+
+
+def _prepare(state: RunState, event: Event) -> None:
+    command, number = event.command, event.answer["checkpoint"]
+    state.open = state.last_checkpoint = number
+    state.checkpoints[number] = Checkpoint(
+        number,
+        state.launch,
+        command.get("label"),
+        command["weight_version"],
+        command.get("meta"),
+        parent=state.head,
+        prepared=event.position,
+        lineage=state.lineage,
+        fragments={name: Fragment(number, name) for name, shard in state.shards.items() if shard.active},
+    )
+
+
+def _fragment(state: RunState, event: Event) -> None:
+    command, position = event.command, event.position
+    for rollout in state.homes[command["shard"]].values():
+        _capture(state, rollout)
+    fragment = state.checkpoints[command["checkpoint"]].fragments[command["shard"]]
+    fragment.position, fragment.digest = position, command["digest"]
+    if saved := command.get("state"):
+        fragment.state_key, fragment.state_digest = saved["key"], saved["digest"]
+        key = Key(saved["key"], "state", saved["digest"], position, position, checkpoint=fragment.checkpoint)
+        _let_go(state, [key], "checkpoint_gone")  # no call ever holds it
+        state.keys[key.key] = key
+
+
+def _commit(state: RunState, event: Event) -> None:
+    checkpoint = state.checkpoints[event.command["checkpoint"]]
+    checkpoint.state, checkpoint.committed = "committed", event.position
+    state.head, state.open = checkpoint.checkpoint, None
+    for number in event.answer["released"]:
+        _give_up(state, number, "released")
+
+
+def _pin(state: RunState, event: Event) -> None:
+    state.checkpoints[event.command["checkpoint"]].pinned = event.command["pinned"]
+
+
+def _release(state: RunState, event: Event) -> None:
+    _give_up(state, event.command["checkpoint"], "released")
+    if state.head == event.command["checkpoint"]:
+        state.head = None
+
+
+def _condemn(state: RunState, event: Event) -> None:
+    now = event.position
+    for name in event.answer["condemned"]:
+        if (key := state.keys.pop(name, None)) is not None:
+            origin = (key.rollout, key.call, key.checkpoint, key.bytes, key.recorded, key.died)
+            state.tombstones[name] = Tombstone(name, key.kind, key.ground, now, None, *origin)
+        elif name not in state.tombstones:
+            state.tombstones[name] = Tombstone(name, "orphan", "orphan", now)
+
+
+def _deleted(state: RunState, event: Event) -> None:
+    for name in event.command["keys"]:
+        tombstone = state.tombstones[name]
+        if tombstone.deleted is None:
+            tombstone.deleted = event.position
+
+
+def _hold(state: RunState, event: Event) -> None:
+    if event.command["held"]:
+        state.holds[event.command["name"]] = event.position
+    else:
+        state.holds.pop(event.command["name"], None)
+
+
+_EFFECTS: dict[str, Callable[[RunState, Event], None]] = {
+    "start": _start,
+    "restore": _restore,
+    "finish": _finish,
+    "join": _join,
+    "reshard": _reshard,
+    "admit": _admit,
+    "supersede": _supersede,
+    "complete": _complete,
+    "retire": _retire,
+    "begin": _begin,
+    "cut": _cut,
+    "consume": _consume,
+    "seal": _seal,
+    "prepare": _prepare,
+    "fragment": _fragment,
+    "commit": _commit,
+    "abort": _abort,
+    "pin": _pin,
+    "release": _release,
+    "condemn": _condemn,
+    "deleted": _deleted,
+    "hold": _hold,
+}

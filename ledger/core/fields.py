@@ -1,0 +1,133 @@
+"""The kinds of value that commands carry, each with its limit."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field, PlainValidator, StringConstraints
+
+MAX_NUMBER = 2**53
+MAX_SHARDS = 4096
+MAX_ITEMS = 1_000_000
+MAX_BATCH = 16_384
+MAX_LINE_BYTES = 256 * 2**20
+MAX_META_BYTES = 64 * 1024
+MAX_META_DEPTH = 32
+
+_CONTROL = r"\x00-\x1f\x7f-\x9f"
+_KEY_PART = rf"[^{_CONTROL}\\/.][^{_CONTROL}\\/]*"
+_IDENTIFIER = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
+_NAME = rf"^[^{_CONTROL}]+$"
+_KEY = rf"^{_KEY_PART}(?:/{_KEY_PART})*$"
+_TEXT = r"^[^\x00]*$"
+_DIGEST = r"^[0-9a-f]{64}$"
+_PASSWORD_IN_URL = re.compile(r"://[^/@:]*:[^/@]*@")
+
+# A pattern says nothing to a user, so each has its limit in words.
+PATTERN_LIMITS = {
+    _IDENTIFIER: "must be 1 to 128 of A-Z a-z 0-9 . _ -, the first a letter or digit",
+    _NAME: "must be 1 to 256 bytes of text without control characters",
+    _KEY: "must be 1 to 512 bytes without control characters or \\, whose /-separated parts are not empty "
+    "and do not start with a dot",
+    _TEXT: "must be text of up to 4 KiB without NUL",
+    _DIGEST: "must be 64 lower-case hex digits",
+}
+
+
+def _at_most_bytes(limit: int) -> Callable[[str], str]:
+    surely_fits = limit // 4
+
+    def check(text: str) -> str:
+        if len(text) > surely_fits and len(text.encode()) > limit:
+            raise ValueError(f"must be at most {limit:,} bytes")
+        return text
+
+    return check
+
+
+def _without_password(url: str) -> str:
+    if _PASSWORD_IN_URL.search(url):
+        raise ValueError("must not hold a credential: events are kept for ever")
+    return url
+
+
+def no_repeats(items: list[Any]) -> list[Any]:
+    if len(set(items)) != len(items):
+        raise ValueError("must not list anything twice")
+    return items
+
+
+def _text_or_token(value: object) -> str | int:
+    if type(value) is int and 0 <= value <= MAX_NUMBER:
+        return value
+    if isinstance(value, str) and _is_storable(value) and len(value.encode()) <= 4096:
+        return value
+    raise ValueError("must be text of up to 4 KiB without NUL, or a token id from 0 to 2^53")
+
+
+def _is_storable(text: str) -> bool:
+    """PostgreSQL holds neither NUL nor a lone surrogate."""
+    try:
+        return b"\0" not in text.encode()
+    except UnicodeEncodeError:
+        return False
+
+
+def _check_json_values(meta: dict[Any, Any]) -> None:
+    waiting: list[tuple[object, int]] = [(meta, 1)]
+    seen = 0
+    while waiting:
+        value, depth = waiting.pop()
+        if isinstance(value, dict | list):
+            seen += len(value)
+            if depth > MAX_META_DEPTH:
+                raise ValueError(f"must be at most {MAX_META_DEPTH} levels deep")
+            if seen > MAX_META_BYTES:
+                raise ValueError("must be at most 64 KiB as compact JSON")
+            if isinstance(value, dict):
+                if not all(isinstance(name, str) for name in value):
+                    raise ValueError("must have only text as names")
+                value = [*value, *value.values()]
+            waiting.extend((item, depth + 1) for item in value)
+        elif isinstance(value, str):
+            if not _is_storable(value):
+                raise ValueError("must have no NUL or lone surrogate")
+        elif isinstance(value, float):
+            if not math.isfinite(value):
+                raise ValueError("must have no NaN or infinity")
+        elif not (value is None or isinstance(value, int)):
+            raise ValueError(f"must hold only JSON values, not {type(value).__name__}")
+
+
+def _meta(value: object) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("must be a JSON object")
+    _check_json_values(value)
+    compact = json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
+    if len(compact) > MAX_META_BYTES:
+        raise ValueError("must be at most 64 KiB as compact JSON")
+    copy: dict[str, Any] = json.loads(compact)  # so that the caller's later changes cannot reach the event
+    return copy
+
+
+Identifier = Annotated[str, StringConstraints(pattern=_IDENTIFIER)]
+Name = Annotated[str, StringConstraints(pattern=_NAME), AfterValidator(_at_most_bytes(256))]
+KeyName = Annotated[str, StringConstraints(pattern=_KEY), AfterValidator(_at_most_bytes(512))]
+Text = Annotated[str, StringConstraints(pattern=_TEXT), AfterValidator(_at_most_bytes(4096))]
+StoreUrl = Annotated[Text, AfterValidator(_without_password)]
+Digest = Annotated[str, StringConstraints(pattern=_DIGEST)]
+Number = Annotated[int, Field(ge=0, le=MAX_NUMBER)]
+Positive = Annotated[int, Field(ge=1, le=MAX_NUMBER)]
+StopReason = Annotated[str | int, PlainValidator(_text_or_token)]
+Meta = Annotated[dict[str, Any], PlainValidator(_meta)]
+
+LONG_LIST = Field(max_length=MAX_ITEMS, fail_fast=True)
+Shards = Annotated[
+    list[Identifier], Field(min_length=1, max_length=MAX_SHARDS, fail_fast=True), AfterValidator(no_repeats)
+]
+Names = Annotated[list[Name], LONG_LIST, AfterValidator(no_repeats)]
+KeyNames = Annotated[list[KeyName], LONG_LIST, AfterValidator(no_repeats)]

@@ -1,0 +1,20 @@
+"""Many values as one parameter. Building the array literals with a JSON encoder keeps the loop out of Python."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from pydantic_core import to_json
+
+
+def array_literal(values: Collection[object]) -> str:
+    """A PostgreSQL array of numbers, flags, nulls or text.
+
+    JSON and PostgreSQL quote text alike but for control characters, which validation keeps out of every name and key,
+    and which JSON documents have only as escapes.
+    """
+    return "{" + to_json(values)[1:-1].decode() + "}"
+
+
+def json_text(value: object) -> str:
+    return to_json(value).decode()

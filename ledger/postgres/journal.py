@@ -1,0 +1,212 @@
+"""The one way in: batches of commands become events and answers, each exactly once."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Self
+
+from prefix_ledger.core import errors
+from prefix_ledger.core.commands import Answer, Command
+from prefix_ledger.core.decisions import submit, unknown_run
+from prefix_ledger.core.events import Event
+from prefix_ledger.core.fields import MAX_BATCH
+from prefix_ledger.core.validation import validate
+from prefix_ledger.postgres import log
+from prefix_ledger.postgres.connections import Connection, connect, translated_errors
+from prefix_ledger.postgres.contacts import Contacts, senders
+from prefix_ledger.postgres.database import Database
+from prefix_ledger.postgres.needs import Needs
+from prefix_ledger.postgres.projector import LockedRun, Segment, segments
+from prefix_ledger.postgres.retry import retrying
+from prefix_ledger.postgres.transaction import COMMIT, Statement, Transaction
+
+_MAX_BATCH_BYTES = 64 * 2**20  # far from PostgreSQL's 1 GiB a message
+_MAX_BATCH_RUNS = 32  # each takes a slot in the server's lock table
+_LEAST_LOCK_PATIENCE = 10.0  # enough to outwait a frozen holder, even with retries switched off
+_REGISTER_WRITER = """
+INSERT INTO ledger_state.writers (id, host, pid) VALUES (%(id)s, %(host)s, %(pid)s) ON CONFLICT DO NOTHING
+"""
+_WROTE = "SELECT FROM ledger_state.events WHERE run = %(run)s AND position = %(position)s AND writer = %(writer)s"
+
+
+@dataclass(slots=True)
+class _Entry:
+    command: Command
+    data: str
+    answer: Answer
+
+
+class _Writer:
+    """One process's connection, and the id under which it writes."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.id = secrets.randbits(63)
+        self.turn = threading.Lock()
+        self.connection: Connection | None = None
+        self.registered = False
+
+    def disconnect(self) -> None:
+        if self.connection is not None:
+            self.connection.close()
+        self.connection, self.registered = None, False
+
+
+class Journal:
+    """Safe across threads, which take turns, and across forks."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._writer = _Writer()
+        self._contacts = Contacts()
+        self._reached: dict[str, int] = {}  # the last position known to be committed, by the run's uid
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self._own_writer().turn:
+            self._writer.disconnect()
+
+    def _own_writer(self) -> _Writer:
+        if self._writer.pid != os.getpid():
+            self._writer = _Writer()
+        return self._writer
+
+    def apply(self, commands: Sequence[object]) -> list[Answer]:
+        """An answer for each command, in order. An `Invalid` may stand for a line that could not be parsed.
+
+        A lost connection is retried, and repeats nothing. After `DatabaseUnreachable` a batch may or may not have been
+        committed, and only commands with an `id` are safe to send again.
+        """
+        entries = [_entry_for(sent) for sent in commands]
+        with self._own_writer().turn:
+            for batch in _batches([entry for entry in entries if not entry.answer]):
+                self._commit(batch)
+        return [entry.answer for entry in entries]
+
+    @contextmanager
+    def locked(self, run: str) -> Iterator[Transaction]:
+        """A transaction that holds the run's lock for as long as upkeep takes, and commits at the end. Not retried."""
+        with self._own_writer().turn, self._transaction([run]) as transaction:
+            with transaction.pinging():
+                yield transaction
+            transaction.run([COMMIT])
+
+    @contextmanager
+    def _transaction(self, runs: Sequence[str]) -> Iterator[Transaction]:
+        writer = self._writer
+        with translated_errors(self._database.url):
+            try:
+                writer.connection = writer.connection or connect(self._database.url)
+                transaction = Transaction(writer.connection)
+                transaction.lock(runs, max(self._database.retry.timeout, _LEAST_LOCK_PATIENCE))
+                yield transaction
+            except BaseException:
+                writer.disconnect()  # rolls back, whatever state the connection is in
+                raise
+
+    def _commit(self, batch: dict[str, list[_Entry]]) -> None:
+        writer = self._writer
+        in_doubt: Statement | None = None  # finds the first event of a try whose COMMIT had no answer
+        runs: list[LockedRun] = []
+
+        def attempt() -> None:
+            nonlocal in_doubt
+            with self._transaction(list(batch)) as transaction:
+                # With the lock held, that try is over. Only this writer's can have put its id at that position.
+                if in_doubt and transaction.run([in_doubt])[0]:
+                    transaction.run([COMMIT])
+                    return
+                in_doubt = first_event = None
+                runs.clear()
+                unsent: list[Statement] = []
+                for name, entries in batch.items():
+                    if run := self._open(transaction, name, entries):
+                        before = run.position
+                        self._append(transaction, run, entries, unsent)
+                        runs.append(run)
+                        if run.position > before:
+                            first_event = (_WROTE, {"run": run.id, "position": before + 1, "writer": writer.id})
+                if first_event and not writer.registered:
+                    unsent.append(
+                        (_REGISTER_WRITER, {"id": writer.id, "host": socket.gethostname(), "pid": writer.pid})
+                    )
+                in_doubt = first_event
+                transaction.run([*unsent, COMMIT])
+                writer.registered |= first_event is not None
+
+        retrying(self._database.retry, attempt)
+        self._reached.update((run.uid, run.position) for run in runs)
+
+    def _open(self, transaction: Transaction, name: str, entries: list[_Entry]) -> LockedRun | None:
+        """The run, if it can take commands. Otherwise its entries get their answer here."""
+        run = LockedRun.find(transaction, name)
+        if run is None and any(entry.command["op"] == "start" for entry in entries):
+            run = LockedRun.create(transaction, name)
+        if run is None or run.mode != "live":
+            refusal = unknown_run(name) if run is None else errors.RunReadOnly(f"run {name!r} is {run.mode}")
+            for entry in entries:
+                entry.answer = errors.answer_from(refusal)
+            return None
+        if run.position < (reached := self._reached.get(run.uid, 0)):
+            raise errors.HistoryRewound(
+                f"run {name!r} had reached position {reached}, and now ends at {run.position}",
+                {"expected": reached, "actual": run.position},
+            )
+        return run
+
+    def _append(self, transaction: Transaction, run: LockedRun, entries: list[_Entry], unsent: list[Statement]) -> None:
+        """Decides the entries. The last writes stay in `unsent`, to share a round trip with COMMIT."""
+        for part in segments(entries, attrgetter("command")):
+            transaction.run(unsent)
+            unsent.clear()
+            needs = Needs.of(entry.command for entry in part)
+            with transaction.pinging() if needs.may_be_large else nullcontext():
+                segment = Segment(transaction, run, needs)
+                events: list[Event] = []
+                data: list[str] = []
+                for entry in part:
+                    entry.answer, event = submit(segment.state, entry.command, segment.by_id)
+                    if event is not None:
+                        events.append(event)
+                        data.append(entry.data)
+                if events:
+                    unsent += [log.append(run.id, self._writer.id, events, data), *segment.writes(events)]
+                    unsent += self._contacts.note(run.id, senders(segment.state, events))
+
+
+def _entry_for(sent: object) -> _Entry:
+    """Validates and serialises before any lock is taken."""
+    try:
+        command = sent if isinstance(sent, errors.Invalid) else validate(sent)
+    except errors.Invalid as invalid:
+        command = invalid
+    if isinstance(command, errors.Invalid):
+        return _Entry({}, "", errors.answer_from(command))
+    return _Entry(command, log.data_of(command), {})
+
+
+def _batches(entries: list[_Entry]) -> Iterator[dict[str, list[_Entry]]]:
+    """Each fits one transaction. Runs are independent, so only the order within a run matters."""
+    batch: dict[str, list[_Entry]] = {}
+    count = size = 0
+    for entry in entries:
+        run = entry.command["run"]
+        if count == MAX_BATCH or size > _MAX_BATCH_BYTES or (len(batch) == _MAX_BATCH_RUNS and run not in batch):
+            yield batch
+            batch, count, size = {}, 0, 0
+        batch.setdefault(run, []).append(entry)
+        count, size = count + 1, size + len(entry.data)
+    if batch:
+        yield batch

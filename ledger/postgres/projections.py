@@ -1,0 +1,109 @@
+"""A state as rows of the projections, and the statements that turn one set of rows into another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any
+
+from sqlalchemy import ARRAY, JSON, BigInteger, Boolean, Column, Table
+
+from prefix_ledger.core.state import RunState
+from prefix_ledger.postgres import tables
+from prefix_ledger.postgres.arrays import array_literal, json_text
+from prefix_ledger.postgres.transaction import Statement
+
+Row = tuple[Any, ...]
+
+RUN_COLUMNS = ("launch", "finished", "keep", "store", "head", "open", "last_checkpoint", "newest_weights", "lineage")
+run_row = attrgetter(*RUN_COLUMNS)
+
+
+def _unnest(column: Column[Any]) -> str:
+    if isinstance(column.type, ARRAY):
+        return f"unnest(%({column.name})s::text[])::bigint[]"
+    kind = {BigInteger: "bigint", Boolean: "boolean", JSON: "json"}.get(type(column.type), "text")
+    return f"unnest(%({column.name})s::{kind}[])"
+
+
+class Projection:
+    """One table. Its rows are tuples without `run`, which begin with the rest of the primary key."""
+
+    def __init__(self, table: Table, contents: Callable[[RunState], Iterable[Any]], *, as_rows: bool = False) -> None:
+        self.table = table
+        self._columns = list(table.columns)[1:]
+        self._identifying = list(table.primary_key)[1:]
+        self._contents = contents
+        self.names = [column.name for column in self._columns]
+        self._row_of: Callable[[Any], Row] = tuple if as_rows else attrgetter(*self.names)
+        self.identity = itemgetter(*range(len(self._identifying)))
+
+        key = [column.name for column in self._identifying]
+        values = ", ".join(map(_unnest, self._columns))
+        self._insert = f"INSERT INTO {table} (run, {', '.join(self.names)}) SELECT %(run)s, {values}"
+        # An upsert and a delete by ctid leave the planner no join to get wrong.
+        changes = ", ".join(f"{name} = excluded.{name}" for name in self.names[len(key) :])
+        self._update = f"{self._insert} ON CONFLICT (run, {', '.join(key)}) DO UPDATE SET {changes}"
+        wanted = ", ".join(f"{_unnest(column)} AS {column.name}" for column in self._identifying)
+        match = " AND ".join(f"t.{name} = wanted.{name}" for name in key)
+        self._delete = (
+            f"DELETE FROM {table} WHERE ctid = ANY (ARRAY("
+            f"SELECT (SELECT ctid FROM {table} AS t WHERE t.run = %(run)s AND {match}) "
+            f"FROM (SELECT {wanted}) AS wanted))"
+        )
+
+    def columns(self, alias: str) -> str:
+        return ", ".join(f"{alias}.{name}" for name in self.names)
+
+    def rows(self, state: RunState) -> Iterator[Row]:
+        return map(self._row_of, self._contents(state))
+
+    def changes(self, run: int, before: dict[Any, Row], state: RunState) -> Iterator[Statement]:
+        """From the rows that were loaded, by identity, to the state's."""
+        gone = before.copy()
+        added: list[Row] = []
+        changed: list[Row] = []
+        for row in self.rows(state):
+            old = gone.pop(self.identity(row), None)
+            if old is None:
+                added.append(row)
+            elif old != row:
+                changed.append(row)
+        if gone:
+            yield self._delete, self._parameters(run, self._identifying, gone.values())
+        if changed:
+            yield self._update, self._parameters(run, self._columns, changed)
+        if added:
+            yield self._insert, self._parameters(run, self._columns, added)
+
+    @staticmethod
+    def _parameters(run: int, columns: Sequence[Column[Any]], rows: Iterable[Row]) -> dict[str, Any]:
+        parameters: dict[str, Any] = {"run": run}
+        for column, values in zip(columns, zip(*rows, strict=True), strict=False):
+            if isinstance(column.type, JSON | ARRAY):
+                as_text = json_text if isinstance(column.type, JSON) else array_literal
+                values = tuple(None if value is None else as_text(value) for value in values)
+            parameters[column.name] = array_literal(values)
+        return parameters
+
+
+SHARDS = Projection(tables.shards, lambda state: state.shards.values())
+ROLLOUTS = Projection(tables.rollouts, lambda state: state.rollouts.values())
+RETIRED = Projection(
+    tables.retired, lambda state: ((name, at) for name, times in state.retired.items() for at in times), as_rows=True
+)
+CLAIMS = Projection(
+    tables.claims,
+    lambda state: (c for rollout in state.rollouts.values() for c in rollout.calls.values() if c.holder is not None),
+)
+KEYS = Projection(tables.keys, lambda state: state.keys.values())
+TOMBSTONES = Projection(tables.tombstones, lambda state: state.tombstones.values())
+CHECKPOINTS = Projection(tables.checkpoints, lambda state: state.checkpoints.values())
+FRAGMENTS = Projection(
+    tables.fragments,
+    lambda state: (f for checkpoint in state.checkpoints.values() for f in checkpoint.fragments.values()),
+)
+CAPTURES = Projection(tables.captures, lambda state: (c for held in state.captures.values() for c in held.values()))
+HOLDS = Projection(tables.holds, lambda state: state.holds.items(), as_rows=True)
+
+PROJECTIONS = (SHARDS, ROLLOUTS, RETIRED, CLAIMS, KEYS, TOMBSTONES, CHECKPOINTS, FRAGMENTS, CAPTURES, HOLDS)

@@ -1,0 +1,101 @@
+"""Keeping a run's projections in step with its events, inside a transaction that holds its lock."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from typing import TypeVar
+
+from prefix_ledger.core.commands import Command
+from prefix_ledger.core.events import Event
+from prefix_ledger.core.state import RunState
+from prefix_ledger.postgres.loader import Loader
+from prefix_ledger.postgres.needs import Needs
+from prefix_ledger.postgres.projections import CHECKPOINTS, PROJECTIONS, RUN_COLUMNS, Row, run_row
+from prefix_ledger.postgres.transaction import Statement, Transaction
+
+T = TypeVar("T")
+
+_REPLACE_ROLLOUTS = files(__package__).joinpath("replace_rollouts.sql").read_text("utf-8").split("\n\n")
+_GROUND_OF_BULK_OP = {"restore": "abandoned", "finish": "finished"}
+_SELECT_RUN = f"""
+SELECT id, uid::text, mode, (SELECT coalesce(max(position), 0) FROM ledger_state.events WHERE run = runs.id),
+    {", ".join(RUN_COLUMNS)}
+FROM ledger_state.runs WHERE name = %(name)s
+"""
+_UPDATE_RUN = f"""
+UPDATE ledger_state.runs SET {", ".join(f"{column} = %({column})s" for column in RUN_COLUMNS)} WHERE id = %(id)s
+"""
+_DROP_CAPTURES = "DELETE FROM ledger_state.captures WHERE run = %(run)s AND checkpoint = ANY (%(numbers)s::bigint[])"
+
+
+def segments(items: Sequence[T], command_of: Callable[[T], Command]) -> Iterator[Sequence[T]]:
+    """Stretches that can each be loaded, decided and written at once. A bulk op stands alone: SQL does its work."""
+    start = 0
+    for index, item in enumerate(items):
+        if command_of(item)["op"] in _GROUND_OF_BULK_OP:
+            if start < index:
+                yield items[start:index]
+            yield items[index : index + 1]
+            start = index + 1
+    if start < len(items):
+        yield items[start:]
+
+
+@dataclass
+class LockedRun:
+    """A run's own row, as of the last segment written."""
+
+    name: str
+    id: int
+    uid: str
+    mode: str
+    position: int
+    row: Row
+
+    @classmethod
+    def find(cls, transaction: Transaction, name: str) -> LockedRun | None:
+        [rows] = transaction.run([(_SELECT_RUN, {"name": name})])
+        if not rows:
+            return None
+        run_id, uid, mode, position, *row = rows[0]
+        return cls(name, run_id, uid, mode, position, tuple(row))
+
+    @classmethod
+    def create(cls, transaction: Transaction, name: str) -> LockedRun:
+        insert = "INSERT INTO ledger_state.runs (name) VALUES (%(name)s) RETURNING id, uid::text"
+        [[(run_id, uid)]] = transaction.run([(insert, {"name": name})])
+        return cls(name, run_id, uid, "live", 0, run_row(RunState()))
+
+
+class Segment:
+    """Loads what some commands need into `state`. Once their events are applied to it, `writes` stores the change."""
+
+    def __init__(self, transaction: Transaction, run: LockedRun, needs: Needs) -> None:
+        self._run = run
+        self.state = RunState(run.position, *run.row)
+        self._loader = Loader(transaction, run.id, run.name, self.state)
+        self._loader.load(needs)
+        self.by_id = self._loader.by_id
+
+    def writes(self, events: Sequence[Event]) -> list[Statement]:
+        run, state, loaded = self._run, self.state, self._loader.loaded
+        statements = [
+            each for projection in PROJECTIONS for each in projection.changes(run.id, loaded[projection], state)
+        ]
+        ended = [
+            number
+            for number, checkpoint in state.checkpoints.items()
+            if number in loaded[CHECKPOINTS] and (checkpoint.ended or 0) > run.position
+        ]
+        if ended:
+            statements.append((_DROP_CAPTURES, {"run": run.id, "numbers": ended}))
+        if events and (ground := _GROUND_OF_BULK_OP.get(events[0].type)):
+            checkpoint = events[0].answer.get("checkpoint")
+            parameters = {"run": run.id, "checkpoint": checkpoint, "position": state.position, "ground": ground}
+            statements += [(statement, parameters) for statement in _REPLACE_ROLLOUTS]
+        if (row := run_row(state)) != run.row:
+            statements.append((_UPDATE_RUN, {"id": run.id, **dict(zip(RUN_COLUMNS, row, strict=True))}))
+        run.position, run.row = state.position, row
+        return statements

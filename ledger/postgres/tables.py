@@ -1,0 +1,216 @@
+"""The private tables. The migrations create them, and a test holds the two equal.
+
+A projection's columns, after `run`, are the fields of its class in `core.state`, in order.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sqlalchemy import (
+    ARRAY,
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    DateTime,
+    Identity,
+    Index,
+    Integer,
+    MetaData,
+    Table,
+    Text,
+    Uuid,
+    text,
+)
+from sqlalchemy.types import TypeEngine
+
+SCHEMA = "ledger_state"
+metadata = MetaData(schema=SCHEMA)
+
+_NUMBER = BigInteger()
+_NUMBERS = ARRAY(BigInteger())
+_NAME = Text(collation="C")
+_TEXT = Text()
+_FLAG = Boolean()
+_JSON = JSON()
+_TIME = DateTime(timezone=True)
+
+
+def _key(name: str, kind: TypeEngine[Any]) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=False)
+
+
+def _required(name: str, kind: TypeEngine[Any]) -> Column[Any]:
+    return Column(name, kind, nullable=False)
+
+
+def _of_a_run(name: str, *columns: Column[Any] | Index) -> Table:
+    return Table(name, metadata, _key("run", Integer()), *columns)
+
+
+runs = Table(
+    "runs",
+    metadata,
+    Column("id", Integer, Identity(always=True), primary_key=True),
+    Column("name", _NAME, nullable=False, unique=True),
+    _required("uid", Uuid(as_uuid=False)),  # marks the run's folder in the store
+    _required("mode", _TEXT),  # only a `live` run takes commands; the others are `imported` and `archived`
+    _required("launch", _NUMBER),
+    _required("finished", _FLAG),
+    Column("keep", _NUMBER),
+    Column("store", _TEXT),
+    Column("head", _NUMBER),
+    Column("open", _NUMBER),
+    _required("last_checkpoint", _NUMBER),
+    _required("newest_weights", _NUMBER),
+    _required("lineage", _NUMBERS),
+)
+
+writers = Table(
+    "writers",
+    metadata,
+    _key("id", _NUMBER),
+    _required("role", _TEXT),
+    _required("host", _TEXT),
+    _required("pid", Integer()),
+)
+
+# A run's position is its last event's. A counter in `runs` would pile up row versions behind any long audit query.
+events = _of_a_run(
+    "events",
+    _required("version", Integer()),
+    _key("position", _NUMBER),
+    _required("at", _TIME),
+    _required("writer", _NUMBER),
+    _required("launch", _NUMBER),
+    _required("op", _NAME),
+    Column("code", _NAME),  # a refusal's
+    Column("rollout", _NAME),
+    Column("call", _NAME),
+    Column("id", _NAME),
+    _required("data", _JSON),  # the command's other fields
+    _required("answer", _JSON),
+    Index("events_by_id", "run", "id", unique=True, postgresql_where=text("id IS NOT NULL")),
+    Index("events_by_rollout", "run", "rollout", postgresql_where=text("rollout IS NOT NULL")),
+)
+
+shards = _of_a_run(
+    "shards",
+    _key("shard", _NAME),
+    _required("active", _FLAG),
+    _required("incarnation", _NUMBER),
+    Column("joined", _NUMBER),
+)
+
+rollouts = _of_a_run(
+    "rollouts",
+    _key("rollout", _NAME),
+    _required("shard", _NAME),
+    _required("attempt", _NUMBER),
+    _required("admitted", _NUMBER),
+    Column("completed", _NUMBER),
+    Index("rollouts_by_shard", "run", "shard"),
+)
+
+retired = _of_a_run("retired", _key("rollout", _NAME), _key("position", _NUMBER))
+
+claims = _of_a_run(
+    "claims",
+    _key("rollout", _NAME),
+    _key("call", _NAME),
+    _required("admission", _TEXT),
+    _required("prompt_tokens", _NUMBER),
+    _required("max_tokens", _NUMBER),
+    _required("holder", _NUMBER),
+    Column("consumed", _NUMBER),
+    _required("unsealed", _FLAG),
+    Index("claims_unsealed", "run", "rollout", postgresql_where=text("unsealed")),
+)
+
+# Condemning moves a row from `keys` to `tombstones`, so this table follows the live state and not the run's age.
+keys = _of_a_run(
+    "keys",
+    _key("key", _NAME),
+    _required("kind", _TEXT),
+    _required("digest", _TEXT),
+    _required("recorded", _NUMBER),
+    _required("born", _NUMBER),
+    Column("rollout", _NAME),
+    Column("call", _NAME),
+    _required("attempt", _NUMBER),
+    _required("tokens", _NUMBER),
+    _required("weight_version", _NUMBER),
+    Column("bytes", _NUMBER),
+    _required("admission", _TEXT),
+    _required("prompt_tokens", _NUMBER),
+    _required("max_tokens", _NUMBER),
+    Column("ending", _JSON),
+    Column("checkpoint", _NUMBER),
+    Column("died", _NUMBER),
+    Column("ground", _TEXT),
+    Column("earlier", _NUMBERS),
+    Index("keys_by_call", "run", "rollout", "call", "recorded"),
+    Index("keys_let_go", "run", "key", postgresql_where=text("died IS NOT NULL")),
+)
+
+tombstones = _of_a_run(
+    "tombstones",
+    _key("key", _NAME),
+    _required("kind", _TEXT),
+    Column("ground", _TEXT),
+    _required("condemned", _NUMBER),
+    Column("deleted", _NUMBER),
+    Column("rollout", _NAME),
+    Column("call", _NAME),
+    Column("checkpoint", _NUMBER),
+    Column("bytes", _NUMBER),
+    Column("recorded", _NUMBER),
+    Column("died", _NUMBER),
+    Index("tombstones_undeleted", "run", "key", postgresql_where=text("deleted IS NULL")),
+)
+
+checkpoints = _of_a_run(
+    "checkpoints",
+    _key("checkpoint", _NUMBER),
+    _required("launch", _NUMBER),
+    Column("label", _NAME),
+    _required("weight_version", _NUMBER),
+    Column("meta", _JSON),
+    Column("parent", _NUMBER),
+    _required("prepared", _NUMBER),
+    _required("lineage", _NUMBERS),
+    _required("state", _TEXT),
+    _required("pinned", _FLAG),
+    Column("committed", _NUMBER),
+    Column("ended", _NUMBER),
+    Index("checkpoints_retained", "run", postgresql_where=text("ended IS NULL")),
+)
+
+fragments = _of_a_run(
+    "fragments",
+    _key("checkpoint", _NUMBER),
+    _key("shard", _NAME),
+    Column("position", _NUMBER),
+    Column("digest", _TEXT),
+    Column("state_key", _NAME),
+    Column("state_digest", _TEXT),
+)
+
+captures = _of_a_run(
+    "captures",
+    _key("rollout", _NAME),
+    _key("checkpoint", _NUMBER),
+    _required("at", _NUMBER),
+    _required("shard", _NAME),
+    _required("attempt", _NUMBER),
+    _required("admitted", _NUMBER),
+    Column("completed", _NUMBER),
+    Index("captures_by_checkpoint", "run", "checkpoint"),
+)
+
+holds = _of_a_run("holds", _key("name", _NAME), _required("position", _NUMBER))
+
+# These two are observations, not projections: no event gives them, and no rule reads them.
+contacts = _of_a_run("contacts", _key("shard", _NAME), _required("at", _TIME))  # when each shard was last heard from
+marked_stores = _of_a_run("marked_stores")  # runs whose folder is known to bear their mark

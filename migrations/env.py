@@ -1,0 +1,35 @@
+"""Alembic's entry point, for `alembic upgrade head` and `prefix-ledger migrate` alike."""
+
+from __future__ import annotations
+
+from alembic import context
+from sqlalchemy import Connection
+
+from prefix_ledger.postgres import schema, tables
+from prefix_ledger.postgres.connections import create_engine
+from prefix_ledger.postgres.urls import resolve_url
+
+
+def _run_migrations(connection: Connection | None) -> None:
+    context.configure(
+        connection=connection,
+        dialect_name="postgresql",
+        target_metadata=tables.metadata,
+        version_table_schema=tables.SCHEMA,
+        include_schemas=True,
+        include_name=lambda name, kind, _: kind != "schema" or name == tables.SCHEMA,
+    )
+    with context.begin_transaction():
+        if connection is None:
+            context.execute(f"CREATE SCHEMA IF NOT EXISTS {tables.SCHEMA}")
+        context.run_migrations()
+
+
+if context.is_offline_mode():
+    _run_migrations(None)
+elif given := context.config.attributes.get("connection"):
+    _run_migrations(given)
+else:
+    url = context.get_x_argument(as_dictionary=True).get("url") or context.config.get_main_option("sqlalchemy.url")
+    with schema.migrating(create_engine(resolve_url(url))) as opened:
+        _run_migrations(opened)
