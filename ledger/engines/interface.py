@@ -46,7 +46,7 @@ class Output:
     ids: list[int]
     logprobs: list[float]
     finish_reason: FinishReason | None = None
-    stop_reason: int | None = None
+    stop_reason: int | str | None = None
 
 
 class Closing:
@@ -133,12 +133,11 @@ class Progress:
             return "stop"
         return "length" if self.remaining <= 0 else None
 
-    def advance(self, tokens: Iterable[tuple[int, float]], *, stopped: bool = False) -> Output:
-        """Take (id, log-probability) pairs up to the call's end. `stopped` says that a server stopped on the last."""
+    def advance(self, tokens: Iterable[tuple[int, float]]) -> Output:
+        """Take (id, log-probability) pairs up to the call's end."""
         ids, logprobs = [], []
         for token, logprob in tokens:
             if self.finish_reason:
-                stopped = False
                 break
             if not math.isfinite(logprob):
                 raise EngineFault("The model gave a log-probability that is not a finite number.")
@@ -147,8 +146,8 @@ class Progress:
             self.context.append(token)
             self.position += 1
             self.remaining -= 1
-        reason = "stop" if stopped else self.finish_reason
-        return Output(self.key, ids, logprobs, reason, self.context[-1] if reason == "stop" and self.position else None)
+        reason = self.finish_reason
+        return Output(self.key, ids, logprobs, reason, self.context[-1] if reason == "stop" else None)
 
 
 class Engine(Closing, ABC):

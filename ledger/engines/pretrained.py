@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 from prefix_ledger.core.errors import LedgerError, UsageError
 from prefix_ledger.core.text import printable
@@ -50,7 +50,8 @@ class PretrainedTokenizer(Tokenizer):
             if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
                 raise UsageError(f"The model {model!r} has no tokenizer files.")
             self.identity = f"transformers:{_version(model)}"
-            self.eos_ids = self._read_eos_ids()
+            self.tokenizer_eos_ids = _as_set(self._tokenizer.eos_token_id)
+            self.eos_ids = self._read_eos_ids() or self.tokenizer_eos_ids
         text_config = self.config.get_text_config(decoder=True)
         self.context_length = getattr(text_config, "max_position_embeddings", None) or _NO_LIMIT
 
@@ -59,8 +60,7 @@ class PretrainedTokenizer(Tokenizer):
             generation = transformers.GenerationConfig.from_pretrained(self._model)
         except OSError:
             generation = transformers.GenerationConfig.from_model_config(self.config)
-        ids = self._tokenizer.eos_token_id if generation.eos_token_id is None else generation.eos_token_id
-        return frozenset([ids] if isinstance(ids, int) else ids or [])
+        return _as_set(generation.eos_token_id)
 
     def _encode_text(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, verbose=False))
@@ -82,6 +82,10 @@ class PretrainedTokenizer(Tokenizer):
 
     def _decode(self, ids: list[int]) -> str:
         return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+
+
+def _as_set(ids: int | list[int] | None) -> frozenset[int]:
+    return frozenset([ids] if isinstance(ids, int) else ids or [])
 
 
 def _version(model: str) -> str:

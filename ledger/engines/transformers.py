@@ -43,6 +43,15 @@ class TransformersEngine(Engine):
             self._gone.clear()
 
     def _generate(self) -> list[Output]:
+        try:
+            return self._advance_all()
+        except BaseException:
+            # Some rows may have moved past a token that the caller never got, so none may go on.
+            for key in list(self._running):
+                self.cancel(key)
+            raise
+
+    def _advance_all(self) -> list[Output]:
         with torch.inference_mode():
             for batch in self._batches:
                 batch.drop(self._gone)

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from prefix_ledger.core.errors import UsageError
+from prefix_ledger.core.errors import LedgerError, UsageError
 from prefix_ledger.engines import Request, noise_seed, open_engine, open_tokenizer
 from tests.support.engine_loop import assert_continues, drive, resumed, run
 
@@ -98,6 +98,21 @@ def test_cancelling_the_longest_row_leaves_the_others_as_they_were(engine):
     engine.step()
     engine.cancel(long.key)
     assert [output.ids[0] for _ in range(3) for output in engine.step()] == whole.ids[1:]
+
+
+def test_a_step_that_fails_halfway_lets_no_row_skip_a_token(engine):
+    def spoil_second_row(_module, _inputs, logits):
+        logits[1] = float("nan")
+
+    for request in requests_for(engine, 4):
+        engine.add(request)
+    engine.step()
+    with (
+        engine._decoder.model.get_output_embeddings().register_forward_hook(spoil_second_row),
+        pytest.raises(LedgerError, match="finite"),
+    ):
+        engine.step()
+    assert (engine.active, engine.step()) == (0, [])
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
