@@ -70,6 +70,16 @@ def test_a_server_on_another_machine_is_not_signalled(server, monkeypatch):
     assert execute(server.url(), "SELECT 1") == 1
 
 
+def test_a_server_that_was_started_by_hand_keeps_its_pid_file(server):
+    (server.folder / "alive.lock").rename(server.folder / "aside")
+    try:
+        with pytest.raises(DatabaseUnreachable, match="already using"):
+            Server(server.folder).start()
+    finally:
+        (server.folder / "aside").rename(server.folder / "alive.lock")
+    assert server.pid() is not None
+
+
 def test_tcp_asks_for_the_password(server):
     assert execute(server.tcp_url(), "SELECT host(inet_server_addr())") == "127.0.0.1"
     with pytest.raises(psycopg.OperationalError, match="password"):
