@@ -34,7 +34,7 @@ def store_url(location: str | os.PathLike[str]) -> str:
     match = _URL.fullmatch(text.lstrip())
     if match is None:
         # Path("s3://bucket") drops a slash, and must not become a local folder named "s3:".
-        if "://" in text or text.partition(":/")[0].lower() in _BUILT_IN.keys() - {text.lower()}:
+        if "://" in text or text.lower().startswith(tuple(f"{scheme}:/" for scheme in _BUILT_IN)):
             raise UsageError("The store looks like a URL but is not one: give it as text, in the form scheme://place")
         return _file_url(os.path.abspath(os.path.expanduser(text)))
     scheme, rest = match[1].lower(), match[2]

@@ -52,7 +52,7 @@ class Relay(http.server.BaseHTTPRequestHandler):
     def relay(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, self.headers.get("Range")))
-        verdict = self.server.tamper(self.command, body)
+        verdict = self.server.tamper(self.command, self.path.encode() + body)
         if isinstance(verdict, tuple):
             (status, data), headers = verdict, [("Content-Length", str(len(verdict[1])))]
         else:
@@ -136,9 +136,11 @@ def test_a_key_that_will_not_delete_holds_up_no_other(seaweed, relay, name):
     store = open_store(seaweed.url, name)
     for key in ("a", "locked", "z"):
         store.put(key, b"x")
-    refusal = f"<DeleteResult><Error><Key>{name}/locked</Key><Code>AccessDenied</Code><Message/></Error></DeleteResult>"
-    relay.tamper = lambda _, body: (200, refusal.encode()) if b"locked" in body else None
-    assert store.delete(["a", "locked", "z"]) == {"locked": "the server answered AccessDenied"}
+    error = f"<Error><Key>{name}/locked</Key><Code>AccessDenied</Code><Message/></Error>"
+    refusals = {"POST": (200, f"<DeleteResult>{error}</DeleteResult>".encode()), "DELETE": (403, error.encode())}
+    relay.tamper = lambda method, request: refusals.get(method) if b"locked" in request else None
+    ((kept, reason),) = store.delete(["a", "locked", "z"]).items()
+    assert (kept, reason.split()[-1]) == ("locked", "AccessDenied")
     assert [entry.name for entry in store.list()] == ["locked"]
 
 

@@ -71,13 +71,15 @@ class Seaweed:
         return session.client("s3", endpoint_url=self.endpoint, config=config)
 
     def start(self):
-        """Returns once the bucket takes a write. Ports and data stay the same across restarts."""
+        """Returns once the bucket takes a write. Ports and data stay the same across restarts.
+
+        SeaweedFS may hold writes back for its first 15 s, so a restart takes about that long.
+        """
         (self.folder / "data").mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
             log = stack.enter_context((self.folder / "weed.log").open("a"))
             stack.callback(self._remove_sockets)
-            # Each volume after the first would make writers wait 15 s.
-            env = {**self.env, "WEED_MASTER_VOLUME_GROWTH_COPY_1": 1}
+            env = {**self.env, "WEED_MASTER_VOLUME_GROWTH_COPY_1": 1}  # One volume at a time is enough.
             process = stack.enter_context(spawn(*self._command(), env=env, cwd=self.folder, stdout=log, stderr=log))
             client = self.client()
             wait_until(lambda: self._takes_writes(process, client), interval=0.2)
@@ -117,8 +119,6 @@ class Seaweed:
             "ip.bind": "127.0.0.1",
             "master.telemetry": "false",
             "master.peers": "none",  # A lone master need not wait for an election.
-            "master.electionTimeout": "500ms",
-            "master.heartbeatInterval": "100ms",
             "master.volumeSizeLimitMB": 4096,
             "volume.max": 64,
             "volume.minFreeSpace": "16MiB",
