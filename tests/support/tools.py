@@ -14,7 +14,6 @@ TOOLS = ROOT / ".tools"
 FROM_CONDA_FORGE = {
     "weed": ("weed", ["seaweedfs"]),
     "llama-server": ("llama-server", ["llama.cpp * cpu*"]),
-    "promtool": ("promtool", ["prometheus"]),
     "python3.13": ("python3.13", ["python 3.13.* *_cp313", "pip"]),
 }
 # These are links to the embedded server's own downloads, which root's stand-in can run wherever the checkout is.
@@ -22,13 +21,13 @@ POSTGRESQL = {"postgresql-15": 15, "postgresql-18": 18}
 
 
 def tool(name):
-    """A program from the tables above, or else from PATH (chromium, pgbouncer)."""
+    """A program from the tables above, or else from PATH or where .ci/run puts it (chromium, pgbouncer, promtool)."""
     if name in FROM_CONDA_FORGE or name in POSTGRESQL:
         program = "postgres" if name in POSTGRESQL else FROM_CONDA_FORGE[name][0]
         found = shutil.which(program, path=(TOOLS / name / "bin").resolve())
         advice = f"run `make tools`, or `python -m tests.support.tools {name}`"
     else:
-        found = shutil.which(name) or shutil.which(name, path="/usr/sbin")
+        found = shutil.which(name) or shutil.which(name, path=f"/usr/sbin:{TOOLS}/debian/usr/bin")
         advice = "install it and put it on PATH"
     if found is None:
         raise FileNotFoundError(f"this test needs {name}: {advice}")
@@ -43,6 +42,7 @@ def fetch(name):
         os.symlink(prefix, TOOLS / name)
     else:
         conda.install(TOOLS / name, FROM_CONDA_FORGE[name][1])
+    tool(name)
 
 
 if __name__ == "__main__":
