@@ -214,3 +214,14 @@ holds = _of_a_run("holds", _key("name", _NAME), _required("position", _NUMBER))
 # These two are observations, not projections: no event gives them, and no rule reads them.
 contacts = _of_a_run("contacts", _key("shard", _NAME), _required("at", _TIME))  # when each shard was last heard from
 marked_stores = _of_a_run("marked_stores")  # runs whose folder is known to bear their mark
+
+# An observation too: each host's latest pass of the collector.
+collectors = _of_a_run(
+    "collectors",
+    _key("host", _NAME),
+    _required("pid", Integer()),
+    _required("passed", _TIME),
+    Column("error", _TEXT),
+    _required("terminal_missing", _NUMBER),
+)
+Index("checkpoints_by_end", checkpoints.c.run, checkpoints.c.ended, postgresql_where=text("ended IS NOT NULL"))
