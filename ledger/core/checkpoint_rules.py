@@ -39,7 +39,7 @@ def fragment(state: RunState, command: commands.Fragment) -> Answer:
     for entry in command["calls"]:
         _check_entry(state, shard, entry)
     _check_nothing_left_out(state, command)
-    return {}
+    return {"report": command.get("report")}  # here too, so that reading it does not mean parsing the whole index
 
 
 def _check_entry(state: RunState, shard: str, entry: commands.IndexEntry) -> None:

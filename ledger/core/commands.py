@@ -130,6 +130,7 @@ class Prepare(_InLaunch):
     weight_version: Number
     label: NotRequired[Name | None]
     meta: NotRequired[Meta | None]
+    last: NotRequired[bool | None]  # tells draining shards that they may exit after this one; no rule reads it
 
 
 class IndexEntry(_Strict):
