@@ -16,7 +16,7 @@ from prefix_ledger.stores.contract import StoreContract
 from prefix_ledger.stores.folder import RunFolder
 from prefix_ledger.stores.pack import Writer
 from prefix_ledger.stores.registry import open_store
-from tests.support.processes import run
+from tests.support.processes import ROOT, run
 
 pytestmark = pytest.mark.peers
 WRITER = Writer(1, "w0", 1)
@@ -211,6 +211,12 @@ store.put("parent", b"x")
 print(status, *sorted(entry.name for entry in store.list()))
 """
     assert run(sys.executable, "-c", script, timeout=60).stdout == "0 before parent\n"
+
+
+def test_the_example_passes_and_leaves_nothing(seaweed, name):
+    result = run(sys.executable, ROOT / "examples/s3_store.py", f"{seaweed.url}/{name}")
+    assert (result.returncode, result.stderr) == (0, "")
+    assert list(open_store(seaweed.url, name).list()) == []
 
 
 def test_packs_outlive_a_killed_server(seaweed, name):
