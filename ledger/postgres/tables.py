@@ -225,3 +225,21 @@ collectors = _of_a_run(
     _required("terminal_missing", _NUMBER),
 )
 Index("checkpoints_by_end", checkpoints.c.run, checkpoints.c.ended, postgresql_where=text("ended IS NOT NULL"))
+
+# Records that only grow. The first lets `rebuild` make a lost row of `runs` again.
+identities = _of_a_run(
+    "identities",
+    Column("name", _NAME, nullable=False, unique=True),
+    _required("uid", Uuid(as_uuid=False)),
+    _required("imported", _FLAG),
+)
+archives = _of_a_run(
+    "archives",
+    _required("at", _TIME),
+    _required("role", _TEXT),
+    _required("host", _TEXT),
+    _required("file", _TEXT),
+    _required("events", _NUMBER),
+    _required("hash", _TEXT),
+    Column("erasing", _TEXT),  # the transaction that may delete the run's events
+)
