@@ -93,6 +93,17 @@ events = _of_a_run(
     _required("answer", _JSON),
     Index("events_by_id", "run", "id", unique=True, postgresql_where=text("id IS NOT NULL")),
     Index("events_by_rollout", "run", "rollout", postgresql_where=text("rollout IS NOT NULL")),
+    Index(
+        "events_of_milestones",
+        "run",
+        "op",
+        "position",
+        postgresql_where=text(
+            "code IS NULL AND op IN ('start', 'restore', 'finish', 'join', 'reshard', 'prepare', 'fragment', 'commit', "
+            "'abort', 'pin', 'release', 'hold')"
+        ),
+    ),
+    Index("events_refused", "run", "position", postgresql_where=text("code IS NOT NULL")),
 )
 
 shards = _of_a_run(
@@ -168,6 +179,7 @@ tombstones = _of_a_run(
     Column("recorded", _NUMBER),
     Column("died", _NUMBER),
     Index("tombstones_undeleted", "run", "key", postgresql_where=text("deleted IS NULL")),
+    Index("tombstones_by_rollout", "run", "rollout", postgresql_where=text("rollout IS NOT NULL")),
 )
 
 checkpoints = _of_a_run(
