@@ -1,0 +1,189 @@
+"""Passes over a ledger's runs, once or until told to stop."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Self
+
+from prefix_ledger.core.errors import DatabaseRefused, UnknownRun, Unreachable, UsageError
+from prefix_ledger.gc.logs import PassLog
+from prefix_ledger.gc.memory import Memory
+from prefix_ledger.gc.report import UNREACHABLE, Report
+from prefix_ledger.gc.visit import Terms, Visit
+from prefix_ledger.postgres.database import Database
+from prefix_ledger.postgres.journal import Journal
+from prefix_ledger.postgres.retry import Retry
+from prefix_ledger.postgres.runs import RunRecord, all_runs, get_run
+
+_RETRY = Retry(timeout=3.0)  # enough for a dropped connection; the next pass is the retry for an outage
+_HEAD_START = 1.0  # seconds that a run has to itself before the next one's pass starts beside it
+_GRACE = 2.0  # seconds that passes have to reach their next step after a stop
+_GLANCE = 0.1
+
+
+class Collector:
+    """It connects on first use. One thread at a time may call it; several collectors may share a ledger."""
+
+    def __init__(self, url: str | None = None) -> None:
+        self._url = url
+        self._connected: tuple[Database, Journal] | None = None
+        self._memories: defaultdict[str, Memory] = defaultdict(Memory)
+        self._passes: dict[str, threading.Thread] = {}  # the latest of each run, by uid
+        self._unreachable: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._connected is not None:
+            database, journal = self._connected
+            if not self._busy():  # a pass that hangs may have the journal's turn
+                journal.close()
+            database.close()
+
+    def collect(
+        self,
+        run: str | None = None,
+        *,
+        dry_run: bool = False,
+        min_age: float = 0,
+        stop: threading.Event | None = None,
+        progress: Callable[[Report], None] | None = None,
+    ) -> list[Report]:
+        """One pass over the run, or over every run: a report for each, in order of name.
+
+        It raises only if it cannot start. `progress` gets each unfinished report now and then, on another thread.
+        """
+        stop = stop or threading.Event()
+        terms = Terms(dry_run, _seconds("min_age", min_age), always_list=True, stop=stop, progress=progress)
+        try:
+            self._await_passes(stop)
+            visits = self._start_passes(self._records(run), terms, lambda visit: None)
+            self._await_passes(stop)
+        except KeyboardInterrupt:
+            stop.set()
+            raise
+        self._await_stopped()
+        for visit in visits:
+            visit.report.interrupted |= self._passes[visit.record.uid].is_alive()
+        return [visit.report for visit in visits]
+
+    def watch(
+        self,
+        stop: threading.Event,
+        interval: float = 2,
+        *,
+        run: str | None = None,
+        dry_run: bool = False,
+        min_age: float = 0,
+        on_report: Callable[[Report], None] | None = None,
+        metrics_port: int | None = None,
+        metrics_host: str = "127.0.0.1",
+    ) -> None:
+        """Passes every `interval` seconds until `stop` is set. It outlives outages, and waits for a run to be started.
+
+        `on_report` is called after each pass, on another thread.
+        """
+        if not _seconds("interval", interval):
+            raise UsageError("interval must be more than 0 seconds")
+        terms = Terms(dry_run, _seconds("min_age", min_age), always_list=False, stop=stop)
+        log, reporting = PassLog(), threading.Lock()
+        with ExitStack() as stack:
+            metrics = None
+            if metrics_port is not None:
+                from prefix_ledger.gc.metrics import serving_metrics
+
+                metrics = stack.enter_context(serving_metrics(metrics_host, metrics_port))
+
+            def passed(visit: Visit) -> None:
+                if metrics:
+                    metrics.note_pass(visit)
+                with reporting:
+                    log.passed(visit.report)
+                    if on_report:
+                        on_report(visit.report)
+
+            log.started(run, interval, min_age, dry_run)
+            while not stop.is_set():
+                try:
+                    records, error = self._records(run), None
+                except (Unreachable, DatabaseRefused, UnknownRun) as raised:
+                    records, error = [], raised
+                log.asked_for_runs(error)
+                if metrics:
+                    metrics.note_runs(records, error)
+                self._start_passes(records, terms, passed)
+                stop.wait(min(interval, threading.TIMEOUT_MAX))
+            self._await_stopped()
+            log.stopped()
+
+    def _connect(self) -> tuple[Database, Journal]:
+        if self._connected is None:
+            database = Database(self._url, _RETRY)
+            self._connected = database, Journal(database)
+        return self._connected
+
+    def _records(self, run: str | None) -> list[RunRecord]:
+        """The runs that have no pass under way, each read after its last pass ended."""
+        busy = self._busy()
+        database, _ = self._connect()
+        records = all_runs(database) if run is None else [get_run(database, run)]
+        return [record for record in records if record.uid not in busy]
+
+    def _busy(self) -> set[str]:
+        return {uid for uid, thread in self._passes.items() if thread.is_alive()}
+
+    def _start_passes(self, records: list[RunRecord], terms: Terms, passed: Callable[[Visit], None]) -> list[Visit]:
+        """One after another, but each on a thread, so that a long backlog or a store that hangs delays no other run."""
+
+        def make_pass(visit: Visit) -> None:
+            visit.run()
+            if UNREACHABLE.isdisjoint(visit.report.problems):
+                self._unreachable.discard(visit.record.uid)
+            else:
+                self._unreachable.add(visit.record.uid)
+            passed(visit)
+
+        visits = []
+        for record in records:
+            if terms.stop.is_set():
+                break
+            visits.append(visit := Visit(*self._connect(), record, self._memories[record.uid], terms))
+            thread = threading.Thread(target=make_pass, args=[visit], name=f"gc-{record.name}", daemon=True)
+            self._passes[record.uid] = thread
+            thread.start()
+            thread.join(_GLANCE if record.uid in self._unreachable else _HEAD_START)
+        return visits
+
+    def _await_passes(self, stop: threading.Event) -> None:
+        for thread in self._passes.values():
+            while thread.is_alive() and not stop.is_set():
+                thread.join(_GLANCE)
+
+    def _await_stopped(self) -> None:
+        """A pass that outstays this is left behind. It takes no further step, and the next pass finishes its work."""
+        deadline = time.monotonic() + _GRACE
+        for thread in self._passes.values():
+            thread.join(max(0.0, deadline - time.monotonic()))
+
+
+def collect(
+    url: str | None = None, run: str | None = None, *, dry_run: bool = False, min_age: float = 0
+) -> list[Report]:
+    """One pass over the run, or over every run: a report for each. `min_age` is in seconds."""
+    with Collector(url) as collector:
+        return collector.collect(run, dry_run=dry_run, min_age=min_age)
+
+
+def _seconds(name: str, value: float) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise UsageError(f"{name} must be a number of seconds, 0 or more, not {value!r}")
+    return float(value)

@@ -1,0 +1,57 @@
+"""The watching collector's log: an event name and fields for each record, and silence while nothing changes."""
+
+from __future__ import annotations
+
+import json
+import logging
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+from prefix_ledger.core.errors import LedgerError
+from prefix_ledger.gc.report import Report
+
+_log = logging.getLogger("prefix_ledger.gc")
+
+
+def log_event(level: int, event: str, **fields: object) -> None:
+    """Any handler shows the fields, as escaped JSON. A structured one finds them in `record.fields`."""
+    _log.log(level, "%s %s", event, json.dumps(fields), extra={"event": event, "fields": fields})
+
+
+class JsonLines(logging.Formatter):
+    """One ASCII line a record, so that no name can forge a record or act on a terminal."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        line = {"time": datetime.fromtimestamp(record.created, UTC).isoformat(), "level": record.levelname.lower()}
+        if hasattr(record, "event"):
+            return json.dumps({**line, "event": record.event, **getattr(record, "fields", {})})
+        return json.dumps({**line, "event": "message", "message": record.getMessage()})
+
+
+class PassLog:
+    def __init__(self) -> None:
+        self._states: dict[str, object] = {}
+        self._waiting_for: str | None = None
+
+    def started(self, run: str | None, interval: float, min_age: float, dry_run: bool) -> None:
+        log_event(logging.INFO, "started", run=run, interval=interval, min_age=min_age, dry_run=dry_run)
+
+    def stopped(self) -> None:
+        log_event(logging.INFO, "stopped")
+
+    def asked_for_runs(self, error: LedgerError | None) -> None:
+        if error is not None and error.code != self._waiting_for:
+            log_event(logging.ERROR, "waiting", cause=error.code, message=str(error))
+        elif error is None and self._waiting_for is not None:
+            log_event(logging.INFO, "resumed")
+        self._waiting_for = None if error is None else error.code
+
+    def passed(self, report: Report) -> None:
+        state = (report.skipped, "hold" in report.kept, sorted(report.problems))
+        if did_work(report) or state != self._states.get(report.run):
+            log_event(logging.ERROR if report.problems else logging.INFO, "pass", **asdict(report))
+        self._states[report.run] = state
+
+
+def did_work(report: Report) -> bool:
+    return bool(report.keys_condemned or report.keys_freed or report.bytes_freed)

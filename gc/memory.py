@@ -1,0 +1,59 @@
+"""What a collector remembers of a run between passes. Forgetting any of it costs only time."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import islice
+
+from prefix_ledger.gc.report import Problem
+from prefix_ledger.postgres.collection import Standing
+
+_MOST_NAMES = 200_000
+_LONGEST_PAUSE = 3600.0
+_PAUSE_PER_SECOND_LISTED = 20
+
+
+@dataclass
+class Listing:
+    """When to list the store again.
+
+    Orphans appear when a writer ends, and a zombie's writes grow rarer from then on. So the pause doubles, from the
+    last time that a writer ended or an orphan was found.
+    """
+
+    standing: Standing | None = None
+    quiet_since: float = 0.0
+    next: float = 0.0
+    problems: dict[str, Problem] = field(default_factory=dict)  # they stand until a listing no longer meets them
+
+    def is_due(self, standing: Standing) -> bool:
+        return standing != self.standing or time.monotonic() >= self.next
+
+    def note_done(self, standing: Standing, started: float, *, found: bool) -> None:
+        now = time.monotonic()
+        if found or standing != self.standing:
+            self.standing, self.quiet_since = standing, now
+        self.next = now + min(max(now - self.quiet_since, (now - started) * _PAUSE_PER_SECOND_LISTED), _LONGEST_PAUSE)
+
+
+@dataclass
+class Memory:
+    position: int = 0  # the furthest that the log was seen to reach
+    rewound: bool = False
+    listing: Listing = field(default_factory=Listing)
+    member_counts: dict[str, int] = field(default_factory=dict)  # by pack; an index never changes
+    # Keys and packs that `condemn` listed and that would not delete. Trying them again then appends no event.
+    stuck_keys: set[str] = field(default_factory=set)
+    stuck_packs: set[str] = field(default_factory=set)
+
+    def note_member_count(self, pack: str, count: int) -> None:
+        if len(self.member_counts) >= _MOST_NAMES:
+            self.member_counts.clear()
+        self.member_counts[pack] = count
+
+
+def note_stuck(stuck: set[str], tried: Iterable[str], failed: Iterable[str]) -> None:
+    stuck.difference_update(tried)
+    stuck.update(islice(failed, _MOST_NAMES - len(stuck)))

@@ -1,0 +1,183 @@
+"""One pass over one run: what an earlier pass left, then what has become collectable, then orphans."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import PurePosixPath
+from typing import TypeVar
+
+from prefix_ledger.gc.deleter import PAGE, Deleter
+from prefix_ledger.gc.memory import Memory
+from prefix_ledger.gc.packs import PACKS_AT_ONCE, Packs, is_over
+from prefix_ledger.gc.report import Report, add_kept, add_problem
+from prefix_ledger.postgres.collection import NO_HORIZON, Candidate, CollectionQueries
+from prefix_ledger.postgres.journal import Journal
+from prefix_ledger.stores.folder import MARK, RunFolder, StoredObject
+from prefix_ledger.stores.pack import split_key
+
+T = TypeVar("T")
+
+
+class Interrupted(Exception):
+    """The collector was asked to stop."""
+
+
+class _Held(Exception):
+    """The run is under a hold, or no longer live."""
+
+
+class Sweep:
+    """`between_steps` is called wherever the pass may end, and raises Interrupted to end it."""
+
+    def __init__(
+        self,
+        queries: CollectionQueries,
+        journal: Journal,
+        folder: RunFolder,
+        memory: Memory,
+        report: Report,
+        min_age: float,
+        between_steps: Callable[[], None],
+    ) -> None:
+        self._queries, self._folder, self._memory, self._report = queries, folder, memory, report
+        self._between_steps = between_steps
+        self._deleter = Deleter(journal, folder, memory, report)
+        self._packs = Packs(queries, folder, self._deleter, memory, report)
+        self._horizon = queries.horizon(min_age)
+        self._standing = queries.standing(self._horizon)
+
+    def run(self, *, always_list: bool) -> None:
+        reason = None if self._horizon == NO_HORIZON else "min_age"
+        try:
+            if self._standing.held:
+                raise _Held
+            self._finish_condemned()
+            self._collect_candidates()
+            self._collect_orphans_if_due(always_list)
+        except _Held:
+            reason = "hold"
+        self._count_kept(reason)
+
+    def _step(self) -> None:
+        """Comes before each piece of work, so that a hold takes effect in mid-pass."""
+        self._between_steps()
+        self._standing = self._queries.standing(self._horizon)
+        if self._standing.held or not self._standing.live:
+            raise _Held
+
+    def _settle(self, listed: dict[str, set[str]]) -> None:
+        for packs in _batches(listed.items(), PACKS_AT_ONCE):
+            self._step()
+            self._packs.settle(dict(packs), self._standing)
+
+    def _finish_condemned(self) -> None:
+        after = ""
+        while page := self._queries.condemned(after, PAGE):
+            self._step()
+            after = page[-1].cursor
+            plain: dict[str, int | None] = {}
+            packs: dict[str, set[str]] = {}
+            for row in page:
+                if (member := split_key(row.key)) is None:
+                    plain[row.key] = row.bytes
+                elif not row.pack_in_use:
+                    packs[member[0]] = set()
+            stuck = self._memory.stuck_keys & plain.keys()
+            listed = stuck | self._deleter.authorised([key for key in plain if key not in stuck])
+            self._deleter.delete_keys({key: size for key, size in plain.items() if key in listed})
+            self._settle(packs)
+
+    def candidates(self) -> Iterator[Sequence[Candidate]]:
+        """Pages of the keys that look collectable, in order of key."""
+        page = self._queries.collectable(self._horizon, "", PAGE)
+        while page:
+            yield page
+            page = self._queries.collectable(self._horizon, page[-1].key, PAGE) if len(page) == PAGE else []
+
+    def _collect_candidates(self) -> None:
+        packs: defaultdict[str, set[str]] = defaultdict(set)
+        for page in self.candidates():
+            self._step()
+            sizes = {candidate.key: candidate.bytes for candidate in self._with_terminal_rows(page)}
+            listed = self._deleter.condemn(sizes)
+            plain: dict[str, int | None] = {}
+            for key in filter(listed.__contains__, sizes):
+                if member := split_key(key):
+                    packs[member[0]].add(key)
+                else:
+                    plain[key] = sizes[key]
+            self._deleter.delete_keys(plain)
+            unfinished = page[-1].key.rpartition("#")[0]  # the next page may have more of this pack
+            self._settle({pack: packs.pop(pack) for pack in list(packs) if pack != unfinished})
+        self._settle(packs)
+
+    def _with_terminal_rows(self, page: Sequence[Candidate]) -> Sequence[Candidate]:
+        """Leaves out the chunks that are all that the store has left of a live call."""
+        terminals = {candidate.terminal for candidate in page if candidate.terminal is not None}
+        missing = terminals - self._folder.present(terminals) if terminals else set()
+        if not missing:
+            return page
+        safe = [candidate for candidate in page if candidate.terminal not in missing]
+        message = f"the store lacks the terminal row {min(missing)!r}, so the chunks that it replaced are kept"
+        add_problem(self._report, "terminal_missing", message, len(page) - len(safe))
+        add_kept(self._report, "terminal_missing", len(page) - len(safe))
+        return safe
+
+    def _collect_orphans_if_due(self, always_list: bool) -> None:
+        listing, report, standing = self._memory.listing, self._report, self._standing
+        if always_list or listing.is_due(standing):
+            started, freed = time.monotonic(), report.bytes_freed
+            earlier, report.problems = report.problems, {}
+            try:
+                self._collect_orphans()
+                listing.note_done(standing, started, found=report.bytes_freed > freed)
+            finally:
+                listing.problems, report.problems = report.problems, earlier
+        for cause, problem in listing.problems.items():
+            add_problem(report, cause, problem.message, problem.count)
+
+    def _collect_orphans(self) -> None:
+        before = self._standing
+        for objects in _batches(self._folder.objects(), PAGE):
+            self._step()
+            over = [found for found in objects if is_over(found.writer, before)]
+            self._deleter.delete_leftovers({found.name: found.size for found in over if found.kind == "leftover"})
+            # A plain file does not say who wrote it, so no writer at all may have been alive while it was listed.
+            now = self._standing
+            self._collect_plain_files(objects, before.finished and now.finished and before.launch == now.launch)
+            packs = self._queries.untracked_packs([found.name for found in over if found.kind == "pack"])
+            self._settle({pack: set() for pack in packs})
+
+    def _collect_plain_files(self, objects: Sequence[StoredObject], writers_are_over: bool) -> None:
+        sizes = {found.name: found.size for found in objects if found.kind == "plain"}
+        untracked = self._queries.untracked_keys(sizes)
+        written_late = {key for key, deleted in untracked.items() if deleted}
+        orphans = self._outside_other_runs(untracked.keys() - written_late) if writers_are_over else []
+        listed = self._deleter.condemn(orphans, again=written_late)
+        self._deleter.delete_keys({key: sizes[key] for key in sorted(listed)}, recorded_deleted=written_late)
+
+    def _outside_other_runs(self, keys: Iterable[str]) -> list[str]:
+        """Someone may have put another run's store inside this run's folder. Its mark gives it away."""
+        marks = {key: [f"{folder}/{MARK}" for folder in PurePosixPath(key).parents[:-1]] for key in sorted(keys)}
+        wanted = sorted({mark for above in marks.values() for mark in above})
+        found = self._folder.store.sizes(wanted) if wanted else {}
+        return [key for key, above in marks.items() if found.keys().isdisjoint(above)]
+
+    def _count_kept(self, reason: str | None) -> None:
+        """`reason` is what keeps the keys that are collectable and were not looked at."""
+        report = self._report
+        condemned, freed = (report.keys_condemned, report.keys_freed) if report.dry_run else (0, 0)
+        add_kept(report, "awaiting_delete", self._queries.count_condemned() + condemned - freed)
+        if reason == "hold":
+            add_kept(report, reason, self._queries.count_collectable())
+        elif reason:
+            add_kept(report, reason, self._queries.count_young(self._horizon))
+
+
+def _batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
+    iterator = iter(items)
+    while batch := list(islice(iterator, size)):
+        yield batch

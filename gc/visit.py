@@ -1,0 +1,95 @@
+"""A pass over one run, from opening its folder to noting the result. Whatever goes wrong ends up in its report."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+
+from prefix_ledger.core.errors import DatabaseUnreachable, HistoryRewound, WrongStore
+from prefix_ledger.gc.memory import Memory
+from prefix_ledger.gc.report import Report, add_error
+from prefix_ledger.gc.sweep import Interrupted, Sweep
+from prefix_ledger.postgres.collection import CollectionQueries
+from prefix_ledger.postgres.database import Database
+from prefix_ledger.postgres.journal import Journal
+from prefix_ledger.postgres.runs import RunRecord, note_store_marked
+from prefix_ledger.stores.folder import MARK, RunFolder
+from prefix_ledger.stores.registry import open_store
+
+
+@dataclass(frozen=True)
+class Terms:
+    """What all passes of one call have in common."""
+
+    dry_run: bool
+    min_age: float
+    always_list: bool
+    stop: threading.Event
+    progress: Callable[[Report], None] | None = None
+
+
+class Visit:
+    def __init__(self, database: Database, journal: Journal, record: RunRecord, memory: Memory, terms: Terms) -> None:
+        self._database, self._journal, self._memory, self._terms = database, journal, memory, terms
+        self.record = record
+        self.queries = CollectionQueries(database, record.id)
+        self.report = Report(record.name, terms.dry_run)
+
+    def run(self) -> None:
+        record, report = self.record, self.report
+        if record.mode != "live":
+            report.skipped = record.mode
+            return
+        try:
+            if record.store is None:
+                report.skipped = "no_store"
+            else:
+                self._sweep(record.store)
+        except Interrupted:
+            report.interrupted = True
+        except Exception as error:
+            self._memory.rewound |= isinstance(error, HistoryRewound)
+            add_error(report, error)
+        if not (report.dry_run or report.interrupted or DatabaseUnreachable.code in report.problems):
+            self._note_pass()
+
+    def _sweep(self, store: str) -> None:
+        memory, terms = self._memory, self._terms
+        # What was written since the backup would look like orphans, even once the log has grown past this point again.
+        if memory.rewound or self.record.position < memory.position:
+            raise HistoryRewound(f"run {self.record.name!r} had reached position {memory.position}, and lost events")
+        memory.position = self.record.position
+        with closing(RunFolder(open_store(store, self.record.name))) as folder:
+            self._claim(folder)
+            sweep = Sweep(self.queries, self._journal, folder, memory, self.report, terms.min_age, self._between_steps)
+            sweep.run(always_list=terms.always_list)
+
+    def _claim(self, folder: RunFolder) -> None:
+        record = self.record
+        if record.store_marked:
+            folder.check(record.uid)
+            return
+        must_hold_data = record.has_keys or bool(self.queries.condemned("", 1))
+        if not self._terms.dry_run:
+            folder.claim(record.uid, may_mark=True, must_hold_data=must_hold_data)
+            note_store_marked(self._database, record)
+        elif folder.store.sizes([MARK]):
+            folder.check(record.uid)
+        elif must_hold_data and next(folder.objects(), None) is None:
+            raise WrongStore(f"The run has recorded payloads, but {folder.store} is empty. Is the store mounted?")
+
+    def _between_steps(self) -> None:
+        if self._terms.stop.is_set():
+            raise Interrupted
+        if self._terms.progress:
+            self._terms.progress(self.report)
+
+    def _note_pass(self) -> None:
+        problems = self.report.problems
+        text = "; ".join(f"{cause}: {problem.message}" for cause, problem in problems.items())
+        try:
+            self.queries.note_pass(text or None, self.report.kept.get("terminal_missing", 0))
+        except Exception as error:
+            add_error(self.report, error)
