@@ -223,6 +223,8 @@ def _seal(state: RunState, event: Event) -> None:
     _let_go(state, call.keys, "sealed")
     terminal = _record(state, event, call, "terminal", event.command["tokens"])
     terminal.ending = {name: event.command.get(name) for name in ("finish_reason", "stop_reason", "reasoning_tokens")}
+    if "meta" in event.command:
+        terminal.ending["meta"] = event.command["meta"]
     call.keys, call.unsealed = [terminal], False
 
 

@@ -40,7 +40,7 @@ class Key:
     admission: str = ""
     prompt_tokens: int = 0
     max_tokens: int = 0
-    ending: dict[str, Any] | None = None  # a terminal row's finish_reason, stop_reason and reasoning_tokens
+    ending: dict[str, Any] | None = None  # a terminal row's finish_reason, stop_reason, reasoning_tokens and meta
     checkpoint: int | None = None  # the one whose shard state this is
     died: int | None = None
     ground: Ground | None = None

@@ -48,11 +48,11 @@ class Database:
 
     def rows(
         self, statement: sqlalchemy.Executable | str, parameters: Mapping[str, Any] | None = None
-    ) -> Sequence[sqlalchemy.Row[Any]]:
-        """Runs one statement that is safe to repeat, with retries. Text takes `:name` parameters."""
+    ) -> Sequence[Any]:
+        """Runs one statement that is safe to repeat, with retries, and gives its `Row`s. Text takes `:name`s."""
         executable = sqlalchemy.text(statement) if isinstance(statement, str) else statement
 
-        def fetch() -> Sequence[sqlalchemy.Row[Any]]:
+        def fetch() -> Sequence[Any]:
             with translated_errors(self.url), self._own_engine().connect() as connection:
                 result = connection.execution_options(isolation_level="AUTOCOMMIT").execute(executable, parameters)
                 return result.all() if result.returns_rows else []

@@ -29,19 +29,29 @@ class Retry:
         if not (self.timeout >= 0 and 0 < self.first_delay <= self.max_delay):
             raise UsageError("Retry needs timeout >= 0 and 0 < first_delay <= max_delay")
 
+    def pauses(self) -> Callable[[Unreachable], float]:
+        """Gives a function to call with each failure: it says how long to pause, or raises once time is up."""
+        deadline: float | None = None
+        delay = self.first_delay
+
+        def pause_after(error: Unreachable) -> float:
+            nonlocal deadline, delay
+            now = time.monotonic()
+            if deadline is None and self.timeout:
+                _log.warning("%s; trying again for up to %g s", error, self.timeout)
+            deadline = deadline or now + self.timeout
+            if now >= deadline:
+                raise error
+            pause, delay = min(delay * _jitter.uniform(0.5, 1), deadline - now), min(delay * 2, self.max_delay)
+            return pause
+
+        return pause_after
+
 
 def retrying(retry: Retry, action: Callable[[], T]) -> T:
-    deadline: float | None = None
-    delay = retry.first_delay
+    pause_after = retry.pauses()
     while True:
         try:
             return action()
         except Unreachable as error:
-            now = time.monotonic()
-            if deadline is None and retry.timeout:
-                _log.warning("%s; trying again for up to %g s", error, retry.timeout)
-            deadline = deadline or now + retry.timeout
-            if now >= deadline:
-                raise
-            time.sleep(min(delay * _jitter.uniform(0.5, 1), deadline - now))
-            delay = min(delay * 2, retry.max_delay)
+            time.sleep(pause_after(error))

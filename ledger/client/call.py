@@ -1,0 +1,132 @@
+"""One model call of a rollout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from prefix_ledger.client import sealing, values
+from prefix_ledger.client.held import HeldCall
+from prefix_ledger.client.results import CallResult
+from prefix_ledger.client.scribe import Scribe
+from prefix_ledger.client.steps import Steps, awaitable, blocking
+from prefix_ledger.core import errors
+from prefix_ledger.core.resume import Ending, after_prefix
+
+
+class BaseCall:
+    __slots__ = ("_held", "_scribe")
+
+    def __init__(self, scribe: Scribe, held: HeldCall) -> None:
+        self._scribe, self._held = scribe, held
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self._held.rollout.name!r}, {self.name!r}, tokens={self.tokens})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a call stays in its shard's process. Its `result` can be pickled")
+
+    @property
+    def name(self) -> str:
+        return self._held.name
+
+    @property
+    def ids(self) -> list[int]:
+        """All ids generated so far, in any attempt. Give the engine the prompt followed by these."""
+        return self._held.tape.ids.tolist()
+
+    @property
+    def logprobs(self) -> list[float]:
+        return self._held.tape.logprobs.tolist()
+
+    @property
+    def tokens(self) -> int:
+        return len(self._held.tape)
+
+    @property
+    def remaining(self) -> int:
+        """How many more tokens the budget allows."""
+        return 0 if self.done else self._held.terms.max_tokens - self.tokens
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        """The settings for the engine now: as given, with `min_tokens` and any budget less the tokens so far."""
+        return after_prefix(self._held.sampling, self.tokens)
+
+    @property
+    def done(self) -> bool:
+        return self._held.result is not None
+
+    @property
+    def result(self) -> CallResult:
+        if self._held.result is None:
+            raise errors.UsageError(f"call {self.name!r} has no result until it is sealed")
+        return self._held.result
+
+    def append(
+        self, ids: Any, logprobs: Any, *, weight_version: int | None = None, arrays: Mapping[str, Any] | None = None
+    ) -> None:
+        """Adds generated tokens, all or none, in memory only. `weight_version` is by default the last one given.
+
+        `arrays` are per-token arrays, such as routed experts. A call has the same ones for all its tokens.
+        """
+        new_ids, new_logprobs = values.token_ids(ids), values.log_probabilities(logprobs)
+        if len(new_ids) != len(new_logprobs):
+            raise errors.UsageError(f"{len(new_ids)} ids came with {len(new_logprobs)} log-probabilities")
+        call, scribe, holdings = self._held, self._scribe, self._scribe.holdings
+        version = call.weight_version if weight_version is None else values.number("weight_version", weight_version)
+        columns = {name: values.per_token_array(name, rows, len(new_ids)) for name, rows in (arrays or {}).items()}
+        with holdings.lock:
+            holdings.require_usable(call.rollout)
+            previous = call.tape.newest_version
+            self._check_fits(len(new_ids), version, previous)
+            if not new_ids:
+                return
+            call.tape.append(new_ids, new_logprobs, version, columns)
+            call.weight_version = version
+            holdings.unflushed[call] = None
+            unflushed = len(call.tape) - call.durable
+            weights_changed = previous != version and unflushed > len(new_ids)
+            if weights_changed or unflushed >= scribe.flush_tokens:
+                if not holdings.urgent:
+                    scribe.wake()
+                holdings.urgent[call] = None
+
+    def _check_fits(self, count: int, version: int, previous: int | None) -> None:
+        call = self._held
+        if call.stage != "running":
+            raise errors.AlreadySealed(f"call {call.name!r} is sealed, or being sealed")
+        if (tokens := len(call.tape) + count) > call.terms.max_tokens:
+            raise errors.OverBudget(
+                f"{tokens} tokens are more than the {call.terms.max_tokens} that call {call.name!r} may have",
+                {"expected": call.terms.max_tokens, "actual": tokens},
+            )
+        if previous is not None and version < previous:
+            raise errors.WeightsRegressed(
+                f"call {call.name!r} has tokens from weight version {previous}, newer than {version}",
+                {"expected": previous, "actual": version},
+            )
+
+    def _seal(
+        self,
+        finish_reason: str,
+        *,
+        stop_reason: str | int | None = None,
+        reasoning_tokens: int | None = None,
+        meta: Mapping[str, Any] | None = None,
+    ) -> Steps[CallResult]:
+        """Ends the call, and returns once its whole output is durable. Safe to repeat after an error."""
+        yield from sealing.seal(
+            self._scribe, [(self._held, Ending(finish_reason, stop_reason, reasoning_tokens, meta))]
+        )
+        return self.result
+
+
+class Call(BaseCall):
+    __slots__ = ()
+    seal = blocking(BaseCall._seal)
+
+
+class AsyncCall(BaseCall):
+    __slots__ = ()
+    seal = awaitable(BaseCall._seal)

@@ -1,0 +1,164 @@
+"""A shard's part in checkpoints: on request, whenever one opens, and when it is told to drain."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import logging
+import time
+import traceback
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from prefix_ledger.client import cutting
+from prefix_ledger.client.courier import Courier
+from prefix_ledger.client.results import Contribution
+from prefix_ledger.client.scribe import Scribe
+from prefix_ledger.client.steps import Steps, outlasting_the_store, sleep
+from prefix_ledger.core import errors
+from prefix_ledger.core.commands import Answer
+from prefix_ledger.core.digests import fragment_digest
+
+State = bytes | bytearray | memoryview | None
+StateSource = State | Callable[[], State | Awaitable[State]]
+
+_log = logging.getLogger("prefix_ledger")
+_WATCH_SECONDS = 0.02  # it reads what the shard's own thread last saw, and costs no query
+
+
+@dataclass(slots=True)
+class _Fragment:
+    checkpoint: int
+    state: bytes | None
+    held_since: float
+    contribution: Contribution | None = None
+    error: errors.LedgerError | None = None
+
+
+def contribute(scribe: Scribe, checkpoint: int, state: StateSource) -> Steps[Contribution]:
+    held_since = time.monotonic()
+    scribe.close_gate()
+    try:
+        yield from scribe.do(look, [])  # calls that were already on their way begin before the state is taken
+        fragment = _Fragment(checkpoint, (yield from _taken(state)), held_since)
+        yield from outlasting_the_store(scribe.courier.run.link.retry, lambda: scribe.do(_send, [fragment]))
+    finally:
+        scribe.open_gate()
+    if fragment.contribution is None:
+        raise fragment.error or errors.LedgerError("the fragment has no answer")
+    return fragment.contribution
+
+
+def look(courier: Courier, _: list[None]) -> None:
+    courier.look()
+    courier.holdings.require_usable()
+
+
+def _taken(source: StateSource) -> Steps[bytes | None]:
+    state = source() if callable(source) else source
+    if inspect.isawaitable(state):
+        state = yield state
+    if state is not None and not isinstance(state, bytes | bytearray | memoryview):
+        raise errors.UsageError(f"a shard's state must be bytes or None, not {type(state).__name__}")
+    return None if state is None else bytes(state)
+
+
+def _send(courier: Courier, fragments: list[_Fragment]) -> None:
+    for fragment in fragments:
+        _send_one(courier, fragment)
+    courier.condemn_refused()
+
+
+def _send_one(courier: Courier, fragment: _Fragment) -> None:
+    holdings, writer = courier.holdings, courier.writer
+    with holdings.lock:
+        generated = {call: len(call.tape) for call in holdings.unflushed}
+    try:
+        cutting.cut(courier, generated)
+    except errors.StoreUnreachable as error:
+        _log.warning("checkpoint %d gets the last durable prefixes: %s", fragment.checkpoint, error)
+    saved = None
+    if fragment.state is not None:
+        saved = {
+            "key": courier.store("state", [fragment.state])[0],
+            "digest": hashlib.sha256(fragment.state).hexdigest(),
+        }
+    with holdings.lock:
+        running = list(holdings.running)
+    calls = [
+        {
+            "rollout": c.rollout.name,
+            "call": c.name,
+            "attempt": c.rollout.attempt,
+            "tokens": c.durable,
+            "digest": c.durable_digest,
+        }
+        for c in running
+    ]
+    fell_back = sum(call.durable < generated.get(call, 0) for call in running)
+    held = round(time.monotonic() - fragment.held_since, 6)
+    report = {"cut": len(running) - fell_back, "fell_back": fell_back, "hold_seconds": held}
+    command = courier.run.command(
+        "fragment", checkpoint=fragment.checkpoint, shard=writer.shard, incarnation=writer.incarnation
+    )
+    command.update(calls=calls, state=saved, report=report)
+    command["digest"] = fragment_digest(command)
+
+    def settle(answers: list[Answer]) -> None:
+        if answers[0]["ok"]:
+            fragment.contribution = Contribution(fragment.checkpoint, len(running) - fell_back, fell_back, held)
+        else:
+            fragment.error = courier.refused(answers[0], key=saved["key"] if saved else None)
+        answered_for = (type(None), errors.DuplicateFragment, errors.CheckpointUnavailable)
+        if courier.due and courier.due.checkpoint == fragment.checkpoint and isinstance(fragment.error, answered_for):
+            courier.due = None
+
+    courier.send([command], settle)
+
+
+def watch(scribe: Scribe, state: StateSource, drains: Callable[[], bool]) -> Steps[None]:
+    """Contributes to each checkpoint until the shard stops. A failure is logged, and tried again."""
+    while scribe.holdings.stopped is None:
+        due, pause = scribe.courier.due, _WATCH_SECONDS
+        # The last fragment must come after the last token, and only the generating loop knows when that is.
+        if due is not None and not (due.last and drains()):
+            try:
+                yield from contribute(scribe, due.checkpoint, state)
+            except (errors.CheckpointUnavailable, errors.DuplicateFragment):
+                pass
+            except Exception as error:
+                if scribe.holdings.stopped is None:
+                    _log.error("cannot contribute to checkpoint %d: %s", due.checkpoint, _described(error))
+                    pause = max(scribe.courier.run.link.poll_seconds, 1.0)
+        yield from sleep(pause)
+
+
+def _described(error: Exception) -> str:
+    """The text of a callback's error might hold a prompt. Its type and place cannot."""
+    if isinstance(error, errors.LedgerError):
+        return str(error)
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {place.name} ({place.filename}, line {place.lineno})"
+
+
+def drain(scribe: Scribe, state: StateSource, timeout: float) -> Steps[bool]:
+    deadline = time.monotonic() + timeout
+    flushed = False
+    while True:
+        yield from scribe.do(look, [])
+        if due := scribe.courier.due:
+            try:
+                contribution = yield from contribute(scribe, due.checkpoint, state)
+            except (errors.CheckpointUnavailable, errors.DuplicateFragment):
+                continue
+            if due.last:
+                return not contribution.fell_back
+        elif not flushed:
+            try:
+                yield from scribe.do(cutting.flush, [])
+                flushed = True
+            except (errors.StoreUnreachable, errors.CheckpointDue) as error:
+                _log.warning("cannot flush yet: %s", error)
+        if time.monotonic() >= deadline:
+            return False
+        yield from sleep(min(scribe.courier.run.link.poll_seconds, 0.1))

@@ -1,0 +1,183 @@
+"""The way in: a connection to a ledger, from which runs are opened and shards join."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+import os
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, Generic, Self, TypeVar
+
+from prefix_ledger.client import launching, reading, values
+from prefix_ledger.client.courier import Courier
+from prefix_ledger.client.held import Holdings
+from prefix_ledger.client.link import Link, RunLink
+from prefix_ledger.client.run import AsyncRun, BaseRun, Run
+from prefix_ledger.client.scribe import Scribe
+from prefix_ledger.client.shard import AsyncShard, BaseShard, Shard, close_shard
+from prefix_ledger.client.steps import Steps, awaitable, blocking, offload, wait
+from prefix_ledger.core.commands import DEFAULT_KEEP
+from prefix_ledger.core.errors import UsageError
+from prefix_ledger.core.validation import validate
+from prefix_ledger.postgres.retry import Retry
+from prefix_ledger.postgres.runs import get_run
+from prefix_ledger.postgres.urls import public_url
+from prefix_ledger.stores.pack import Writer
+from prefix_ledger.stores.registry import store_url
+
+RunT = TypeVar("RunT", bound=BaseRun[Any])
+ShardT = TypeVar("ShardT", bound=BaseShard[Any, Any])
+
+_POLL_SECONDS = 0.5
+
+
+def _seconds(name: str, value: float) -> float:
+    if not isinstance(value, int | float) or not value > 0:
+        raise UsageError(f"{name} must be a number of seconds above 0")
+    return value
+
+
+def _link(url: str | None, retry: Retry | None, poll_seconds: float) -> Link:
+    if _seconds("poll_seconds", poll_seconds) == math.inf:
+        raise UsageError("poll_seconds must be finite")
+    return Link(url, retry or Retry(), poll_seconds)
+
+
+class BaseLedger(Generic[RunT, ShardT]):
+    _run_type: type[RunT]
+    _shard_type: type[ShardT]
+
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._scribes: weakref.WeakKeyDictionary[Scribe, int] = weakref.WeakKeyDictionary()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({public_url(self._link.database.url)!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._link,)
+
+    def _start_or_restore(
+        self,
+        run: str,
+        shards: Iterable[str],
+        store: str | os.PathLike[str] | None = None,
+        *,
+        keep: int | None = DEFAULT_KEEP,
+        meta: Mapping[str, Any] | None = None,
+        checkpoint: int | None = None,
+        label: str | None = None,
+        from_scratch: bool = False,
+    ) -> Steps[RunT]:
+        """Starts the run, or opens its next launch and fences the one before.
+
+        It restores the head, or the `checkpoint` or `label` given, or with no head starts from scratch. `store`, `keep`
+        and `meta` are fixed by the first start. The default store is a folder in PREFIX_LEDGER_HOME.
+        """
+        url = None if store is None else store_url(store)
+        settings = {"shards": values.names(shards), "store": url, "keep": keep, "meta": values.as_json(meta)}
+        start = validate({"op": "start", "run": run, **settings})
+        chosen = {"checkpoint": values.as_json(checkpoint), "label": label, "from_scratch": from_scratch}
+        target = validate({"op": "restore", "run": run, **chosen})
+        link, restored = yield from launching.start_or_restore(self._link, start, target)
+        return (yield from offload(self._run_handle, link, restored))
+
+    def _attach(self, run: str) -> Steps[RunT]:
+        """A handle on the run's current launch. It fences nothing."""
+        record = yield from offload(get_run, self._link.database, run)
+        return (yield from offload(self._run_handle, RunLink(self._link, record, record.launch), None))
+
+    def _run_handle(self, link: RunLink, restored: int | None) -> RunT:
+        queries = link.queries
+        row = None if restored is None else queries.checkpoints([restored])[0]
+        return self._run_type(link, queries.shards(), link.store, queries.meta(), row)
+
+    def _join(
+        self, run: str, shard: str, *, launch: int | None = None, flush_seconds: float = 10.0, flush_tokens: int = 4096
+    ) -> Steps[ShardT]:
+        """Becomes the shard, and fences any process that was it before.
+
+        Pass the trainer's `launch`: without it, a straggler from an old launch could join the current one. Calls are
+        cut every `flush_seconds`, and sooner where one has `flush_tokens` uncut tokens or its weights change.
+        """
+        pace = _seconds("flush_seconds", flush_seconds), values.number("flush_tokens", flush_tokens, least=1)
+        record = yield from offload(get_run, self._link.database, run)
+        link = RunLink(self._link, record, record.launch if launch is None else values.number("launch", launch))
+        yield from offload(link.folder)  # first, so that a machine without the store fences no healthy process
+        answer = yield from link.send("join", shard=shard)
+        fragments = yield from offload(launching.fragments_for, link, answer["checkpoint"], shard)
+        states = yield from reading.shard_states(link, fragments)
+        scribe = Scribe(Courier(link, Writer(link.launch, shard, answer["incarnation"]), Holdings()), *pace)
+        self._scribes[scribe] = os.getpid()
+        return self._shard_type(scribe, states.pop(shard, None), states)
+
+    def _apply(self, commands: Iterable[Mapping[str, Any]]) -> Steps[list[dict[str, Any]]]:
+        """Sends commands of the protocol as they are, and returns their answers. Refusals are not raised."""
+        sent = [dict(command) if isinstance(command, Mapping) else command for command in commands]
+        return (yield from wait(self._link.batcher.submit(sent)))
+
+    def _close(self) -> Steps[None]:
+        """Closes the shards that joined through this ledger, and its connections."""
+        for scribe, pid in list(self._scribes.items()):
+            if pid == os.getpid():
+                yield from close_shard(scribe)
+        yield from offload(self._link.close)
+
+
+_Sync = BaseLedger[Run, Shard]
+_Async = BaseLedger[AsyncRun, AsyncShard]
+
+
+class Ledger(BaseLedger[Run, Shard]):
+    """Threads may share one. It, its runs and their checkpoints can be pickled, with the database's password."""
+
+    _run_type = Run
+    _shard_type = Shard
+    start_or_restore = blocking(_Sync._start_or_restore)
+    attach = blocking(_Sync._attach)
+    join = blocking(_Sync._join)
+    apply = blocking(_Sync._apply)
+    close = blocking(_Sync._close)
+
+    @classmethod
+    def connect(
+        cls, url: str | None = None, *, retry: Retry | None = None, poll_seconds: float = _POLL_SECONDS
+    ) -> Self:
+        """To `url`, else PREFIX_LEDGER_URL, else the embedded server.
+
+        `retry` bounds the wait for a database or store that has gone away. Every `poll_seconds`, a shard looks for an
+        open checkpoint and for being fenced.
+        """
+        return cls(_link(url, retry, poll_seconds))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncLedger(BaseLedger[AsyncRun, AsyncShard]):
+    """`Ledger` for asyncio: whatever can block is awaited."""
+
+    _run_type = AsyncRun
+    _shard_type = AsyncShard
+    start_or_restore = awaitable(_Async._start_or_restore)
+    attach = awaitable(_Async._attach)
+    join = awaitable(_Async._join)
+    apply = awaitable(_Async._apply)
+    close = awaitable(_Async._close)
+
+    @classmethod
+    async def connect(
+        cls, url: str | None = None, *, retry: Retry | None = None, poll_seconds: float = _POLL_SECONDS
+    ) -> Self:
+        """As `Ledger.connect`."""
+        return cls(await asyncio.to_thread(_link, url, retry, poll_seconds))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

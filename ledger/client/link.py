@@ -1,0 +1,124 @@
+"""What the handles of one process share: the database, the batcher and the runs' folders."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any
+
+from prefix_ledger.client.batcher import Batcher
+from prefix_ledger.client.steps import Steps, offload, outlasting_the_store, wait
+from prefix_ledger.core import checks
+from prefix_ledger.core.commands import Answer, Command
+from prefix_ledger.core.errors import PayloadError, StaleLaunch, UsageError, refusal_from
+from prefix_ledger.postgres.database import Database
+from prefix_ledger.postgres.job_queries import JobQueries
+from prefix_ledger.postgres.journal import Journal
+from prefix_ledger.postgres.retry import Retry
+from prefix_ledger.postgres.runs import RunRecord, get_run, note_store_marked
+from prefix_ledger.stores.folder import RunFolder
+from prefix_ledger.stores.registry import open_store
+
+
+class _OfThisProcess:
+    def __init__(self, database: Database) -> None:
+        self.batcher = Batcher(Journal(database))
+        self.folders: dict[str, RunFolder] = {}
+        self.opening = threading.Lock()
+
+
+class Link:
+    """A pickled link connects again where it is loaded, and a forked one where it is next used."""
+
+    def __init__(self, url: str | None, retry: Retry, poll_seconds: float) -> None:
+        self.database = Database(url, retry)
+        self.retry, self.poll_seconds = retry, poll_seconds
+        self._by_pid = {os.getpid(): _OfThisProcess(self.database)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _shared_link, (self.database.url, self.retry, self.poll_seconds)
+
+    def _own(self) -> _OfThisProcess:
+        return self._by_pid.get(os.getpid()) or self._by_pid.setdefault(os.getpid(), _OfThisProcess(self.database))
+
+    @property
+    def batcher(self) -> Batcher:
+        return self._own().batcher
+
+    def close(self) -> None:
+        """Lets go of connections and threads. A later use, by a handle that shares this link, opens new ones."""
+        if own := self._by_pid.pop(os.getpid(), None):
+            own.batcher.close()
+            for folder in own.folders.values():
+                folder.close()
+        self.database.close()
+
+    def folder(self, run: str, uid: str) -> RunFolder:
+        own = self._own()
+        with own.opening:
+            if uid not in own.folders:
+                own.folders[uid] = self._claim_folder(get_run(self.database, run))
+            return own.folders[uid]
+
+    def _claim_folder(self, run: RunRecord) -> RunFolder:
+        if run.store is None:
+            raise UsageError(f"run {run.name!r} was started without a store, and the client needs one")
+        folder = RunFolder(open_store(run.store, run.name))
+        try:
+            folder.claim(run.uid, may_mark=not run.store_marked, must_hold_data=run.has_keys)
+            note_store_marked(self.database, run)
+        except BaseException:
+            with suppress(Exception):
+                folder.close()
+            raise
+        return folder
+
+    def send(self, commands: Iterable[Command]) -> Steps[list[Answer]]:
+        """Sends the commands as one group. The first refusal is raised, and its neighbours stand."""
+        batcher = self.batcher
+        group = [{**command, "id": batcher.new_id()} for command in commands]
+        answers = (yield from wait(batcher.submit(group))) if group else []
+        for answer in answers:
+            if not answer["ok"]:
+                raise refusal_from(answer)
+        return answers
+
+
+@cache
+def _shared_link(url: str, retry: Retry, poll_seconds: float) -> Link:
+    """A worker that is sent a handle with every task must not open a connection for each."""
+    return Link(url, retry, poll_seconds)
+
+
+class RunLink:
+    """A link, as seen from one launch of one run."""
+
+    def __init__(self, link: Link, record: RunRecord, launch: int) -> None:
+        self.link, self.launch = link, launch
+        self.name, self.store, self._id, self._uid = record.name, record.store, record.id, record.uid
+
+    @property
+    def queries(self) -> JobQueries:
+        return JobQueries(self.link.database, self._id)
+
+    def folder(self) -> RunFolder:
+        return self.link.folder(self.name, self._uid)
+
+    def require_current(self) -> None:
+        """Called after a read, it shows that what was read was this launch's."""
+        if (current := self.queries.launch()) != self.launch:
+            raise checks.mismatch(StaleLaunch, "not the current launch", current, self.launch)
+
+    def command(self, op: str, **fields: Any) -> Command:
+        return {"op": op, "run": self.name, "launch": self.launch, **fields}
+
+    def send(self, op: str, **fields: Any) -> Steps[Answer]:
+        return (yield from self.link.send([self.command(op, **fields)]))[0]
+
+    def read(self, keys: Sequence[str]) -> Steps[dict[str, bytes | PayloadError]]:
+        if not keys:
+            return {}
+        return (yield from outlasting_the_store(self.link.retry, lambda: offload(lambda: self.folder().read(keys))))

@@ -1,0 +1,144 @@
+"""One attempt at a rollout, on its home shard."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Generic, TypeVar
+
+from prefix_ledger.client import claiming, completing, values
+from prefix_ledger.client.call import AsyncCall, BaseCall, Call
+from prefix_ledger.client.claiming import Claim, FindEnding, OnMismatch
+from prefix_ledger.client.held import HeldCall, HeldRollout
+from prefix_ledger.client.scribe import Scribe
+from prefix_ledger.client.steps import Steps, awaitable, blocking
+from prefix_ledger.core.errors import UsageError
+
+CallT = TypeVar("CallT", bound=BaseCall)
+
+
+@dataclass(frozen=True, repr=False)
+class CallRequest:
+    """The arguments of `rollout.call`, for asking for many calls at once with `shard.calls`."""
+
+    rollout: BaseRollout[Any]
+    name: str
+    prompt_ids: Any
+    sampling: Mapping[str, Any] | None = None
+    _: KW_ONLY
+    max_tokens: int
+    weight_version: int = 0
+    on_mismatch: OnMismatch = "fail"
+    max_staleness: int | None = None
+    continues: Collection[str] = ()
+    ending: FindEnding | None = None
+
+
+def _claim_for(request: CallRequest) -> Claim:
+    if request.on_mismatch not in ("fail", "restart"):
+        raise UsageError("on_mismatch must be 'fail' or 'restart'")
+    if not isinstance(request.sampling, Mapping | None):
+        raise UsageError(f"sampling must be a mapping of settings, not {type(request.sampling).__name__}")
+    if not isinstance(request.name, str):
+        raise UsageError("a call's name must be text")
+    asked = HeldCall.asked(
+        request.rollout._held,
+        request.name,
+        values.token_ids(request.prompt_ids),
+        values.as_json(request.sampling or {}),
+        values.number("max_tokens", request.max_tokens, least=1),
+        values.number("weight_version", request.weight_version),
+    )
+    staleness = None if request.max_staleness is None else values.number("max_staleness", request.max_staleness)
+    return Claim(asked, request.on_mismatch, staleness, values.names(request.continues), request.ending)
+
+
+def open_calls(scribe: Scribe, requests: Sequence[CallRequest]) -> Steps[list[Any]]:
+    calls = yield from claiming.open_calls(scribe, [_claim_for(request) for request in requests])
+    with scribe.holdings.lock:
+        for request, call in zip(requests, calls, strict=True):
+            call.handle = call.handle or request.rollout._call_type(scribe, call)
+            call.weight_version = max(call.weight_version, int(request.weight_version))
+    return [call.handle for call in calls]
+
+
+class BaseRollout(Generic[CallT]):
+    _call_type: type[CallT]
+
+    def __init__(self, scribe: Scribe, held: HeldRollout) -> None:
+        self._scribe, self._held = scribe, held
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, attempt={self.attempt})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a rollout stays in its shard's process. Send its `name`")
+
+    @property
+    def name(self) -> str:
+        return self._held.name
+
+    @property
+    def attempt(self) -> int:
+        return self._held.attempt
+
+    @property
+    def meta(self) -> Mapping[str, Any] | None:
+        """What `admit` was given."""
+        return self._held.meta
+
+    def _call(
+        self,
+        name: str,
+        prompt_ids: Any,
+        sampling: Mapping[str, Any] | None = None,
+        *,
+        max_tokens: int,
+        weight_version: int = 0,
+        on_mismatch: OnMismatch = "fail",
+        max_staleness: int | None = None,
+        continues: Collection[str] = (),
+        ending: FindEnding | None = None,
+    ) -> Steps[CallT]:
+        """Begins the call, or continues it from what this attempt or an earlier one has of it.
+
+        `on_mismatch="restart"` starts afresh where what was left does not fit the request or cannot be read.
+        `max_staleness` restarts a prefix whose oldest weights are more than that many versions behind.
+        `continues` names the sampling settings that the engine continues faithfully, though a plain request cannot.
+        `ending(ids)` says whether a restored prefix had already ended, where only a tokenizer can tell.
+        """
+        request = CallRequest(
+            self,
+            name,
+            prompt_ids,
+            sampling,
+            max_tokens=max_tokens,
+            weight_version=weight_version,
+            on_mismatch=on_mismatch,
+            max_staleness=max_staleness,
+            continues=continues,
+            ending=ending,
+        )
+        call: CallT = (yield from open_calls(self._scribe, [request]))[0]
+        return call
+
+    def _completion(self, meta: Mapping[str, Any] | None, calls: Iterable[str] | None) -> completing.Completion:
+        with self._scribe.holdings.lock:
+            names = completing.default_calls(self._held) if calls is None else values.names(calls)
+        return completing.Completion(self._held, values.as_json(meta), names)
+
+    def _complete(self, meta: Mapping[str, Any] | None = None, *, calls: Iterable[str] | None = None) -> Steps[None]:
+        """Hands the rollout to the trainer. Its trajectory is `calls`, by default all of them in order."""
+        yield from completing.complete(self._scribe, [self._completion(meta, calls)])
+
+
+class Rollout(BaseRollout[Call]):
+    _call_type = Call
+    call = blocking(BaseRollout[Call]._call)
+    complete = blocking(BaseRollout[Call]._complete)
+
+
+class AsyncRollout(BaseRollout[AsyncCall]):
+    _call_type = AsyncCall
+    call = awaitable(BaseRollout[AsyncCall]._call)
+    complete = awaitable(BaseRollout[AsyncCall]._complete)

@@ -1,0 +1,103 @@
+"""Sealing calls: their terminal rows go into one pack, and then into the ledger."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, get_args
+
+from prefix_ledger.client import values
+from prefix_ledger.client.courier import Courier
+from prefix_ledger.client.held import HeldCall
+from prefix_ledger.client.scribe import Scribe
+from prefix_ledger.client.steps import Steps, outlasting_the_store, sleep
+from prefix_ledger.core import errors
+from prefix_ledger.core.commands import Answer, FinishReason
+from prefix_ledger.core.resume import Ending
+from prefix_ledger.stores.payload import Payload, encode_payload
+
+_FINISH_REASONS = get_args(FinishReason)
+_FRAGMENT_POLL_SECONDS = 0.02
+
+
+@dataclass(slots=True, eq=False)
+class _Sealing:
+    call: HeldCall
+    ending: Ending
+    error: errors.LedgerError | None = None
+
+
+def seal(scribe: Scribe, endings: Iterable[tuple[HeldCall, Ending]]) -> Steps[None]:
+    """Returns once all are durable. A call that is sealed already stays as it is."""
+    waiting = [_Sealing(call, _checked(ending)) for call, ending in endings if call.stage != "sealed"]
+    failures: list[errors.LedgerError] = []
+    while waiting:
+        yield from outlasting_the_store(scribe.courier.run.link.retry, lambda: scribe.do(_write, waiting))
+        early = [each for each in waiting if isinstance(each.error, errors.CheckpointDue) and scribe.watched]
+        failures += filter(None, (each.error for each in set(waiting).difference(early)))
+        due = scribe.courier.due
+        while early and due and scribe.courier.due == due and scribe.holdings.stopped is None:
+            if due.last:  # it waits for `drain`, which this caller may be the one to call
+                raise errors.CheckpointDue(f"the last checkpoint, {due.checkpoint}, awaits this shard")
+            yield from sleep(_FRAGMENT_POLL_SECONDS)
+        waiting[:] = [_Sealing(each.call, each.ending) for each in early]
+    if failures:
+        raise failures[0]
+
+
+def _checked(ending: Ending) -> Ending:
+    if ending.finish_reason not in _FINISH_REASONS:
+        raise errors.Invalid(
+            f"finish_reason must be one of {', '.join(_FINISH_REASONS)}. An aborted call is continued, not sealed",
+            {"field": "finish_reason"},
+        )
+    return Ending(*map(values.as_json, ending))
+
+
+def _write(courier: Courier, sealings: list[_Sealing]) -> None:
+    holdings = courier.holdings
+    first: dict[HeldCall, _Sealing] = {}
+    with holdings.lock:
+        for each in sealings:
+            each.error = each.call.rollout.over if each.call.stage != "sealed" else None
+            if each.error is None and each.call.stage == "running":
+                each.call.stage, first[each.call] = "sealing", each
+    try:
+        rows = [call.terminal_row() for call in first]
+        members = [encode_payload(row) for row in rows]
+        keys = courier.store("terminal", members)
+    except BaseException:
+        for call in first:
+            call.stage = "running"
+        raise
+    commands = [
+        courier.command("seal", call.rollout, key=key, bytes=len(member), **_proof(call, row), **each.ending._asdict())
+        for (call, each), row, key, member in zip(first.items(), rows, keys, members, strict=True)
+    ]
+
+    def settle(answers: list[Answer]) -> None:
+        for (call, each), row, command, answer in zip(first.items(), rows, commands, answers, strict=True):
+            if answer["ok"]:
+                holdings.note_sealed(call, row, command["digest"], each.ending)
+            else:
+                call.stage, each.error = "running", courier.refused(answer, call.rollout, command["key"])
+        for each in sealings:
+            each.error = first.get(each.call, each).error
+
+    courier.send(commands, settle)
+    courier.condemn_refused()
+
+
+def _proof(call: HeldCall, row: Payload) -> dict[str, Any]:
+    """The tape only grows, so the digest of its durable part is that of the terminal row's own first tokens."""
+    digest = call.digest.copy()
+    prefix_digest = digest.hexdigest() if call.durable else None
+    digest.update(row.ids[call.durable :])
+    return {
+        "call": call.name,
+        "tokens": len(row.ids),
+        "digest": digest.hexdigest(),
+        "prefix_tokens": call.durable,
+        "prefix_digest": prefix_digest,
+        "weight_version": call.newest_version,
+    }

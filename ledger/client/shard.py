@@ -1,0 +1,231 @@
+"""A worker's handle: one incarnation of one shard."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import signal
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from types import FrameType
+from typing import Any, Generic, Self, TypeVar
+
+from prefix_ledger.client import completing, contributing, cutting, sealing, values
+from prefix_ledger.client.call import AsyncCall, BaseCall, Call
+from prefix_ledger.client.checkpoint import BaseCheckpoint
+from prefix_ledger.client.contributing import StateSource
+from prefix_ledger.client.courier import Courier
+from prefix_ledger.client.held import HeldRollout
+from prefix_ledger.client.results import CallResult, Contribution
+from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, CallRequest, CallT, Rollout, open_calls
+from prefix_ledger.client.scribe import Scribe
+from prefix_ledger.client.steps import Steps, awaitable, blocking
+from prefix_ledger.core import errors
+from prefix_ledger.core.resume import Ending
+
+RolloutT = TypeVar("RolloutT", bound=BaseRollout[Any])
+
+_log = logging.getLogger("prefix_ledger")
+
+
+def _refresh(courier: Courier, _: list[None]) -> None:
+    """Brings the held rollouts in line with the ledger's. On the shard's thread, no command of its own is under way."""
+    holdings, queries = courier.holdings, courier.run.queries
+    shard = courier.writer.shard
+    attempts = {row.rollout: row.attempt for row in queries.live(complete=False, shard=shard)}
+    known = {name: held.attempt for name, held in holdings.rollouts.items()}
+    news = [name for name, attempt in attempts.items() if known.get(name) != attempt]
+    rollouts, calls = queries.rollouts_and_calls(news) if news else ((), ())
+    # Last, so that a fenced process never takes its successor's attempts for its own.
+    contributing.look(courier, [])
+    fresh = {
+        row.rollout: HeldRollout(row.rollout, row.attempt, row.meta, {})
+        for row in rollouts
+        if row.shard == shard and row.completion is None
+    }
+    for row in calls:
+        if row.rollout in fresh:
+            fresh[row.rollout].left[row.call] = row.sealed
+    with holdings.lock:
+        for name, attempt in known.items():
+            if attempts.get(name) != attempt:
+                holdings.end(holdings.rollouts[name], errors.StaleAttempt(f"attempt {attempt} of {name!r} is over"))
+        holdings.rollouts.update(fresh)
+
+
+def close_shard(scribe: Scribe) -> Steps[None]:
+    try:
+        if scribe.holdings.unflushed and scribe.holdings.stopped is None:
+            yield from scribe.do(cutting.flush, [])
+    except errors.LedgerError as error:
+        if not isinstance(error, errors.Fenced):
+            _log.warning("shard %s closes with tokens that are not durable: %s", scribe.courier.writer.shard, error)
+    finally:
+        scribe.stop()
+
+
+class BaseShard(Generic[RolloutT, CallT]):
+    """`state` is what this shard saved in the head checkpoint. `inherited` has the states of those it took over."""
+
+    _rollout_type: type[RolloutT]
+
+    def __init__(self, scribe: Scribe, state: bytes | None, inherited: dict[str, bytes]) -> None:
+        self._scribe = scribe
+        self.launch, self.name, self.incarnation = scribe.courier.writer
+        self.state, self.inherited = state, inherited
+        self._watched_state: StateSource = None
+        self._drains = False
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, launch={self.launch}, incarnation={self.incarnation})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a shard stays in the process that joined. Send the ledger or the run, and join there")
+
+    @property
+    def checkpoint_due(self) -> int | None:
+        """The open checkpoint that awaits this shard's fragment, as of the last poll. It costs no query."""
+        self._scribe.holdings.require_usable()
+        due = self._scribe.courier.due
+        return None if due is None else due.checkpoint
+
+    @property
+    def draining(self) -> bool:
+        """Whether to stop generating and call `drain`: SIGTERM has come, or the trainer's last checkpoint."""
+        due = self._scribe.courier.due
+        return self._scribe.preempted or (due is not None and due.last)
+
+    def flush_on_sigterm(self) -> None:
+        """Makes SIGTERM a preemption notice: the shard flushes at once, and `draining` turns true.
+
+        Call it from the main thread. It is a promise to call `drain`, so `watch` leaves a last checkpoint to that.
+        """
+        previous = signal.getsignal(signal.SIGTERM)
+
+        def on_notice(number: int, frame: FrameType | None) -> None:
+            self._scribe.preempted = True
+            self._scribe.wake()
+            if callable(previous):
+                previous(number, frame)
+
+        signal.signal(signal.SIGTERM, on_notice)
+        self._drains = True
+
+    def _rollouts(self, *, only_new: bool = False) -> Steps[list[RolloutT]]:
+        """This shard's rollouts that are not complete, new and restored alike.
+
+        `only_new` leaves out the attempts that an earlier call has given.
+        """
+        yield from self._scribe.do(_refresh, [])
+        with self._scribe.holdings.lock:
+            chosen = [held for held in self._scribe.holdings.rollouts.values() if not (only_new and held.handle)]
+            for held in chosen:
+                held.handle = held.handle or self._rollout_type(self._scribe, held)
+        return [held.handle for held in chosen]
+
+    def _own(self, handles: Iterable[BaseCall | BaseRollout[Any]]) -> None:
+        if any(handle._scribe is not self._scribe for handle in handles):
+            raise errors.UsageError(f"shard {self.name!r} was given another shard's rollout or call")
+
+    def _calls(self, requests: Iterable[CallRequest]) -> Steps[list[CallT]]:
+        """`rollout.call` for many calls, in one transaction."""
+        listed = list(requests)
+        self._own(request.rollout for request in listed)
+        return (yield from open_calls(self._scribe, listed))
+
+    def _seal(self, endings: Mapping[CallT, str | Ending]) -> Steps[list[CallResult]]:
+        """`call.seal` for many calls, each with its finish reason or `Ending`, in one pack and one transaction."""
+        self._own(endings)
+        pairs = [(call._held, end if isinstance(end, Ending) else Ending(end)) for call, end in endings.items()]
+        yield from sealing.seal(self._scribe, pairs)
+        return [call.result for call in endings]
+
+    def _complete(self, rollouts: Sequence[RolloutT] | Mapping[RolloutT, Mapping[str, Any] | None]) -> Steps[None]:
+        """`rollout.complete` for many rollouts, in one transaction. A mapping gives each its `meta`."""
+        metas = rollouts if isinstance(rollouts, Mapping) else dict.fromkeys(rollouts)
+        self._own(metas)
+        yield from completing.complete(self._scribe, [each._completion(meta, None) for each, meta in metas.items()])
+
+    def _flush(self) -> Steps[None]:
+        """Cuts every running call now, and returns once that is durable."""
+        yield from self._scribe.do(cutting.flush, [])
+
+    def _contribute(self, checkpoint: int | BaseCheckpoint[Any], *, state: StateSource = None) -> Steps[Contribution]:
+        """Cuts every running call and sends this shard's fragment, with its own state as bytes or from a callback.
+
+        From before the callback until the fragment is in, no call begins and no rollout completes.
+        """
+        number = checkpoint.number if isinstance(checkpoint, BaseCheckpoint) else checkpoint
+        return (yield from contributing.contribute(self._scribe, values.number("checkpoint", number), state))
+
+    def _watching(self, state: StateSource) -> Steps[None]:
+        yield from contributing.watch(self._scribe, state, lambda: self._drains)
+
+    def _start_watching(self, state: StateSource) -> None:
+        if self._scribe.watched:
+            raise errors.UsageError("this shard is watching already")
+        self._scribe.watched, self._watched_state = True, state
+
+    def _drain(self, timeout: float = 30.0, *, state: StateSource = None) -> Steps[bool]:
+        """Call it once generation has stopped. Flushes, and contributes to checkpoints until the trainer's last.
+
+        True if that one holds every token; False after `timeout` seconds without it. `state` is by default `watch`'s.
+        """
+        self._drains = True
+        return (yield from contributing.drain(self._scribe, self._watched_state if state is None else state, timeout))
+
+    def _close(self) -> Steps[None]:
+        """Flushes what it can, and stops the shard's background work."""
+        yield from close_shard(self._scribe)
+
+
+_Sync = BaseShard[Rollout, Call]
+_Async = BaseShard[AsyncRollout, AsyncCall]
+
+
+class Shard(BaseShard[Rollout, Call]):
+    _rollout_type = Rollout
+    rollouts = blocking(_Sync._rollouts)
+    calls = blocking(_Sync._calls)
+    seal = blocking(_Sync._seal)
+    complete = blocking(_Sync._complete)
+    flush = blocking(_Sync._flush)
+    contribute = blocking(_Sync._contribute)
+    drain = blocking(_Sync._drain)
+    close = blocking(_Sync._close)
+
+    def watch(self, state: StateSource = None) -> None:
+        """Contributes to every checkpoint from now on, in a thread, which also calls `state`."""
+        self._start_watching(state)
+        watching = blocking(self._watching)
+        threading.Thread(target=watching, args=(state,), name="prefix-ledger-watch", daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class AsyncShard(BaseShard[AsyncRollout, AsyncCall]):
+    _rollout_type = AsyncRollout
+    rollouts = awaitable(_Async._rollouts)
+    calls = awaitable(_Async._calls)
+    seal = awaitable(_Async._seal)
+    complete = awaitable(_Async._complete)
+    flush = awaitable(_Async._flush)
+    contribute = awaitable(_Async._contribute)
+    drain = awaitable(_Async._drain)
+    close = awaitable(_Async._close)
+
+    def watch(self, state: StateSource = None) -> None:
+        """Contributes to every checkpoint from now on, in a task of the running loop, which also calls `state`."""
+        loop = asyncio.get_running_loop()
+        self._start_watching(state)
+        self._watcher = loop.create_task(awaitable(self._watching)(state))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,90 @@
+"""From lists, NumPy arrays and tensors to what is stored. No error here repeats a value."""
+
+from __future__ import annotations
+
+import operator
+from array import array
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from prefix_ledger.core.errors import UsageError
+from prefix_ledger.core.fields import MAX_META_DEPTH, MAX_NUMBER
+
+if TYPE_CHECKING:
+    import numpy as np
+
+
+def _flat(typecode: str, values: Any, rule: str) -> array[Any]:
+    try:
+        if not isinstance(values, list | array) and hasattr(values, "tolist"):
+            values = values.tolist()  # works on any device and for any dtype, bfloat16 too
+        if not isinstance(values, str | bytes | bytearray):
+            return array(typecode, values)
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise UsageError(rule)
+
+
+def token_ids(values: Any) -> array[int]:
+    return _flat("I", values, "token ids must be a flat list, array or tensor of integers from 0 to 2^32 - 1")
+
+
+def log_probabilities(values: Any) -> array[float]:
+    return _flat("d", values, "log-probabilities must be a flat list, array or tensor of numbers")
+
+
+def per_token_array(name: object, values: Any, tokens: int) -> np.ndarray[Any, Any]:
+    import numpy as np
+
+    if not isinstance(name, str) or not name.isprintable() or not 0 < len(name) <= 256:
+        raise UsageError("the name of a per-token array must be 1 to 256 printable characters")
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if "bfloat" in str(values.dtype) else values
+        values = values.numpy()
+    try:
+        rows = np.asarray(values)
+    except (TypeError, ValueError):
+        raise UsageError(f"the rows of the array {name!r} differ in shape") from None
+    if rows.dtype.kind not in "biuf" or rows.dtype.itemsize > 8:
+        raise UsageError(f"the array {name!r} must hold booleans, integers or floats of up to 64 bits")
+    if not 1 <= rows.ndim <= 8 or len(rows) != tokens:
+        raise UsageError(f"the array {name!r} must have a row for each of the {tokens} tokens, and at most 8 axes")
+    return rows
+
+
+def number(name: str, value: Any, least: int = 0) -> int:
+    try:
+        if not isinstance(value, bool) and least <= (whole := operator.index(value)) <= MAX_NUMBER:
+            return whole
+    except TypeError:
+        pass
+    raise UsageError(f"{name} must be an integer from {least} to 2^53")
+
+
+def as_json(value: Any, depth: int = 0) -> Any:
+    """With tuples, NumPy values and tensors made plain. What is left that is not JSON, validation refuses."""
+    if value is None or type(value) in (str, int, float, bool):
+        return value
+    if depth > MAX_META_DEPTH:
+        raise UsageError(f"meta and settings must be at most {MAX_META_DEPTH} levels deep")
+    if isinstance(value, Mapping):
+        return {name: as_json(item, depth + 1) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_json(item, depth + 1) for item in value]
+    if isinstance(value, set | frozenset):
+        return sorted((as_json(item, depth + 1) for item in value), key=repr)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def names(given: str | Iterable[str]) -> list[str]:
+    """One name is not a list of its letters."""
+    listed = [given] if isinstance(given, str) else list(given)
+    for name in listed:
+        if not isinstance(name, str) or not _fits_a_query(name):
+            raise UsageError("a name must be text without control characters")
+    return listed
+
+
+def _fits_a_query(name: str) -> bool:
+    return name.isprintable() or not any(c == "\0" or "\ud800" <= c <= "\udfff" for c in name)
