@@ -15,9 +15,7 @@ RETURN (
 CREATE FUNCTION ledger_state.homes(run_id integer, names text[], line bigint[])
 RETURNS TABLE (rollout text, shard text, since bigint, until bigint)
 LANGUAGE sql STABLE AS $$
-    SELECT rollout, shard, position,
-        lead(position, 1, ledger_state.never()) OVER (PARTITION BY rollout ORDER BY position)
-    FROM (
+    WITH placed AS (
         SELECT admitted.* FROM unnest(names) AS name
         CROSS JOIN LATERAL (
             SELECT rollout, data ->> 'shard' AS shard, position FROM ledger_state.events
@@ -27,6 +25,11 @@ LANGUAGE sql STABLE AS $$
         SELECT move.key, move.value, position FROM ledger_state.events, json_each_text(data -> 'moves') AS move
         WHERE run = run_id AND op = 'reshard' AND code IS NULL AND cardinality(names) > 0
           AND (move.key IN (SELECT unnest(names))) IS TRUE
-    ) AS placed
-    WHERE width_bucket(position, line) % 2 = 1
+    ), on_the_line AS (
+        SELECT *, lag(shard) OVER (PARTITION BY rollout ORDER BY position) AS before
+        FROM placed WHERE width_bucket(position, line) % 2 = 1
+    )
+    SELECT rollout, shard, position,
+        lead(position, 1, ledger_state.never()) OVER (PARTITION BY rollout ORDER BY position)
+    FROM on_the_line WHERE shard IS DISTINCT FROM before
 $$;

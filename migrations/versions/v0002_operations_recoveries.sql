@@ -70,7 +70,7 @@ LANGUAGE sql STABLE SET enable_nestloop = off AS $$
             CASE WHEN o.outcome = 'lost' THEN min(hit.first) ELSE max(hit.last) END,
             CASE WHEN o.since = 0 THEN opened END) AS recovery
         FROM outcomes AS o
-        LEFT JOIN homes AS home ON home.rollout = o.rollout
+        LEFT JOIN homes AS home ON home.rollout = o.rollout AND (o.outcome <> 'lost' OR home.since < o.position)
         LEFT JOIN LATERAL (
             SELECT home.at[low + 1] AS first, home.at[high] AS last
             FROM width_bucket(greatest(o.since, home.since), home.at) AS low,

@@ -1,0 +1,20 @@
+"""Times and counts as people read them in a table."""
+
+from __future__ import annotations
+
+from datetime import datetime
+
+
+def moment(at: datetime | None) -> str | None:
+    return None if at is None else f"{at.astimezone():%Y-%m-%d %H:%M:%S}"
+
+
+def ago(at: datetime | None, now: datetime) -> str:
+    """`now` is the database's, whose clock gave `at`."""
+    if at is None:
+        return "never"
+    seconds = max(0, int((now - at).total_seconds()))
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length} {unit} ago"
+    return f"{seconds} s ago"
