@@ -15,6 +15,8 @@ from prefix_ledger.postgres import embedded
 from prefix_ledger.postgres.server import Server
 from tests.support.processes import free_port, run_cli
 
+pytest_plugins = ["tests.support.job"]
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )

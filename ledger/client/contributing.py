@@ -116,12 +116,11 @@ def _send_one(courier: Courier, fragment: _Fragment) -> None:
     courier.send([command], settle)
 
 
-def watch(scribe: Scribe, state: StateSource, drains: Callable[[], bool]) -> Steps[None]:
+def watch(scribe: Scribe, state: StateSource) -> Steps[None]:
     """Contributes to each checkpoint until the shard stops. A failure is logged, and tried again."""
     while scribe.holdings.stopped is None:
         due, pause = scribe.courier.due, _WATCH_SECONDS
-        # The last fragment must come after the last token, and only the generating loop knows when that is.
-        if due is not None and not (due.last and drains()):
+        if due is not None and scribe.contributes_unasked:
             try:
                 yield from contribute(scribe, due.checkpoint, state)
             except (errors.CheckpointUnavailable, errors.DuplicateFragment):

@@ -37,6 +37,7 @@ class Scribe:
         self.flush_seconds, self.flush_tokens = flush_seconds, flush_tokens
         self.preempted = False
         self.watched = False  # someone contributes to checkpoints unasked
+        self.drains = False  # the generating loop will call `drain`
         self._pid = os.getpid()
         self._inbox: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._waiting: list[_Job] = []
@@ -46,6 +47,12 @@ class Scribe:
         self._next_flush = time.monotonic() + flush_seconds
         self._thread = threading.Thread(target=self._serve, name="prefix-ledger-shard", daemon=True)
         self._thread.start()
+
+    @property
+    def contributes_unasked(self) -> bool:
+        """The last fragment must come after the last token, and only the generating loop knows when that is."""
+        due = self.courier.due
+        return self.watched and not (self.drains and due is not None and due.last)
 
     def wake(self) -> None:
         """Safe in a signal handler."""

@@ -33,12 +33,12 @@ def seal(scribe: Scribe, endings: Iterable[tuple[HeldCall, Ending]]) -> Steps[No
     failures: list[errors.LedgerError] = []
     while waiting:
         yield from outlasting_the_store(scribe.courier.run.link.retry, lambda: scribe.do(_write, waiting))
-        early = [each for each in waiting if isinstance(each.error, errors.CheckpointDue) and scribe.watched]
+        worth_waiting = scribe.contributes_unasked
+        early = [each for each in waiting if isinstance(each.error, errors.CheckpointDue) and worth_waiting]
         failures += filter(None, (each.error for each in set(waiting).difference(early)))
         due = scribe.courier.due
-        while early and due and scribe.courier.due == due and scribe.holdings.stopped is None:
-            if due.last:  # it waits for `drain`, which this caller may be the one to call
-                raise errors.CheckpointDue(f"the last checkpoint, {due.checkpoint}, awaits this shard")
+        while early and due and scribe.courier.due == due and scribe.contributes_unasked:
+            scribe.holdings.require_usable()
             yield from sleep(_FRAGMENT_POLL_SECONDS)
         waiting[:] = [_Sealing(each.call, each.ending) for each in early]
     if failures:

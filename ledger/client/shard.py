@@ -74,7 +74,6 @@ class BaseShard(Generic[RolloutT, CallT]):
         self.launch, self.name, self.incarnation = scribe.courier.writer
         self.state, self.inherited = state, inherited
         self._watched_state: StateSource = None
-        self._drains = False
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, launch={self.launch}, incarnation={self.incarnation})"
@@ -109,7 +108,7 @@ class BaseShard(Generic[RolloutT, CallT]):
                 previous(number, frame)
 
         signal.signal(signal.SIGTERM, on_notice)
-        self._drains = True
+        self._scribe.drains = True
 
     def _rollouts(self, *, only_new: bool = False) -> Steps[list[RolloutT]]:
         """This shard's rollouts that are not complete, new and restored alike.
@@ -158,9 +157,6 @@ class BaseShard(Generic[RolloutT, CallT]):
         number = checkpoint.number if isinstance(checkpoint, BaseCheckpoint) else checkpoint
         return (yield from contributing.contribute(self._scribe, values.number("checkpoint", number), state))
 
-    def _watching(self, state: StateSource) -> Steps[None]:
-        yield from contributing.watch(self._scribe, state, lambda: self._drains)
-
     def _start_watching(self, state: StateSource) -> None:
         if self._scribe.watched:
             raise errors.UsageError("this shard is watching already")
@@ -171,7 +167,7 @@ class BaseShard(Generic[RolloutT, CallT]):
 
         True if that one holds every token; False after `timeout` seconds without it. `state` is by default `watch`'s.
         """
-        self._drains = True
+        self._scribe.drains = True
         return (yield from contributing.drain(self._scribe, self._watched_state if state is None else state, timeout))
 
     def _close(self) -> Steps[None]:
@@ -197,8 +193,8 @@ class Shard(BaseShard[Rollout, Call]):
     def watch(self, state: StateSource = None) -> None:
         """Contributes to every checkpoint from now on, in a thread, which also calls `state`."""
         self._start_watching(state)
-        watching = blocking(self._watching)
-        threading.Thread(target=watching, args=(state,), name="prefix-ledger-watch", daemon=True).start()
+        watching = blocking(contributing.watch)
+        threading.Thread(target=watching, args=(self._scribe, state), name="prefix-ledger-watch", daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
@@ -222,7 +218,7 @@ class AsyncShard(BaseShard[AsyncRollout, AsyncCall]):
         """Contributes to every checkpoint from now on, in a task of the running loop, which also calls `state`."""
         loop = asyncio.get_running_loop()
         self._start_watching(state)
-        self._watcher = loop.create_task(awaitable(self._watching)(state))
+        self._watcher = loop.create_task(awaitable(contributing.watch)(self._scribe, state))
 
     async def __aenter__(self) -> Self:
         return self

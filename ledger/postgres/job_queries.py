@@ -133,8 +133,9 @@ class JobQueries:
         return int(self._rows(_LAUNCH)[0][0])
 
     def retired(self, names: Collection[str]) -> set[str]:
-        in_lineage = func.width_bucket(retired.c.position, runs.c.lineage) % 2 == 1
-        query = select(retired.c.rollout).where(runs.c.id == _RUN, retired.c.run == _RUN, retired.c.rollout == _NAMES)
+        lineage = select(runs.c.lineage).where(runs.c.id == _RUN).scalar_subquery()
+        in_lineage = func.width_bucket(retired.c.position, lineage) % 2 == 1
+        query = select(retired.c.rollout).where(retired.c.run == _RUN, retired.c.rollout == _NAMES)
         return {name for (name,) in self._rows(query.where(in_lineage), names=list(names))}
 
     def admitted(self, names: Collection[str], *, in_an_earlier_launch: bool) -> set[str]:
