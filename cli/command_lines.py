@@ -1,10 +1,11 @@
-"""Reading commands as they arrive, from a file or a pipe."""
+"""Reading commands as they arrive, from a file or a pipe, and writing their answers."""
 
 from __future__ import annotations
 
 import codecs
 import os
 import queue
+import select
 import sys
 import threading
 from collections.abc import Iterable, Iterator
@@ -19,11 +20,14 @@ _BLOCK_BYTES = 2**20
 _READ_AHEAD_BLOCKS = 256  # a pipe gives 64 KiB at a time
 _GATHER_BYTES = 16 * 2**20
 _PAUSE_SECONDS = 0.002
+_KEPT_OF_A_LINE = MAX_LINE_BYTES + len(codecs.BOM_UTF8 + b"\r") + 1
 
 
 @contextmanager
 def opened(file: str) -> Iterator[int]:
     if file == "-":
+        if sys.stdin is None:
+            raise UsageError("cannot read the commands: standard input is closed")
         yield sys.stdin.fileno()
         return
     try:
@@ -38,18 +42,42 @@ def read_batches(descriptor: int) -> Iterator[tuple[list[int], list[object]]]:
     """Line numbers and what the lines hold, with an `Invalid` for a bad one. Blank lines are passed over."""
     count = 0
     for lines in _lines(_as_utf8(_arrivals(descriptor))):
-        numbered = [(number, line) for number, line in enumerate(lines, count + 1) if line and not line.isspace()]
+        # A byte order mark may start any line, since files get concatenated.
+        bare = (line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r") for line in lines)
+        numbered = [(number, line) for number, line in enumerate(bare, count + 1) if not _is_blank(line)]
         count += len(lines)
         for start in range(0, len(numbered), MAX_BATCH):
             batch = numbered[start : start + MAX_BATCH]
             yield [number for number, _ in batch], [_parsed(line) for _, line in batch]
 
 
+def _is_blank(line: bytes) -> bool:
+    return not line or (len(line) <= MAX_LINE_BYTES and line.isspace())  # the end of a longer one was never seen
+
+
 def _parsed(line: bytes) -> object:
     try:
-        return parse_line(line.removeprefix(codecs.BOM_UTF8))  # on any line, since files get concatenated
+        return parse_line(line)
     except Invalid as invalid:
         return invalid
+
+
+def _read_block(descriptor: int) -> bytes:
+    while True:
+        try:
+            return os.read(descriptor, _BLOCK_BYTES)
+        except BlockingIOError:  # event loops hand their children non-blocking pipes
+            select.select([descriptor], [], [])
+
+
+def write_answers(lines: list[bytes]) -> None:
+    """Past Python's buffer, which would try again at exit what could not be written now."""
+    descriptor, unwritten = sys.stdout.fileno(), memoryview(b"\n".join([*lines, b""]))
+    while unwritten:
+        try:
+            unwritten = unwritten[os.write(descriptor, unwritten) :]
+        except BlockingIOError:
+            select.select([], [descriptor], [])
 
 
 def _arrivals(descriptor: int) -> Iterator[bytes]:
@@ -61,7 +89,7 @@ def _arrivals(descriptor: int) -> Iterator[bytes]:
 
     def read() -> None:
         try:
-            while block := os.read(descriptor, _BLOCK_BYTES):
+            while block := _read_block(descriptor):
                 blocks.put(block)
             blocks.put(b"")
         except OSError as error:
@@ -110,7 +138,7 @@ def _lines(arrivals: Iterable[bytes]) -> Iterator[list[bytes]]:
     unfinished = bytearray()
     for arrived in arrivals:
         first, *others = arrived.split(b"\n")
-        unfinished += first[: max(0, MAX_LINE_BYTES + 4 - len(unfinished))]
+        unfinished += first[: max(0, _KEPT_OF_A_LINE - len(unfinished))]
         if others:
             lines = [bytes(unfinished), *others[:-1]]
             unfinished = bytearray(others[-1])

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from alembic import context
+from alembic.util import CommandError
 from sqlalchemy import Connection
 
+from prefix_ledger.core.errors import LedgerError
 from prefix_ledger.postgres import schema, tables
-from prefix_ledger.postgres.connections import create_engine
+from prefix_ledger.postgres.connections import create_engine, translated_errors
 from prefix_ledger.postgres.urls import resolve_url
 
 
@@ -31,5 +33,9 @@ elif given := context.config.attributes.get("connection"):
     _run_migrations(given)
 else:
     url = context.get_x_argument(as_dictionary=True).get("url") or context.config.get_main_option("sqlalchemy.url")
-    with schema.migrating(create_engine(resolve_url(url))) as opened:
-        _run_migrations(opened)
+    try:
+        url = resolve_url(url)
+        with translated_errors(url), schema.migrating(create_engine(url)) as opened:
+            _run_migrations(opened)
+    except LedgerError as error:
+        raise CommandError(str(error)) from None  # which Alembic prints without a traceback

@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from prefix_ledger.cli.options import Url
-from prefix_ledger.cli.output import EXIT_FAULT, EXIT_USAGE
+from prefix_ledger.cli.output import EXIT_FAULT, EXIT_USAGE, note
+from prefix_ledger.core.errors import UsageError
 
 app = typer.Typer()
 
@@ -24,10 +25,12 @@ def apply(
     """
     from pydantic_core import to_json
 
-    from prefix_ledger.cli.command_lines import opened, read_batches
+    from prefix_ledger.cli.command_lines import opened, read_batches, write_answers
     from prefix_ledger.postgres.database import Database
     from prefix_ledger.postgres.journal import Journal
 
+    if sys.stdout is None:
+        raise UsageError("cannot write the answers: standard output is closed")
     codes: set[str] = set()
     with opened(file) as descriptor, Database(url) as database, Journal(database) as journal:
         for numbers, commands in read_batches(descriptor):
@@ -40,7 +43,10 @@ def apply(
                 line = to_json(answer)
                 # Escaped, text can neither act on a terminal nor pass for the end of a line.
                 lines.append(line if line.isascii() else json.dumps(answer, separators=(",", ":")).encode())
-            sys.stdout.buffer.write(b"\n".join(lines) + b"\n")
-            sys.stdout.buffer.flush()
+            try:
+                write_answers(lines)
+            except OSError as error:
+                note(f"error: cannot write the answers ({error.strerror}). Stopped after applying line {numbers[-1]}.")
+                raise typer.Exit(EXIT_FAULT) from None
     if codes:
         raise typer.Exit(EXIT_USAGE if "invalid" in codes else EXIT_FAULT)

@@ -66,7 +66,7 @@ class Join(_InLaunch):
 
 class Reshard(_InLaunch):
     shards: fields.Shards
-    moves: NotRequired[Annotated[dict[Name, Identifier], Field(max_length=fields.MAX_ITEMS)] | None]
+    moves: NotRequired[fields.Moves | None]
 
 
 class Admit(_OnRollout):

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, PlainValidator, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StringConstraints
 
 MAX_NUMBER = 2**53
 MAX_SHARDS = 4096
@@ -18,6 +18,7 @@ MAX_LINE_BYTES = 256 * 2**20
 MAX_META_BYTES = 64 * 1024
 MAX_META_DEPTH = 32
 
+_TOO_MANY_DIGITS = 10**4000  # a little further, and Python could not read the event back
 _CONTROL = r"\x00-\x1f\x7f-\x9f"
 _KEY_PART = rf"[^{_CONTROL}\\/.][^{_CONTROL}\\/]*"
 _IDENTIFIER = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
@@ -25,7 +26,10 @@ _NAME = rf"^[^{_CONTROL}]+$"
 _KEY = rf"^{_KEY_PART}(?:/{_KEY_PART})*$"
 _TEXT = r"^[^\x00]*$"
 _DIGEST = r"^[0-9a-f]{64}$"
-_PASSWORD_IN_URL = re.compile(r"://[^/@:]*:[^/@]*@")
+# A password before the host, where even a / may be left unescaped, or a secret among the query's parameters.
+_CREDENTIAL_IN_URL = re.compile(
+    r"://[^/@:\[]*:(?!\d+/)[^@]*@|[?&][\w-]*(?:password|secret|secret_?(?:access_?)?key|token|signature)=", re.I
+)
 
 # A pattern says nothing to a user, so each has its limit in words.
 PATTERN_LIMITS = {
@@ -49,10 +53,17 @@ def _at_most_bytes(limit: int) -> Callable[[str], str]:
     return check
 
 
-def _without_password(url: str) -> str:
-    if _PASSWORD_IN_URL.search(url):
+def _without_credential(url: str) -> str:
+    if _CREDENTIAL_IN_URL.search(url):
         raise ValueError("must not hold a credential: events are kept for ever")
     return url
+
+
+def _few_enough_moves(moves: object) -> object:
+    """Before their entries are checked, which would give an error for each."""
+    if isinstance(moves, dict) and len(moves) > MAX_ITEMS:
+        raise ValueError(f"must have at most {MAX_ITEMS:,} items")
+    return moves
 
 
 def no_repeats(items: list[Any]) -> list[Any]:
@@ -99,7 +110,10 @@ def _check_json_values(meta: dict[Any, Any]) -> None:
         elif isinstance(value, float):
             if not math.isfinite(value):
                 raise ValueError("must have no NaN or infinity")
-        elif not (value is None or isinstance(value, int)):
+        elif isinstance(value, int):
+            if abs(value) >= _TOO_MANY_DIGITS:
+                raise ValueError("must have no integer of more than 4,000 digits")
+        elif value is not None:
             raise ValueError(f"must hold only JSON values, not {type(value).__name__}")
 
 
@@ -118,7 +132,7 @@ Identifier = Annotated[str, StringConstraints(pattern=_IDENTIFIER)]
 Name = Annotated[str, StringConstraints(pattern=_NAME), AfterValidator(_at_most_bytes(256))]
 KeyName = Annotated[str, StringConstraints(pattern=_KEY), AfterValidator(_at_most_bytes(512))]
 Text = Annotated[str, StringConstraints(pattern=_TEXT), AfterValidator(_at_most_bytes(4096))]
-StoreUrl = Annotated[Text, AfterValidator(_without_password)]
+StoreUrl = Annotated[Text, AfterValidator(_without_credential)]
 Digest = Annotated[str, StringConstraints(pattern=_DIGEST)]
 Number = Annotated[int, Field(ge=0, le=MAX_NUMBER)]
 Positive = Annotated[int, Field(ge=1, le=MAX_NUMBER)]
@@ -130,4 +144,5 @@ Shards = Annotated[
     list[Identifier], Field(min_length=1, max_length=MAX_SHARDS, fail_fast=True), AfterValidator(no_repeats)
 ]
 Names = Annotated[list[Name], LONG_LIST, AfterValidator(no_repeats)]
+Moves = Annotated[dict[Name, Identifier], BeforeValidator(_few_enough_moves)]
 KeyNames = Annotated[list[KeyName], LONG_LIST, AfterValidator(no_repeats)]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -12,10 +13,13 @@ from pydantic_core import ErrorDetails, from_json
 
 from prefix_ledger.core.commands import DEFAULT_KEEP, SHAPES, Command
 from prefix_ledger.core.errors import Invalid
-from prefix_ledger.core.fields import MAX_LINE_BYTES, PATTERN_LIMITS
+from prefix_ledger.core.fields import MAX_ITEMS, MAX_LINE_BYTES, PATTERN_LIMITS
 from prefix_ledger.core.text import printable
 
 _NULL_HAS_A_MEANING = frozenset({"keep", "prefix_digest"})
+# The largest command is a fragment, each of whose entries has 8 strings and 6 of the marks `{[,`.
+_MOST_VALUES = 9 * MAX_ITEMS
+_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?')
 _LIMITS = {
     "missing": "is missing",
     "extra_forbidden": "is not a field of this command",
@@ -84,14 +88,25 @@ def parse_line(line: bytes) -> object:
     """One line of JSON Lines, ready for `validate`."""
     if len(line) > MAX_LINE_BYTES:
         raise Invalid("a line must be at most 256 MiB")
+    if len(line) > _MOST_VALUES and _has_too_many_values(line):
+        raise Invalid(f"a line must have no list of more than {MAX_ITEMS:,} items")
     try:
         sent = from_json(line)
     except ValueError as error:
         # The parser's message has a cause and a column, and none of the input.
         raise Invalid(f"not valid JSON: {str(error).replace('at line 1 column', 'at column')}") from None
     if isinstance(sent, dict) and sent.get("moves"):
-        json.loads(line, object_pairs_hook=_refuse_repeated_names)
+        json.loads(line, object_pairs_hook=_refuse_repeated_names, parse_int=str)
     return sent
+
+
+def _has_too_many_values(line: bytes) -> bool:
+    """Without parsing, since a line of `[],[],[],…` would take twenty times its size in memory."""
+
+    def marks(text: bytes) -> int:
+        return sum(map(text.count, (b"{", b"[", b",")))
+
+    return marks(line) > _MOST_VALUES and marks(_STRING.sub(b"", line, count=_MOST_VALUES)) > _MOST_VALUES
 
 
 def _refuse_repeated_names(pairs: list[tuple[str, Any]]) -> None:

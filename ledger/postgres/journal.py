@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Self
+from typing import NamedTuple, Self
 
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer, Command
@@ -34,6 +34,8 @@ _REGISTER_WRITER = """
 INSERT INTO ledger_state.writers (id, host, pid) VALUES (%(id)s, %(host)s, %(pid)s) ON CONFLICT DO NOTHING
 """
 _WROTE = "SELECT FROM ledger_state.events WHERE run = %(run)s AND position = %(position)s AND writer = %(writer)s"
+# An answer may rest on a commit that no synchronous standby has yet, and only a transaction that writes waits for one.
+_AWAIT_STANDBY = "SELECT FROM ledger_state.runs WHERE id = %(run)s FOR KEY SHARE"
 
 
 @dataclass(slots=True)
@@ -41,6 +43,14 @@ class _Entry:
     command: Command
     data: str
     answer: Answer
+
+
+class _Reached(NamedTuple):
+    """A run's last event, when this journal last saw it."""
+
+    uid: str
+    position: int
+    writer: int | None
 
 
 class _Writer:
@@ -64,9 +74,9 @@ class Journal:
 
     def __init__(self, database: Database) -> None:
         self._database = database
-        self._writer = _Writer()
+        self._writers: dict[int, _Writer] = {}  # by process id
         self._contacts = Contacts()
-        self._reached: dict[str, int] = {}  # the last position known to be committed, by the run's uid
+        self._reached: dict[str, _Reached] = {}  # by the run's name
 
     def __enter__(self) -> Self:
         return self
@@ -75,13 +85,13 @@ class Journal:
         self.close()
 
     def close(self) -> None:
-        with self._own_writer().turn:
+        with self._writer.turn:
             self._writer.disconnect()
 
-    def _own_writer(self) -> _Writer:
-        if self._writer.pid != os.getpid():
-            self._writer = _Writer()
-        return self._writer
+    @property
+    def _writer(self) -> _Writer:
+        """One `setdefault`, so that the threads of a forked child agree on it."""
+        return self._writers.get(pid := os.getpid()) or self._writers.setdefault(pid, _Writer())
 
     def apply(self, commands: Sequence[object]) -> list[Answer]:
         """An answer for each command, in order. An `Invalid` may stand for a line that could not be parsed.
@@ -90,7 +100,7 @@ class Journal:
         committed, and only commands with an `id` are safe to send again.
         """
         entries = [_entry_for(sent) for sent in commands]
-        with self._own_writer().turn:
+        with self._writer.turn:
             for batch in _batches([entry for entry in entries if not entry.answer]):
                 self._commit(batch)
         return [entry.answer for entry in entries]
@@ -98,7 +108,7 @@ class Journal:
     @contextmanager
     def locked(self, run: str) -> Iterator[Transaction]:
         """A transaction that holds the run's lock for as long as upkeep takes, and commits at the end. Not retried."""
-        with self._own_writer().turn, self._transaction([run]) as transaction:
+        with self._writer.turn, self._transaction([run]) as transaction:
             with transaction.pinging():
                 yield transaction
             transaction.run([COMMIT])
@@ -126,7 +136,7 @@ class Journal:
             with self._transaction(list(batch)) as transaction:
                 # With the lock held, that try is over. Only this writer's can have put its id at that position.
                 if in_doubt and transaction.run([in_doubt])[0]:
-                    transaction.run([COMMIT])
+                    transaction.run([(_AWAIT_STANDBY, {"run": runs[0].id}), COMMIT])
                     return
                 in_doubt = first_event = None
                 runs.clear()
@@ -137,17 +147,20 @@ class Journal:
                         self._append(transaction, run, entries, unsent)
                         runs.append(run)
                         if run.position > before:
+                            run.last_writer = writer.id
                             first_event = (_WROTE, {"run": run.id, "position": before + 1, "writer": writer.id})
                 if first_event and not writer.registered:
                     unsent.append(
                         (_REGISTER_WRITER, {"id": writer.id, "host": socket.gethostname(), "pid": writer.pid})
                     )
+                if runs and not first_event:
+                    unsent.append((_AWAIT_STANDBY, {"run": runs[0].id}))
                 in_doubt = first_event
                 transaction.run([*unsent, COMMIT])
                 writer.registered |= first_event is not None
 
         retrying(self._database.retry, attempt)
-        self._reached.update((run.uid, run.position) for run in runs)
+        self._reached.update((run.name, _Reached(run.uid, run.position, run.last_writer)) for run in runs)
 
     def _open(self, transaction: Transaction, name: str, entries: list[_Entry]) -> LockedRun | None:
         """The run, if it can take commands. Otherwise its entries get their answer here."""
@@ -159,12 +172,20 @@ class Journal:
             for entry in entries:
                 entry.answer = errors.answer_from(refusal)
             return None
-        if run.position < (reached := self._reached.get(run.uid, 0)):
-            raise errors.HistoryRewound(
-                f"run {name!r} had reached position {reached}, and now ends at {run.position}",
-                {"expected": reached, "actual": run.position},
-            )
+        self._refuse_if_rewound(transaction, run)
         return run
+
+    def _refuse_if_rewound(self, transaction: Transaction, run: LockedRun) -> None:
+        reached = self._reached.get(run.name)
+        if reached is None or reached.uid != run.uid or reached == (run.uid, run.position, run.last_writer):
+            return
+        # Other writers may already have filled the lost positions again.
+        same_event = (_WROTE, {"run": run.id, "position": reached.position, "writer": reached.writer})
+        if not transaction.run([same_event])[0]:
+            raise errors.HistoryRewound(
+                f"run {run.name!r} has lost the event that it had at position {reached.position}",
+                {"expected": reached.position, "actual": run.position},
+            )
 
     def _append(self, transaction: Transaction, run: LockedRun, entries: list[_Entry], unsent: list[Statement]) -> None:
         """Decides the entries. The last writes stay in `unsent`, to share a round trip with COMMIT."""

@@ -13,6 +13,7 @@ from prefix_ledger.core.state import Call, Capture, Checkpoint, Fragment, Key, R
 from prefix_ledger.postgres import log
 from prefix_ledger.postgres import projections as p
 from prefix_ledger.postgres.arrays import array_literal
+from prefix_ledger.postgres.lookups import by_index
 from prefix_ledger.postgres.needs import CallName, Needs
 from prefix_ledger.postgres.projections import Projection, Row
 from prefix_ledger.postgres.transaction import Statement, Transaction
@@ -32,31 +33,32 @@ def _for_each_call(query: str) -> str:
     return f"SELECT found.* FROM {wanted}, LATERAL ({query} OFFSET 0) AS found"
 
 
+_THIS_ROLLOUT = by_index("t.rollout", "w.name")
 _THIS_CALL = "t.rollout = w.rollout AND t.call = w.call"
 _EVENTS_BY_ID = _for_each_name(
-    f"SELECT {', '.join(log.EVENT_COLUMNS)} FROM ledger_state.events WHERE run = %(run)s AND id = w.name"
+    f"SELECT {', '.join(log.EVENT_COLUMNS)} FROM ledger_state.events WHERE run = %(run)s AND {by_index('id', 'w.name')}"
 )
-_ROLLOUTS = _for_each_name(_select(p.ROLLOUTS, "t.rollout = w.name"))
-_ROLLOUTS_OF_SHARDS = _for_each_name(_select(p.ROLLOUTS, "t.shard = w.name"))
+_ROLLOUTS = _for_each_name(_select(p.ROLLOUTS, _THIS_ROLLOUT))
+_ROLLOUTS_OF_SHARDS = _for_each_name(_select(p.ROLLOUTS, by_index("t.shard", "w.name")))
 _RETIRED = _for_each_name(_select(p.RETIRED, "t.rollout = w.name"))
-_KEYS = _for_each_name(_select(p.KEYS, "t.key = w.name"))
+_KEYS = _for_each_name(_select(p.KEYS, by_index("t.key", "w.name")))
 _TOMBSTONES = _for_each_name(_select(p.TOMBSTONES, "t.key = w.name"))
-_CAPTURES = _for_each_name(_select(p.CAPTURES, "t.rollout = w.name"))
+_CAPTURES = _for_each_name(_select(p.CAPTURES, _THIS_ROLLOUT))
 _SHARDS = _for_each_name(_select(p.SHARDS, "t.shard = w.name"))
 _CLAIMS = _for_each_call(_select(p.CLAIMS, _THIS_CALL))
 _CLAIMS_OF_ROLLOUTS = _for_each_name(_select(p.CLAIMS, "t.rollout = w.name"))
-_KEYS_OF_CALLS = _for_each_call(_select(p.KEYS, f"{_THIS_CALL} AND t.died IS NULL"))
+_KEYS_OF_CALLS = _for_each_call(_select(p.KEYS, f"{_THIS_CALL} AND t.died IS NULL ORDER BY t.recorded"))
 _ENDS_OF_CALLS = _for_each_call(_select(p.KEYS, f"{_THIS_CALL} AND t.died IS NULL ORDER BY t.recorded DESC LIMIT 1"))
-_KEYS_OF_ROLLOUTS = _for_each_name(_select(p.KEYS, "t.rollout = w.name AND t.died IS NULL"))
+_KEYS_OF_ROLLOUTS = _for_each_name(_select(p.KEYS, f"t.died IS NULL AND {_THIS_ROLLOUT}"))
 _CHECKPOINTS = _select(p.CHECKPOINTS, "t.checkpoint = ANY (%(numbers)s::bigint[])")
 _ALL_FRAGMENTS = _select(p.FRAGMENTS, "t.checkpoint = ANY (%(numbers)s::bigint[])")
 _FRAGMENTS = f"{_ALL_FRAGMENTS} AND t.shard = ANY (%(names)s::text[])"
-_RUNNING_CALLS = """
+_RUNNING_CALLS = _for_each_name(f"""
 SELECT c.rollout, c.call FROM ledger_state.rollouts AS o, LATERAL (
     SELECT rollout, call FROM ledger_state.claims
     WHERE run = o.run AND rollout = o.rollout AND unsealed AND holder = o.attempt OFFSET 0) AS c
-WHERE o.run = %(run)s AND o.shard = ANY (%(names)s::text[])
-"""
+WHERE o.run = %(run)s AND {by_index("o.shard", "w.name")}
+""")
 _CALLS_WITH_NEWER_WEIGHTS = """
 SELECT DISTINCT rollout, call FROM ledger_state.keys
 WHERE run = %(run)s AND died IS NULL AND weight_version > %(version)s

@@ -44,7 +44,8 @@ class Needs:
 
     @property
     def may_be_large(self) -> bool:
-        named = len(self.keys) + len(self.rollouts) + len(self.whole_rollouts) * 64
+        named = sum(map(len, (self.ids, self.keys, self.rollouts, self.call_ends)))
+        named += (len(self.whole_rollouts) + len(self.whole_calls)) * 64
         return named > 2000 or self.all_rollouts or bool(self.populated_shards) or self.oldest_prepare is not None
 
     def _add_on_rollout(self, command: Command) -> None:

@@ -11,6 +11,7 @@ from sqlalchemy import ARRAY, JSON, BigInteger, Boolean, Column, Table
 from prefix_ledger.core.state import RunState
 from prefix_ledger.postgres import tables
 from prefix_ledger.postgres.arrays import array_literal, json_text
+from prefix_ledger.postgres.lookups import by_index
 from prefix_ledger.postgres.transaction import Statement
 
 Row = tuple[Any, ...]
@@ -45,7 +46,9 @@ class Projection:
         changes = ", ".join(f"{name} = excluded.{name}" for name in self.names[len(key) :])
         self._update = f"{self._insert} ON CONFLICT (run, {', '.join(key)}) DO UPDATE SET {changes}"
         wanted = ", ".join(f"{_unnest(column)} AS {column.name}" for column in self._identifying)
-        match = " AND ".join(f"t.{name} = wanted.{name}" for name in key)
+        # Only the primary key is in the order of its first column, once the others are fixed.
+        others = [f"t.{name} = wanted.{name}" for name in key[1:]]
+        match = " AND ".join([*others, by_index(f"t.{key[0]}", f"wanted.{key[0]}")])
         self._delete = (
             f"DELETE FROM {table} WHERE ctid = ANY (ARRAY("
             f"SELECT (SELECT ctid FROM {table} AS t WHERE t.run = %(run)s AND {match}) "

@@ -20,9 +20,10 @@ T = TypeVar("T")
 _REPLACE_ROLLOUTS = files(__package__).joinpath("replace_rollouts.sql").read_text("utf-8").split("\n\n")
 _GROUND_OF_BULK_OP = {"restore": "abandoned", "finish": "finished"}
 _SELECT_RUN = f"""
-SELECT id, uid::text, mode, (SELECT coalesce(max(position), 0) FROM ledger_state.events WHERE run = runs.id),
-    {", ".join(RUN_COLUMNS)}
-FROM ledger_state.runs WHERE name = %(name)s
+SELECT id, uid::text, mode, coalesce(last.position, 0), last.writer, {", ".join(RUN_COLUMNS)}
+FROM ledger_state.runs LEFT JOIN LATERAL (
+    SELECT position, writer FROM ledger_state.events WHERE run = runs.id ORDER BY position DESC LIMIT 1) AS last ON true
+WHERE name = %(name)s
 """
 _UPDATE_RUN = f"""
 UPDATE ledger_state.runs SET {", ".join(f"{column} = %({column})s" for column in RUN_COLUMNS)} WHERE id = %(id)s
@@ -53,14 +54,15 @@ class LockedRun:
     mode: str
     position: int
     row: Row
+    last_writer: int | None = None
 
     @classmethod
     def find(cls, transaction: Transaction, name: str) -> LockedRun | None:
         [rows] = transaction.run([(_SELECT_RUN, {"name": name})])
         if not rows:
             return None
-        run_id, uid, mode, position, *row = rows[0]
-        return cls(name, run_id, uid, mode, position, tuple(row))
+        run_id, uid, mode, position, writer, *row = rows[0]
+        return cls(name, run_id, uid, mode, position, tuple(row), writer)
 
     @classmethod
     def create(cls, transaction: Transaction, name: str) -> LockedRun:

@@ -9,6 +9,7 @@ SELECT run, rollout, shard, attempt + (completed IS NULL)::integer, admitted, co
 FROM ledger_state.captures WHERE run = %(run)s AND checkpoint = %(checkpoint)s::bigint
 
 -- Only keys whose standing changes are written: a live one dies, and a dead one begins another life.
+-- lookups.py explains the BETWEEN and the ORDER BY.
 UPDATE ledger_state.keys AS k SET
     earlier = CASE WHEN k.died IS NULL THEN k.earlier ELSE k.earlier || ARRAY[k.born, k.died] END,
     born = CASE WHEN k.died IS NULL THEN k.born ELSE %(position)s::bigint END,
@@ -16,5 +17,6 @@ UPDATE ledger_state.keys AS k SET
     ground = CASE WHEN k.died IS NULL THEN %(ground)s::text END
 WHERE k.run = %(run)s AND k.rollout IS NOT NULL AND (k.died IS NULL) <> EXISTS (
     SELECT FROM ledger_state.captures AS c
-    WHERE c.run = k.run AND c.rollout = k.rollout AND c.checkpoint = %(checkpoint)s::bigint
-      AND ledger_state.was_held_at(k.born, k.died, k.earlier, c.at) OFFSET 0)
+    WHERE c.run = k.run AND c.rollout BETWEEN k.rollout AND k.rollout AND c.checkpoint = %(checkpoint)s::bigint
+      AND ledger_state.was_held_at(k.born, k.died, k.earlier, c.at)
+    ORDER BY c.rollout OFFSET 0)

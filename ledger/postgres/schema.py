@@ -71,9 +71,20 @@ def migrating(engine: sqlalchemy.Engine) -> Iterator[sqlalchemy.Connection]:
             connection.execute(sqlalchemy.select(sqlalchemy.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
             if not sqlalchemy.inspect(connection).has_schema(SCHEMA):
                 connection.execute(sqlalchemy.schema.CreateSchema(SCHEMA))
+            _keep_writers_out(connection)
             yield connection
     finally:
         engine.dispose()
+
+
+def _keep_writers_out(connection: sqlalchemy.Connection) -> None:
+    """Every write begins by reading the version, so none that saw the old one can go on under the new schema."""
+    if sqlalchemy.inspect(connection).has_table("alembic_version", SCHEMA):
+        found = connection.exec_driver_sql(f"SELECT max(version_num) FROM {SCHEMA}.alembic_version").scalar()
+        if found in known_versions()[:-1]:
+            connection.exec_driver_sql(f"LOCK TABLE {SCHEMA}.alembic_version IN ACCESS EXCLUSIVE MODE")
+        elif found is not None:
+            require_current(found)
 
 
 def migrate(url: str) -> tuple[str | None, str]:
@@ -84,8 +95,6 @@ def migrate(url: str) -> tuple[str | None, str]:
 
     with translated_errors(url), migrating(create_engine(url)) as connection:
         before = MigrationContext.configure(connection, opts={"version_table_schema": SCHEMA}).get_current_revision()
-        if before is not None and before not in known_versions():
-            require_current(before)
         config = Config(attributes={"connection": connection})
         config.set_main_option("script_location", str(_FOLDER).replace("%", "%%"))
         command.upgrade(config, "head")

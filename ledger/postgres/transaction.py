@@ -22,11 +22,11 @@ COMMIT: Statement = ("COMMIT", None)
 _LOCK_CLASS = 1886153831  # `end_stalled_writers` in the migrations knows it too
 _PING_SECONDS = 0.5
 # A stronger synchronous_commit than `on` is left as it is. Every statement is a look-up by index, and statistics that
-# lag behind a young table must not turn one into a scan.
+# lag behind a young table must not turn one into a scan: see `lookups`.
 _BEGIN = """
 BEGIN ISOLATION LEVEL READ COMMITTED;
 SELECT set_config('lock_timeout', '800ms', true), set_config('statement_timeout', '0', true),
-    set_config('jit', 'off', true), set_config('enable_seqscan', 'off', true),
+    set_config('jit', 'off', true), set_config('enable_seqscan', 'off', true), set_config('enable_sort', 'off', true),
     CASE WHEN current_setting('synchronous_commit') IN ('off', 'local')
         THEN set_config('synchronous_commit', 'on', true) END;
 """
@@ -69,6 +69,9 @@ class Transaction:
             else:
                 with self.connection.pipeline():
                     cursors = [self.connection.execute(*statement) for statement in statements]
+        if statements[-1] == COMMIT and cursors[-1].statusmessage != "COMMIT":
+            # PostgreSQL takes the COMMIT of a failed transaction for a ROLLBACK, and reports no error.
+            raise psycopg.errors.InFailedSqlTransaction("an earlier statement failed, so nothing was committed")
         return [cursor.fetchall() if cursor.rownumber is not None else [] for cursor in cursors]
 
     @contextmanager

@@ -14,8 +14,10 @@ from prefix_ledger.core.errors import UsageError
 URL_VARIABLE = "PREFIX_LEDGER_URL"
 
 _SQLALCHEMY_SCHEME = re.compile(r"^postgres(ql)?\+\w+://")
-_SECRETS = ("password", "sslpassword")
-_PORTS = re.compile(r"[0-9,]*")
+_SQLALCHEMY_HOST = re.compile(r"(?<=[?&])host=([\w.-]+)(?::(\d+))?(?:&|$)")
+_SECRETS = ("password", "sslpassword", "oauth_client_secret", "scram_client_key", "scram_server_key")
+_PORTS = re.compile(r"[0-9]{0,5}(,[0-9]{0,5})*")
+_MISPLACED_PASSWORD = re.compile(r"password=|://.*@", re.IGNORECASE)
 
 
 def resolve_url(url: str | None = None) -> str:
@@ -25,9 +27,22 @@ def resolve_url(url: str | None = None) -> str:
         from prefix_ledger.postgres import embedded
 
         return embedded.start()
-    url = _SQLALCHEMY_SCHEME.sub("postgresql://", url.strip())
+    url = _with_hosts_joined(_SQLALCHEMY_SCHEME.sub("postgresql://", url.strip()))
+    if not url:
+        raise _malformed()  # libpq would take it for its own default database
     parameters_of(url)
     return url
+
+
+def _with_hosts_joined(url: str) -> str:
+    """SQLAlchemy lists hosts as `?host=a:1&host=b:2`, where libpq would keep only the last."""
+    hosts = _SQLALCHEMY_HOST.findall(url)
+    if len(hosts) < 2 and not any(port for _, port in hosts):
+        return url
+    names, ports = zip(*hosts, strict=True)
+    joined = f"host={','.join(names)}" + (f"&port={','.join(ports)}" if any(ports) else "")
+    rest = _SQLALCHEMY_HOST.sub("", url)
+    return rest + ("" if rest.endswith(("?", "&")) else "&") + joined
 
 
 def parameters_of(url: str) -> dict[str, str]:
@@ -35,12 +50,28 @@ def parameters_of(url: str) -> dict[str, str]:
         parameters = {name: str(value) for name, value in conninfo_to_dict(url).items()}
     except (psycopg.Error, UnicodeError):
         raise _malformed() from None  # libpq's message quotes the URL
-    # An unescaped @ or / spills the rest of a password into the parts that error messages quote.
-    hosts = [host for host in parameters.get("host", "").split(",") if not host.startswith(("/", "@"))]
-    spilled = "@" in "".join(hosts) or "@" in url.partition("?")[0].partition("://")[2].partition("/")[2]
-    if spilled or not _PORTS.fullmatch(parameters.get("port", "")):
+    hosts, ports = parameters.get("host", "").split(","), parameters.get("port", "")
+    if _spills_password(url, parameters) or not all(map(_is_host, hosts)) or not _PORTS.fullmatch(ports):
         raise _malformed()
     return parameters
+
+
+def _spills_password(url: str, parameters: dict[str, str]) -> bool:
+    """An unescaped @ or /, or a forgotten ?, puts some of a password into the parts that error messages quote."""
+    if url.startswith(("postgresql://", "postgres://")):
+        authority, _, path = url.partition("?")[0].partition("://")[2].partition("/")
+        if authority.count("@") > 1 or "@" in path:
+            return True
+    return any(_MISPLACED_PASSWORD.search(value) for name, value in parameters.items() if name not in _SECRETS)
+
+
+def _is_host(host: str) -> bool:
+    if host.startswith(("/", "@")):  # a socket's folder, or an abstract socket
+        return True
+    try:
+        return b"@" not in host.encode("idna")  # as the resolver will
+    except UnicodeError:
+        return False
 
 
 def _malformed() -> UsageError:

@@ -20,7 +20,13 @@ ADMISSION = digest("admission")
 
 def entry(rollout, tokens=0, call="c", attempt=1):
     """A line of a fragment's index. As in `cut` and `seal`, the first n tokens have the digest `digest(n)`."""
-    return dict(rollout=rollout, call=call, attempt=attempt, tokens=tokens, digest=digest(tokens) if tokens else None)
+    return {
+        "rollout": rollout,
+        "call": call,
+        "attempt": attempt,
+        "tokens": tokens,
+        "digest": digest(tokens) if tokens else None,
+    }
 
 
 def signed(fragment):
@@ -78,12 +84,18 @@ class Commands:
         return self._on_call("consume", rollout, given, admission=ADMISSION, prompt_tokens=3, weight_version=0)
 
     def cut(self, rollout, key, offset=0, tokens=4, **given):
-        payload = dict(key=key, offset=offset, tokens=tokens, digest=digest(offset + tokens), weight_version=0)
+        payload = {
+            "key": key,
+            "offset": offset,
+            "tokens": tokens,
+            "digest": digest(offset + tokens),
+            "weight_version": 0,
+        }
         return self._on_call("cut", rollout, given, **payload)
 
     def seal(self, rollout, key, prefix=0, tokens=10, **given):
-        payload = dict(key=key, tokens=tokens, digest=digest(tokens), weight_version=0, finish_reason="stop")
-        proof = dict(prefix_tokens=prefix, prefix_digest=digest(prefix) if prefix else None)
+        payload = {"key": key, "tokens": tokens, "digest": digest(tokens), "weight_version": 0, "finish_reason": "stop"}
+        proof = {"prefix_tokens": prefix, "prefix_digest": digest(prefix) if prefix else None}
         return self._on_call("seal", rollout, given, **payload, **proof)
 
     def prepare(self, weight_version=0, **given):
