@@ -120,7 +120,7 @@ class Collector:
                 log.asked_for_runs(error)
                 if metrics:
                     metrics.note_runs(records, error)
-                self._start_passes(records, terms, passed)
+                self._start_passes([r for r in records if not self._memories[r.uid].is_resting()], terms, passed)
                 stop.wait(min(interval, threading.TIMEOUT_MAX))
             self._await_stopped()
             log.stopped()

@@ -1,4 +1,4 @@
-"""What a collector remembers of a run between passes. Forgetting any of it costs only time."""
+"""What a collector remembers of a run between passes. No deletion rests on it alone: `condemn` decides."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from prefix_ledger.postgres.collection import Standing
 _MOST_NAMES = 200_000
 _LONGEST_PAUSE = 3600.0
 _PAUSE_PER_SECOND_LISTED = 20
+_LONGEST_REST = 60.0
+_REST_PER_SECOND_SEARCHED = 4
 
 
 @dataclass
@@ -42,11 +44,19 @@ class Listing:
 class Memory:
     position: int = 0  # the furthest that the log was seen to reach
     rewound: bool = False
+    rests_until: float = 0.0
     listing: Listing = field(default_factory=Listing)
     member_counts: dict[str, int] = field(default_factory=dict)  # by pack; an index never changes
     # Keys and packs that `condemn` listed and that would not delete. Trying them again then appends no event.
     stuck_keys: set[str] = field(default_factory=set)
     stuck_packs: set[str] = field(default_factory=set)
+
+    def rest_after_search(self, seconds: float) -> None:
+        """The search visits every key that only a checkpoint holds, and must not keep the database busy all day."""
+        self.rests_until = time.monotonic() + min(seconds * _REST_PER_SECOND_SEARCHED, _LONGEST_REST)
+
+    def is_resting(self) -> bool:
+        return time.monotonic() < self.rests_until
 
     def note_member_count(self, pack: str, count: int) -> None:
         if len(self.member_counts) >= _MOST_NAMES:

@@ -92,10 +92,16 @@ class Sweep:
 
     def candidates(self) -> Iterator[Sequence[Candidate]]:
         """Pages of the keys that look collectable, in order of key."""
-        page = self._queries.collectable(self._horizon, "", PAGE)
-        while page:
-            yield page
-            page = self._queries.collectable(self._horizon, page[-1].key, PAGE) if len(page) == PAGE else []
+        after: str | None = ""
+        searched = 0.0
+        while after is not None:
+            started = time.monotonic()
+            page = self._queries.collectable(self._horizon, after, PAGE)
+            searched += time.monotonic() - started
+            after = page[-1].key if len(page) == PAGE else None
+            if page:
+                yield page
+        self._memory.rest_after_search(searched)
 
     def _collect_candidates(self) -> None:
         packs: defaultdict[str, set[str]] = defaultdict(set)

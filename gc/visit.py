@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from prefix_ledger.core.errors import DatabaseUnreachable, HistoryRewound, WrongStore
 from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.report import Report, add_error
+from prefix_ledger.gc.snapshots import remove_ended_snapshots
 from prefix_ledger.gc.sweep import Interrupted, Sweep
 from prefix_ledger.postgres.collection import CollectionQueries
 from prefix_ledger.postgres.database import Database
@@ -62,6 +63,8 @@ class Visit:
             raise HistoryRewound(f"run {self.record.name!r} had reached position {memory.position}, and lost events")
         memory.position = self.record.position
         with closing(RunFolder(open_store(store, self.record.name))) as folder:
+            if not terms.dry_run:  # first, because snapshots outlast the memory that they were saved from
+                remove_ended_snapshots(self._database, self.record, folder.store, terms.min_age, self.report)
             self._claim(folder)
             sweep = Sweep(self.queries, self._journal, folder, memory, self.report, terms.min_age, self._between_steps)
             sweep.run(always_list=terms.always_list)

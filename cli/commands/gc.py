@@ -94,7 +94,8 @@ def _say_work(report: Report, as_json: bool) -> None:
         say_json(asdict(report))
     else:
         verb = "would free" if report.dry_run else "freed"
-        say(f"{report.run}: {verb} {report.keys_freed:,} keys, {size(report.bytes_freed)}")
+        noun = "key" if report.keys_freed == 1 else "keys"
+        say(f"{report.run}: {verb} {report.keys_freed:,} {noun}, {size(report.bytes_freed)}")
 
 
 def _say_reports(reports: list[Report], as_json: bool) -> None:

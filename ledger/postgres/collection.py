@@ -163,14 +163,14 @@ class CollectionQueries:
     def __init__(self, database: Database, run: int) -> None:
         self._database, self._run = database, run
 
-    def _rows(self, query: str, **parameters: object) -> Sequence[sqlalchemy.Row[Any]]:
-        def fetch(connection: sqlalchemy.Connection) -> Sequence[sqlalchemy.Row[Any]]:
+    def _rows(self, query: str, **parameters: object) -> Sequence[Sequence[Any]]:
+        def fetch(connection: sqlalchemy.Connection) -> Sequence[Sequence[Any]]:
             connection.exec_driver_sql(_BY_INDEX)
             return connection.execute(sqlalchemy.text(query), {"run": self._run, **parameters}).all()
 
         return self._database.read(fetch)
 
-    def _for_each(self, query: str, names: Collection[str]) -> Sequence[sqlalchemy.Row[Any]]:
+    def _for_each(self, query: str, names: Collection[str]) -> Sequence[Sequence[Any]]:
         return self._rows(query, names=array_literal(sorted(names))) if names else []
 
     def horizon(self, min_age: float) -> int:

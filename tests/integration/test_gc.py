@@ -1,6 +1,7 @@
 """What one pass deletes, and what it must not."""
 
 import shutil
+import threading
 
 import pytest
 
@@ -44,7 +45,7 @@ def small_pages(monkeypatch):
 
 def age_events(sql, seconds):
     with sql.transaction():
-        sql.execute("ALTER TABLE ledger_state.events DISABLE TRIGGER append_only")
+        sql.execute("ALTER TABLE ledger_state.events DISABLE TRIGGER USER")
         sql.execute("UPDATE ledger_state.events SET at = at - make_interval(secs => %s)", [seconds])
 
 
@@ -78,9 +79,13 @@ def test_a_key_revived_after_it_was_read_is_kept(job, gc, monkeypatch):
 
 def test_candidates_and_authorised_are_all_that_protects_a_key(job, gc, monkeypatch):
     """The drill's own test relies on these two names."""
-    keys = job.pack(2)
-    job.running(keys)
-    monkeypatch.setattr(Sweep, "candidates", lambda self: [[Candidate(key, None) for key in keys]])
+    job.running(job.pack(2))
+    every_key = "SELECT key, bytes FROM ledger_state.keys WHERE run = :run ORDER BY key"
+
+    def candidates(self):
+        return filter(None, [[Candidate(*row) for row in self._queries._rows(every_key)]])
+
+    monkeypatch.setattr(Sweep, "candidates", candidates)
     monkeypatch.setattr(Deleter, "authorised", lambda self, keys: set(keys))
     gc(problems=["not_condemned"])
     assert job.stored() == set()
@@ -385,7 +390,7 @@ def test_a_collector_that_saw_the_log_shrink_stays_away_from_the_run(job, url, s
     job.send("hold", name="h", held=False)
     with Collector(url) as collector:
         collector.collect(dry_run=True)
-        sql.execute("ALTER TABLE ledger_state.events DISABLE TRIGGER append_only")
+        sql.execute("ALTER TABLE ledger_state.events DISABLE TRIGGER USER")
         sql.execute("DELETE FROM ledger_state.events WHERE op = 'hold'")
         assert list(collector.collect()[0].problems) == ["history_rewound"]
         with Journal(job.database) as unaware:
@@ -400,3 +405,5 @@ def test_wrong_arguments(job, url):
     for min_age in (-1, float("nan"), float("inf"), "10m", None):
         with pytest.raises(UsageError, match="min_age"):
             collect(url, min_age=min_age)
+    with pytest.raises(UsageError, match="interval"):
+        Collector(url).watch(threading.Event(), 0)
