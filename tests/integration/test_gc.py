@@ -4,6 +4,7 @@ import shutil
 import threading
 
 import pytest
+from psycopg.conninfo import make_conninfo
 
 from prefix_ledger.core.errors import UnknownRun, UsageError
 from prefix_ledger.gc import Collector, collect
@@ -407,3 +408,14 @@ def test_wrong_arguments(job, url):
             collect(url, min_age=min_age)
     with pytest.raises(UsageError, match="interval"):
         Collector(url).watch(threading.Event(), 0)
+
+
+def test_the_collectors_role_is_enough(start, url, sql):
+    job = start(mark=False)
+    job.sealed(job.files("chunk"), *job.files("terminal"))
+    job.files("orphan")
+    job.send("finish")
+    as_collector = make_conninfo(url, options="-c role=prefix_ledger_collector")
+    reports = [*collect(as_collector, min_age=600), *collect(as_collector)]
+    assert [(report.keys_freed, report.problems) for report in reports] == [(0, {}), (3, {})]
+    assert sql.execute("SELECT error FROM ledger.collectors").fetchall() == [(None,)]
