@@ -1,0 +1,144 @@
+"""The rule, worked out a second way: by listing what each call and checkpoint holds, and counting each key's holders.
+
+The ledger itself reasons about positions and never makes these lists, so a mistake in one shows against the other.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+
+from prefix_ledger.core.commands import Command
+from prefix_ledger.core.events import Event
+from prefix_ledger.core.state import RunState
+
+Calls = dict[str, tuple[str, ...]]
+
+
+@dataclass(slots=True)
+class Tally:
+    keys: int = 0
+    bytes: int = 0
+
+    def add(self, size: int, sign: int = 1) -> None:
+        self.keys += sign
+        self.bytes += sign * size
+
+
+@dataclass(slots=True)
+class Saved:
+    """What a retained checkpoint holds."""
+
+    awaited: set[str]
+    rollouts: dict[str, Calls] = field(default_factory=dict)
+    states: list[str] = field(default_factory=list)
+
+    def held(self) -> Iterator[str]:
+        return chain(self.states, _keys_of(self.rollouts))
+
+
+def _keys_of(rollouts: dict[str, Calls]) -> Iterator[str]:
+    return (key for calls in rollouts.values() for keys in calls.values() for key in keys)
+
+
+class Custody:
+    """Sees each event just before it is applied. Of the state, it reads only where rollouts live."""
+
+    def __init__(self) -> None:
+        self.live: dict[str, Calls] = {}
+        self.saved: dict[int, Saved] = {}
+        self.holders: dict[str, int] = {}  # of each protected key
+        self.protected = Tally()
+        self.collectable = Tally()
+        self._open: int | None = None
+        self._sizes: dict[str, int] = {}
+
+    def see(self, event: Event, state: RunState) -> None:
+        if not event.answer["ok"]:
+            return
+        command, answer = event.command, event.answer
+        if "rollout" in command:
+            self._see_on_rollout(command)
+            return
+        match command["op"]:
+            case "prepare":
+                self._open = answer["checkpoint"]
+                self.saved[answer["checkpoint"]] = Saved(set(self.live))
+            case "fragment":
+                for rollout in state.homes[command["shard"]]:
+                    self._capture(rollout)
+                if "state" in command:
+                    self.saved[command["checkpoint"]].states.append(self._record(command["state"]))
+            case "commit":
+                self._open = None
+                for number in answer["released"]:
+                    self._give_up(number)
+            case "abort" | "release":
+                self._give_up(command["checkpoint"])
+            case "restore" | "finish":
+                self._replace_rollouts(answer.get("checkpoint"))
+            case "condemn":
+                for key in answer["condemned"]:
+                    if key in self._sizes and key not in self.holders:
+                        self.collectable.add(self._sizes.pop(key), -1)
+
+    def _see_on_rollout(self, command: Command) -> None:
+        op, rollout = command["op"], command["rollout"]
+        calls = self.live.setdefault(rollout, {})
+        if op == "cut":
+            calls[command["call"]] = (*calls.get(command["call"], ()), self._record(command))
+        elif op in ("begin", "seal"):
+            self._drop(calls.pop(command["call"], ()))
+            if op == "seal":
+                calls[command["call"]] = (self._record(command),)
+        elif op == "complete":
+            self._forget(calls, calls.keys() - command["calls"])
+        elif op == "supersede" and not command["carry"]:
+            self._forget(calls, list(calls))
+        elif op == "retire":
+            self._capture(rollout)
+            self._forget(self.live.pop(rollout), list(calls))
+
+    def _record(self, payload: Command) -> str:
+        key: str = payload["key"]
+        size = self._sizes[key] = payload.get("bytes", 0)
+        self.holders[key] = self.holders.get(key, 0) + 1
+        self.protected.add(size)
+        return key
+
+    def _hold(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self.holders[key] += 1
+
+    def _drop(self, keys: Iterable[str]) -> None:
+        holders = self.holders
+        for key in keys:
+            holders[key] -= 1
+            if not holders[key]:
+                del holders[key]
+                self.protected.add(self._sizes[key], -1)
+                self.collectable.add(self._sizes[key])
+
+    def _forget(self, calls: Calls, names: Iterable[str]) -> None:
+        for name in names:
+            self._drop(calls.pop(name))
+
+    def _capture(self, rollout: str) -> None:
+        if self._open is not None and rollout in (saved := self.saved[self._open]).awaited:
+            saved.awaited.remove(rollout)
+            calls = saved.rollouts[rollout] = self.live[rollout].copy()
+            self._hold(chain.from_iterable(calls.values()))
+
+    def _give_up(self, number: int) -> None:
+        self._drop(self.saved.pop(number).held())
+        if number == self._open:
+            self._open = None
+
+    def _replace_rollouts(self, checkpoint: int | None) -> None:
+        if self._open is not None:
+            self._give_up(self._open)
+        self._drop(_keys_of(self.live))
+        restored = {} if checkpoint is None else self.saved[checkpoint].rollouts
+        self.live = {rollout: calls.copy() for rollout, calls in restored.items()}
+        self._hold(_keys_of(self.live))

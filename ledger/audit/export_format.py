@@ -1,0 +1,190 @@
+"""An export's lines: writing them, and reading them back with every check. docs/export.md specifies them."""
+
+from __future__ import annotations
+
+import bz2
+import gzip
+import lzma
+import os
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager, closing, nullcontext
+from datetime import UTC
+from hashlib import sha256
+from importlib import import_module
+from io import BufferedReader
+from pathlib import Path
+from types import ModuleType
+from typing import IO, Annotated, Any, cast
+
+from pydantic import AwareDatetime, ConfigDict, Field, StringConstraints, TypeAdapter, with_config
+from pydantic_core import from_json, to_json
+from typing_extensions import TypedDict
+
+from prefix_ledger.audit.history import DamagedLog, History, Progress, damage_at, unobserved
+from prefix_ledger.core.errors import SchemaMismatch, UsageError
+from prefix_ledger.core.fields import MAX_LINE_BYTES, Identifier, Number, Positive
+from prefix_ledger.postgres.raw_events import RawEvent
+
+FORMAT = "prefix-ledger-export/1"
+
+_OPENING = b'{"format":"prefix-ledger-export/'
+_ENDING = b',"hash":"%s"}\n'
+_ENDING_BYTES = len(_ENDING % bytes(64))
+_LONGEST_LINE = 4 * MAX_LINE_BYTES  # a command and an answer, each escaped once more
+_SUFFIX_BY_MAGIC = {b"\x1f\x8b": ".gz", b"BZh": ".bz2", b"\xfd7zXZ": ".xz", b"\x28\xb5\x2f\xfd": ".zst"}
+_UNWRITTEN_SUFFIXES = (".zip", ".tar", ".tgz", ".lz4", ".zstd", ".br", ".7z", ".parquet")
+
+
+@with_config(ConfigDict(strict=True, extra="forbid"))
+class _Line(TypedDict):
+    format: str
+    run: Identifier
+    uid: Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$")]
+    events: Positive
+    type: str
+    position: Positive
+    version: Number
+    launch: Number
+    op: str
+    code: str | None
+    rollout: str | None
+    call: str | None
+    id: str | None
+    at: AwareDatetime
+    role: str | None
+    host: str | None
+    pid: Annotated[int, Field(ge=0, lt=2**31)] | None
+    data: str
+    answer: str
+    hash: str
+
+
+_parse_line = TypeAdapter(_Line).validator.validate_json
+
+
+def _zstandard() -> ModuleType:
+    try:
+        return import_module("zstandard")
+    except ImportError:
+        raise UsageError("a .zst file needs the package zstandard: pip install zstandard") from None
+
+
+def compressing(file: IO[bytes], suffix: str) -> AbstractContextManager[Any]:
+    """A writer for files of that suffix, which leaves `file` open."""
+    match suffix.lower():
+        case ".gz":
+            return gzip.GzipFile("", "wb", compresslevel=4, fileobj=file, mtime=0)
+        case ".bz2":
+            return bz2.BZ2File(file, "wb")
+        case ".xz":
+            return lzma.LZMAFile(file, "wb", preset=1)
+        case ".zst":
+            return cast(AbstractContextManager[Any], _zstandard().open(file, "wb", closefd=False))
+    if suffix.lower() in _UNWRITTEN_SUFFIXES:
+        raise UsageError(f"an export cannot be a {suffix} file: use .jsonl, alone or with .gz, .zst, .xz or .bz2")
+    return nullcontext(file)
+
+
+def _decompressed(file: BufferedReader) -> tuple[Any, tuple[type[Exception], ...]]:
+    """Goes by the first bytes, so that a renamed file still reads. Also gives what the reader raises on damage."""
+    head = file.peek(8)
+    match next((suffix for magic, suffix in _SUFFIX_BY_MAGIC.items() if head.startswith(magic)), None):
+        case ".gz":
+            return gzip.GzipFile(fileobj=file), (EOFError, OSError, zlib.error)
+        case ".bz2":
+            return bz2.BZ2File(file), (EOFError, OSError)
+        case ".xz":
+            return lzma.LZMAFile(file), (EOFError, OSError, lzma.LZMAError)
+        case ".zst":
+            zstandard = _zstandard()
+            return BufferedReader(zstandard.open(file, "rb")), (OSError, zstandard.ZstdError)
+    return file, (OSError,)
+
+
+def write_lines(history: History, file: IO[bytes]) -> str:
+    """Gives the last line's hash."""
+    common = {"format": FORMAT, "run": history.run, "uid": history.uid, "events": history.last}
+    running = b""
+    for raw in history.raw():
+        fields = {**common, "type": "refused" if raw.code else raw.op, **raw._asdict()}
+        fields["at"] = raw.at.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+        body = to_json(fields)[:-1]
+        running = sha256(running + body).hexdigest().encode()
+        file.write(body + _ENDING % running)
+    return running.decode()
+
+
+class FileHistory(History):
+    """An export. No event is given out before its line's hash is checked."""
+
+    hash: str | None = None  # the last line's, once the whole file has been read
+
+    def __init__(self, path: str | os.PathLike[str], progress: Progress = unobserved) -> None:
+        super().__init__(progress)
+        self.path = Path(path)
+        with closing(self._lines()) as lines:
+            first = next(lines, None)
+        if first is None:
+            raise damage_at(1, f"{self.path} is empty")
+        self.run, self.uid, self.last = first["run"], first["uid"], first["events"]
+
+    def _read(self, after: int) -> Iterator[RawEvent]:
+        reached, last_hash, names = 0, None, RawEvent._fields
+        for reached, line in enumerate(self._lines(), 1):
+            place = (line["run"], line["uid"], line["events"], line["position"], line["format"], line["type"])
+            expected = (self.run, self.uid, self.last, reached, FORMAT, "refused" if line["code"] else line["op"])
+            if place != expected or reached > self.last:
+                raise self._damage(reached, "does not belong there")
+            last_hash = line["hash"]
+            if reached > after:
+                yield RawEvent._make(map(line.__getitem__, names))
+        if reached < self.last:
+            raise damage_at(reached + 1, f"{self.path} is cut short: it has {reached:,} of its {self.last:,} events")
+        self.hash = last_hash
+
+    def _lines(self) -> Generator[dict[str, Any], None, None]:
+        running = b""
+        for number, line in enumerate(self._raw_lines(), 1):
+            if number == 1:
+                self._require_our_format(line)
+            running = sha256(running + line[:-_ENDING_BYTES]).hexdigest().encode()
+            if line[-_ENDING_BYTES:] != _ENDING % running:
+                whole = line.endswith(b"\n")
+                raise self._damage(number, "does not match its hash: the file was altered" if whole else "is cut short")
+            try:
+                yield _parse_line(line)
+            except ValueError:
+                raise self._damage(number, "is not an event") from None
+
+    def _raw_lines(self) -> Iterator[bytes]:
+        try:
+            if self.path.exists() and not self.path.is_file():
+                raise UsageError(f"{self.path} is not a regular file")
+            file = self.path.open("rb")
+        except OSError as error:
+            raise UsageError(f"cannot read {self.path}: {error.strerror}") from None
+        with file:
+            reader, damage = _decompressed(file)
+            number = 1
+            try:
+                while line := reader.readline(_LONGEST_LINE):
+                    yield line
+                    number += 1
+            except damage as error:
+                raise self._damage(number, f"cannot be read ({error})") from None
+
+    def _require_our_format(self, line: bytes) -> None:
+        if line.startswith(_OPENING + b'1"'):
+            return
+        try:
+            found = from_json(line)["format"]
+        except (ValueError, TypeError, KeyError):
+            found = None
+        if not (isinstance(found, str) and found.startswith("prefix-ledger-export/")):
+            raise UsageError(f"{self.path} is not an export of prefix-ledger, or its first line is damaged")
+        if found != FORMAT:
+            raise SchemaMismatch(f"{self.path} has the format {found[:40]!r}, not {FORMAT!r}. Upgrade prefix-ledger.")
+
+    def _damage(self, number: int, what: str) -> DamagedLog:
+        return damage_at(number, f"line {number} of {self.path} {what}")

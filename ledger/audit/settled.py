@@ -1,0 +1,56 @@
+"""Rows that can no longer change, kept on disk so that a replay's memory does not grow with the run's age."""
+
+from __future__ import annotations
+
+import sqlite3
+import weakref
+from collections.abc import Iterable, Iterator
+
+from prefix_ledger.core.errors import LedgerError
+from prefix_ledger.core.state import Tombstone
+from prefix_ledger.postgres.projections import FRAGMENTS, RETIRED, TOMBSTONES, Projection, Row
+
+
+def _key_of(projection: Projection) -> str:
+    return ", ".join(projection.names[: len(projection.table.primary_key) - 1])
+
+
+class Settled:
+    """Deleted keys, retirements, and the fragments of ended checkpoints, as rows of their projections.
+
+    SQLite holds them in a few MiB of cache, and past that in a nameless temporary file that goes with the process.
+    """
+
+    PROJECTIONS = (TOMBSTONES, RETIRED, FRAGMENTS)
+
+    def __init__(self) -> None:
+        self._scratch = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, self._scratch.close)
+        self._scratch.executescript("PRAGMA journal_mode = OFF; PRAGMA cache_size = -8192")
+        self._inserts: dict[Projection, str] = {}
+        for projection in self.PROJECTIONS:
+            name, columns = projection.table.name, projection.names
+            self._scratch.execute(
+                f"CREATE TABLE {name} ({', '.join(columns)}, PRIMARY KEY ({_key_of(projection)})) WITHOUT ROWID"
+            )
+            self._inserts[projection] = f"INSERT OR REPLACE INTO {name} VALUES ({', '.join('?' * len(columns))})"
+
+    def add(self, projection: Projection, rows: Iterable[Row]) -> None:
+        try:
+            self._scratch.executemany(self._inserts[projection], rows)
+        except sqlite3.OperationalError as error:
+            raise LedgerError(f"cannot write replay's temporary file ({error}). Point TMPDIR at more space.") from None
+
+    def rows(self, projection: Projection) -> Iterator[Row]:
+        """In the order of the primary key. Bytes of UTF-8 sort alike in SQLite, PostgreSQL's "C" and Python."""
+        if projection not in self._inserts:
+            return iter(())
+        return self._scratch.execute(f"SELECT * FROM {projection.table.name} ORDER BY {_key_of(projection)}")
+
+    def tombstone(self, key: str) -> Tombstone | None:
+        row = self._scratch.execute("SELECT * FROM tombstones WHERE key = ?", (key,)).fetchone()
+        return None if row is None else Tombstone(*row)
+
+    def tombstones(self, deleted_after: int = 0) -> Iterator[Tombstone]:
+        rows = self._scratch.execute("SELECT * FROM tombstones WHERE deleted > ? ORDER BY key", (deleted_after,))
+        return (Tombstone(*row) for row in rows)
