@@ -30,7 +30,8 @@ LANGUAGE sql STABLE AS $$
     SELECT c.checkpoint, capture.at
     FROM (
         SELECT *, coalesce(committed, ended, ledger_state.never()) AS closed
-        FROM ledger_state.checkpoints WHERE run = run_id
+        FROM ledger_state.checkpoints
+        WHERE run = run_id AND prepared < died AND coalesce(committed, ended, ledger_state.never()) > born OFFSET 0
     ) AS c
     CROSS JOIN LATERAL (
         SELECT least(
@@ -41,7 +42,8 @@ LANGUAGE sql STABLE AS $$
         FROM ledger_state.homes(run_id, ARRAY[of_rollout], c.lineage || c.prepared) AS home
         WHERE home.until = ledger_state.never() OFFSET 0
     ) AS capture
-    WHERE c.prepared < died AND c.closed > born AND capture.at < c.closed AND born < capture.at AND capture.at <= died
+    WHERE capture.at < c.closed AND born < capture.at AND capture.at <= died
+    OFFSET 0
 $$;
 
 -- Each stretch for which a call held a key: from its recording, and from each restore of a checkpoint that held it.
@@ -55,8 +57,11 @@ LANGUAGE sql STABLE AS $$
         SELECT restore.position, ending.*, capture.checkpoint
         FROM lives
         CROSS JOIN ledger_state.captures_between(run_id, of_rollout, lives.born, lives.died) AS capture
-        JOIN ledger_state.events AS restore ON restore.run = run_id AND restore.op = 'restore' AND restore.code IS NULL
-            AND (restore.answer ->> 'checkpoint')::bigint = capture.checkpoint
+        CROSS JOIN LATERAL (
+            SELECT position FROM ledger_state.events
+            WHERE run = run_id AND op = 'restore' AND code IS NULL
+              AND (answer ->> 'checkpoint')::bigint = capture.checkpoint OFFSET 0
+        ) AS restore
         LEFT JOIN ledger_state.end_of_life(run_id, of_rollout, of_call, restore.position) AS ending ON true
     )
     SELECT * FROM lives

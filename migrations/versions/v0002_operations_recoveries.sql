@@ -3,7 +3,15 @@
 CREATE FUNCTION ledger_state.captured_late(run_id integer, line bigint[], other bigint[]) RETURNS int8multirange
 LANGUAGE sql STABLE SET enable_nestloop = off AS $$
     SELECT coalesce(range_agg(int8range(late.position, late.position + 1)), '{}')
-    FROM ledger_state.checkpoints AS c
+    FROM (
+        SELECT line[n] FROM generate_series(2, cardinality(line), 2) AS n
+        EXCEPT SELECT other[n] FROM generate_series(2, cardinality(other), 2) AS n
+    ) AS exits (position)
+    CROSS JOIN LATERAL (
+        SELECT * FROM ledger_state.checkpoints WHERE run = run_id AND checkpoint = (
+            SELECT (answer ->> 'checkpoint')::bigint FROM ledger_state.events
+            WHERE run = run_id AND position = exits.position - 1 AND op = 'prepare') OFFSET 0
+    ) AS c
     CROSS JOIN LATERAL (
         WITH work AS (
             SELECT position, rollout FROM ledger_state.events
@@ -14,9 +22,6 @@ LANGUAGE sql STABLE SET enable_nestloop = off AS $$
         JOIN ledger_state.fragments AS f ON f.run = run_id AND f.checkpoint = c.checkpoint AND f.shard = home.shard
         WHERE work.position < f.position OFFSET 0
     ) AS late
-    WHERE c.run = run_id AND c.prepared + 1 IN (
-        SELECT line[n] FROM generate_series(2, cardinality(line), 2) AS n
-        EXCEPT SELECT other[n] FROM generate_series(2, cardinality(other), 2) AS n)
 $$;
 
 -- The work that is on the line `before` and not on the line `after`.

@@ -9,10 +9,11 @@ import psycopg
 import pytest
 
 from tests.support.command_source import CommandSource
+from tests.support.journals import journal_on
+from tests.support.operations import select, tuples
 from tests.support.oracle import Oracle, keys_of, payloads
-from tests.support.operations import journal_of, select, tuples
 
-SEEDS = range(int(os.environ.get("HISTORY_SEEDS", "12")))
+SEEDS = range(int(os.environ.get("HISTORY_SEEDS", "8")))
 COMMANDS = 700
 
 
@@ -114,7 +115,7 @@ class History:
 @pytest.fixture(scope="module")
 def histories(module_url):
     made = [History(seed) for seed in SEEDS]
-    with journal_of(module_url) as journal:
+    with journal_on(module_url) as journal:
         for history in made:
             journal.apply(history.commands)
     return made

@@ -1,25 +1,43 @@
 """A small run with one of everything that an operator asks about, and roles to ask as."""
 
+import io
+import json
 import secrets
-from contextlib import contextmanager
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from subprocess import CompletedProcess
 
 import psycopg
+import pytest
 from psycopg.conninfo import make_conninfo
 from psycopg.rows import dict_row
 
-from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.journal import Journal
+from prefix_ledger.cli.main import main
 from tests.support.commands import Commands, accepted, digest, entry
+from tests.support.journals import journal_on
 
 
-@contextmanager
-def journal_of(url):
-    with Database(url) as database, Journal(database) as journal:
-        yield journal
+def operate(url, *arguments):
+    """Runs `prefix-ledger` in this process, with no terminal, which spares each call the interpreter's start."""
+    out, err = io.StringIO(), io.StringIO()
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(out), redirect_stderr(err):
+        patch.setattr(sys, "argv", ["prefix-ledger", *map(str, arguments)])
+        patch.setattr(sys, "stdin", io.StringIO())
+        patch.setattr(sys, "excepthook", sys.excepthook)
+        patch.setenv("PREFIX_LEDGER_URL", url)
+        with pytest.raises(SystemExit) as ended:
+            main()
+    return CompletedProcess(arguments, ended.value.code, out.getvalue(), err.getvalue())
+
+
+def report(url, *arguments, exit_code=0):
+    result = operate(url, *arguments, "--json")
+    assert result.returncode == exit_code, result
+    return json.loads(result.stdout)
 
 
 def send(url, *commands):
-    with journal_of(url) as journal:
+    with journal_on(url) as journal:
         return accepted(journal, *commands)
 
 
@@ -49,11 +67,11 @@ def night_shift(url, run="grpo-7b", **start):
     """
     c = Commands(run)
     state = {"key": "env", "digest": digest("env")}
-    report = {"cut": 1, "fell_back": 0, "hold_seconds": 0.25}
+    figures = {"cut": 1, "fell_back": 0, "hold_seconds": 0.25}
     commands = [
         *(c.start(["w0", "w1"], **start), c.join("w0"), c.join("w1")),
         *(c.admit("a", "w0"), c.begin("a"), c.cut("a", "old", bytes=1)),
-        *(c.prepare(label="step-1"), c.fragment(1, "w0", [entry("a", 4)], state=state, report=report)),
+        *(c.prepare(label="step-1"), c.fragment(1, "w0", [entry("a", 4)], state=state, report=figures)),
         c.seal("a", "done", prefix=4, bytes=2),
         *(c.admit("b", "w1"), c.fragment(1, "w1"), c.commit(1), c.pin(1)),
         *(
@@ -68,7 +86,7 @@ def night_shift(url, run="grpo-7b", **start):
         *(c.retire("a"), c.condemn("gone", "doomed", "stray"), c.deleted("gone")),
         *(c.prepare(label="step-3"), c.fragment(3, "w0", [entry("c", 4)]), c.cut("c", "late", 4, bytes=128)),
     ]
-    with journal_of(url) as journal:
+    with journal_on(url) as journal:
         accepted(journal, *commands)
         assert journal.apply([c.commit(3)])[0]["code"] == "missing_fragments"
     return c
