@@ -13,6 +13,7 @@ from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.results import Trajectory
 from prefix_ledger.client.steps import Steps, awaitable, blocking, offload
 from prefix_ledger.core import errors
+from prefix_ledger.postgres.runs import get_run
 
 CheckpointT = TypeVar("CheckpointT", bound=BaseCheckpoint[Any])
 Meta = Mapping[str, Any]
@@ -127,6 +128,16 @@ class BaseRun(Generic[CheckpointT]):
         rows = yield from offload(self._link.queries.retained_checkpoints)
         return [self._checkpoint_type._from_row(self._link, row) for row in rows]
 
+    def _last_committed(self) -> Steps[CheckpointT | None]:
+        """The newest checkpoint that was ever committed, even if released since. Its `meta` outlives its data."""
+        rows = yield from offload(self._link.queries.last_committed_checkpoint)
+        return self._checkpoint_type._from_row(self._link, rows[0]) if rows else None
+
+    def _is_finished(self) -> Steps[bool]:
+        """Whether the run's latest launch has ended with `finish`. `start_or_restore` would open it again."""
+        record = yield from offload(get_run, self._link.link.database, self.name)
+        return record.finished
+
     def _reshard(self, shards: Iterable[str], moves: Mapping[str, str] | None = None) -> Steps[None]:
         """Replaces the shards. A leaving shard's rollouts go to one heir, unless `moves` sends them elsewhere."""
         names = values.names(shards)
@@ -154,6 +165,8 @@ class Run(BaseRun[Checkpoint]):
     supersede = blocking(_Sync._supersede)
     prepare = blocking(_Sync._prepare)
     checkpoints = blocking(_Sync._checkpoints)
+    last_committed = blocking(_Sync._last_committed)
+    is_finished = blocking(_Sync._is_finished)
     reshard = blocking(_Sync._reshard)
     finish = blocking(_Sync._finish)
 
@@ -168,5 +181,7 @@ class AsyncRun(BaseRun[AsyncCheckpoint]):
     supersede = awaitable(_Async._supersede)
     prepare = awaitable(_Async._prepare)
     checkpoints = awaitable(_Async._checkpoints)
+    last_committed = awaitable(_Async._last_committed)
+    is_finished = awaitable(_Async._is_finished)
     reshard = awaitable(_Async._reshard)
     finish = awaitable(_Async._finish)

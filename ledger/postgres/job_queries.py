@@ -164,6 +164,10 @@ class JobQueries:
     def retained_checkpoints(self) -> Rows:
         return self._rows(_CHECKPOINTS.where(checkpoints.c.ended.is_(None)))
 
+    def last_committed_checkpoint(self) -> Rows:
+        newest_first = _CHECKPOINTS.order_by(None).order_by(checkpoints.c.checkpoint.desc())
+        return self._rows(newest_first.where(checkpoints.c.committed.is_not(None)).limit(1))
+
     def fragments(self, checkpoint: int) -> Rows:
         return self._rows(_FRAGMENTS, checkpoint=checkpoint)
 
