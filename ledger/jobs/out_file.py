@@ -1,0 +1,156 @@
+"""OUT, which only ever grows towards one final content.
+
+A result is written only once a committed checkpoint holds it, and in order. So every launch of a run writes the same
+bytes at the same offsets: a torn line is simply written again, and a fenced process that wakes up late does no harm.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from prefix_ledger.errors import LedgerError, UsageError
+
+_BLOCK = 2**20
+_LINE_OPENING = b'{"id"'
+
+
+class Receipt(NamedTuple):
+    """What OUT durably began with when a checkpoint was prepared. It is the checkpoint's `meta`."""
+
+    lines: int = 0
+    tokens: int = 0
+    bytes: int = 0
+    sha256: str = hashlib.sha256().hexdigest()
+
+    @classmethod
+    def of(cls, meta: Mapping[str, Any] | None) -> Receipt:
+        return cls(**{name: meta[name] for name in cls._fields}) if meta else cls()
+
+
+def size_of(path: Path) -> int:
+    """0 where there is no file."""
+    try:
+        status = path.stat()
+    except FileNotFoundError:
+        return 0
+    except OSError as error:
+        raise UsageError(f"cannot use {path} for the results: {error.strerror}") from None
+    if not stat.S_ISREG(status.st_mode):
+        raise UsageError(f"{path} is not a regular file, and a job can only be continued in one")
+    return status.st_size
+
+
+class OutFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._descriptor: int | None = None
+        self._digest = hashlib.sha256()
+        self.receipt = Receipt()
+
+    def verify(self, receipt: Receipt, *, whole: bool = False) -> None:
+        """Refuses a file that does not begin as the receipt says, or with `whole`, has more. It only reads."""
+        if receipt.bytes < self.receipt.bytes:
+            self._digest, self.receipt = hashlib.sha256(), Receipt()
+        if (size := size_of(self._path)) < receipt.bytes:
+            raise self._changed(f"{'is cut short' if size else 'is missing or empty'}", receipt)
+        following = b""
+        if size:
+            with self._errors(UsageError), self._path.open("rb") as file:
+                file.seek(self.receipt.bytes)
+                for start in range(self.receipt.bytes, receipt.bytes, _BLOCK):
+                    self._digest.update(file.read(min(_BLOCK, receipt.bytes - start)))
+                following = file.read(len(_LINE_OPENING))
+        if self._digest.hexdigest() != receipt.sha256:
+            raise self._changed("has been edited or replaced", receipt)
+        if following and (whole or not _may_be_torn(following)):
+            raise self._changed("has something that the job did not write", receipt)
+        self.receipt = receipt
+
+    def _changed(self, how: str, receipt: Receipt) -> UsageError:
+        return UsageError(
+            f"{self._path} {how}: the job had written {receipt.lines:,} lines ({receipt.bytes:,} bytes) there. "
+            "Put it back as it was, or start a new job with another --run and a new or empty -o"
+        )
+
+    @contextmanager
+    def _errors(self, kind: type[LedgerError]) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise kind(f"cannot use {self._path} for the results: {error.strerror}") from None
+
+    def open(self) -> None:
+        with self._errors(UsageError):
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        with suppress(OSError):  # some file systems cannot sync a folder
+            folder = os.open(self._path.resolve().parent, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+
+    def close(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+
+    def _still_in_place(self) -> int:
+        if self._descriptor is None:
+            raise LedgerError(f"{self._path} is not open")
+        status = os.fstat(self._descriptor)
+        in_place = self._path.exists() and os.path.samestat(status, self._path.stat())
+        if not in_place or status.st_size < self.receipt.bytes:
+            raise self._changed("was removed, replaced or cut short while the job ran", self.receipt)
+        return self._descriptor
+
+    def extend(self, lines: list[bytes], tokens: int) -> None:
+        """Returns once the lines are durable."""
+        data, start = b"".join(lines), self.receipt.bytes
+        with self._errors(LedgerError):
+            descriptor = self._still_in_place()
+            self._require_no_strangers(os.pread(descriptor, len(data), start), lines)
+            written = 0
+            while written < len(data):
+                written += os.pwrite(descriptor, data[written:], start + written)
+            os.fsync(descriptor)
+        self._digest.update(data)
+        before = self.receipt
+        self.receipt = Receipt(
+            before.lines + len(lines), before.tokens + tokens, start + len(data), self._digest.hexdigest()
+        )
+
+    def _require_no_strangers(self, existing: bytes, lines: list[bytes]) -> None:
+        """An earlier launch may have written any part of these lines, and a power cut may have left holes in them."""
+        at = 0
+        for number, line in enumerate(lines, self.receipt.lines + 1):
+            found = existing[at : at + len(line)]
+            differs = not line.startswith(found) and b"\0" not in found
+            if differs and self._has_whole_line_from(self.receipt.bytes + at):
+                raise self._changed(f"has a line {number:,} that the job did not write", self.receipt)
+            at += len(line)
+
+    def _has_whole_line_from(self, start: int) -> bool:
+        descriptor = self._still_in_place()
+        blocks = range(start, os.fstat(descriptor).st_size, _BLOCK)
+        return any(b"\n" in os.pread(descriptor, _BLOCK, at) for at in blocks)
+
+    def conclude(self) -> None:
+        """After the last line: drops what is left of a torn one, and reads the whole file back."""
+        receipt = self.receipt
+        with self._errors(LedgerError):
+            if not self._has_whole_line_from(receipt.bytes):
+                os.ftruncate(descriptor := self._still_in_place(), receipt.bytes)
+                os.fsync(descriptor)
+        self._digest, self.receipt = hashlib.sha256(), Receipt()
+        self.verify(receipt, whole=True)
+
+
+def _may_be_torn(opening: bytes) -> bool:
+    return _LINE_OPENING.startswith(opening.partition(b"\0")[0])
