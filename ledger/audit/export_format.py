@@ -13,6 +13,7 @@ from datetime import UTC
 from hashlib import sha256
 from importlib import import_module
 from io import BufferedReader
+from operator import itemgetter
 from pathlib import Path
 from types import ModuleType
 from typing import IO, Annotated, Any, cast
@@ -24,7 +25,7 @@ from typing_extensions import TypedDict
 from prefix_ledger.audit.history import DamagedLog, History, Progress, damage_at, unobserved
 from prefix_ledger.core.errors import SchemaMismatch, UsageError
 from prefix_ledger.core.fields import MAX_LINE_BYTES, Identifier, Number, Positive
-from prefix_ledger.postgres.raw_events import RawEvent
+from prefix_ledger.postgres.raw_events import RawEvent, raw_event
 
 FORMAT = "prefix-ledger-export/1"
 
@@ -61,6 +62,7 @@ class _Line(TypedDict):
 
 
 _parse_line = TypeAdapter(_Line).validator.validate_json
+_fields_of = itemgetter(*RawEvent._fields)
 
 
 def _zstandard() -> ModuleType:
@@ -130,7 +132,7 @@ class FileHistory(History):
         self.run, self.uid, self.last = first["run"], first["uid"], first["events"]
 
     def _read(self, after: int) -> Iterator[RawEvent]:
-        reached, last_hash, names = 0, None, RawEvent._fields
+        reached, last_hash = 0, None
         for reached, line in enumerate(self._lines(), 1):
             place = (line["run"], line["uid"], line["events"], line["position"], line["format"], line["type"])
             expected = (self.run, self.uid, self.last, reached, FORMAT, "refused" if line["code"] else line["op"])
@@ -138,7 +140,7 @@ class FileHistory(History):
                 raise self._damage(reached, "does not belong there")
             last_hash = line["hash"]
             if reached > after:
-                yield RawEvent._make(map(line.__getitem__, names))
+                yield raw_event(_fields_of(line))
         if reached < self.last:
             raise damage_at(reached + 1, f"{self.path} is cut short: it has {reached:,} of its {self.last:,} events")
         self.hash = last_hash

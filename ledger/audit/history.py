@@ -14,6 +14,7 @@ from prefix_ledger.core.errors import LedgerError
 from prefix_ledger.postgres import raw_events
 from prefix_ledger.postgres.archives import require_not_archived
 from prefix_ledger.postgres.database import Database
+from prefix_ledger.postgres.projections import Row
 from prefix_ledger.postgres.raw_events import RawEvent
 
 Progress = Callable[[int, int | None], None]
@@ -93,7 +94,7 @@ class History(ABC):
 class PagedHistory(History):
     """A log that `page(after, until)` gives a stretch at a time."""
 
-    def __init__(self, run: str, last: int, page: Callable[[int, int], list[RawEvent]], progress: Progress) -> None:
+    def __init__(self, run: str, last: int, page: Callable[[int, int], list[Row]], progress: Progress) -> None:
         super().__init__(progress)
         self.run, self.last, self._page = run, last, page
 
@@ -102,7 +103,7 @@ class PagedHistory(History):
             page = self._page(after, self.last)
             if not page:
                 raise self._gap(after + 1)
-            for raw in page:
+            for raw in map(raw_events.raw_event, page):
                 after += 1
                 if raw.position != after:
                     raise self._gap(after)
@@ -116,7 +117,7 @@ class LedgerHistory(PagedHistory):
     """The log in a database, as far as it reached when this was made. No transaction outlasts a page."""
 
     def __init__(self, database: Database, run: str, progress: Progress = unobserved) -> None:
-        def page(after: int, until: int) -> list[RawEvent]:
+        def page(after: int, until: int) -> list[Row]:
             return database.read(lambda each: raw_events.page(raw_events.fetch_in_snapshot(each), run, after, until))
 
         super().__init__(run, 0, page, progress)

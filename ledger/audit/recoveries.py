@@ -34,8 +34,8 @@ class Recoveries:
         self.totals = Counter(count=0, recovered=0, lost=0)
         self._line: Counter[int] = Counter()  # tokens on the line of history that the run is on, by launch
         self._lines: dict[int, Counter[int]] = {}  # the same, for what each retained checkpoint would restore
-        # By rollout and call: what a crash left, and whether it has been consumed.
-        self._left: dict[str, dict[str, tuple[Recovery, bool]]] = {}
+        # By rollout and call: what a crash left, and the attempt that has consumed it, or 0.
+        self._left: dict[str, dict[str, tuple[Recovery, int]]] = {}
 
     def before(self, event: Event, state: RunState) -> None:
         command = event.command
@@ -50,10 +50,7 @@ class Recoveries:
         match event.type:
             case "consume" | "begin" if command["call"] in self._left.get(command["rollout"], ()):
                 self._take_over(event, self._left[command["rollout"]])
-            case "supersede" if command["carry"]:
-                left = self._left.get(command["rollout"], {})
-                self._left[command["rollout"]] = {call: each for call, each in left.items() if not each[1]}
-            case "supersede" | "complete" | "retire":
+            case "supersede" | "retire" if not command.get("carry"):
                 self._left.pop(command["rollout"], None)
             case "prepare":
                 self._lines = {n: line for n, line in self._lines.items() if state.checkpoints[n].retained}
@@ -65,22 +62,24 @@ class Recoveries:
                 recovery = Recovery(event.position, time, state.launch, None, answer["checkpoint"], lost)
                 self._add(recovery, state.rollouts.values())
             case "join" if answer["incarnation"] > 1:
-                interrupted = (each for each in state.homes[command["shard"]].values() if each.completed is None)
-                self._add(Recovery(event.position, time, state.launch, command["shard"]), interrupted)
+                shard = command["shard"]
+                self._add(Recovery(event.position, time, state.launch, shard), state.homes[shard].values())
 
     def _add(self, recovery: Recovery, rollouts: Iterable[Rollout]) -> None:
         for rollout in rollouts:
-            self._left[rollout.rollout] = {name: (recovery, False) for name, call in rollout.calls.items() if call.keys}
+            self._left[rollout.rollout] = {name: (recovery, 0) for name, call in rollout.calls.items() if call.keys}
             recovery.kept += sum(call.tokens for call in rollout.calls.values())
         self.latest.append(recovery)
         self.totals.update(count=1, lost=recovery.lost)
 
-    def _take_over(self, event: Event, left: dict[str, tuple[Recovery, bool]]) -> None:
-        call = event.command["call"]
+    def _take_over(self, event: Event, left: dict[str, tuple[Recovery, int]]) -> None:
+        call, attempt = event.command["call"], event.command["attempt"]
         recovery, consumed = left.pop(call)
+        if consumed not in (0, attempt):
+            return
         if event.type == "consume":
             recovered = event.answer["tokens"]
-            left[call] = (recovery, True)
+            left[call] = (recovery, attempt)
         else:
             declined = event.answer.get("declined_tokens", 0)
             recovery.restarted += declined

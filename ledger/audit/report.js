@@ -6,7 +6,7 @@ const start = Date.parse(run.start);
 const slices = series.position.map((position, index) => ({ position, time: series.time[index], index }));
 const end = slices.at(-1);
 // A run that was written in a few batches has too few distinct times to draw.
-const view = { unit: new Set(series.time).size > 8 ? "time" : "position", zoom: null };
+const view = { unit: end.time > 1 && new Set(series.time).size > 8 ? "time" : "position", zoom: null };
 
 const clock = (place) => new Date(start + place.time * 1000).toISOString();
 const where = (place) => `position ${place.position}, ${clock(place)}`;
@@ -198,7 +198,7 @@ function showCrashes() {
     return bar;
   });
   const cells = (crash) => [crash.position, crashName(crash), html("div", {}, ...bars(crash)), count(crash.kept), ...parts.map(([name]) => count(crash[name]))];
-  const columns = [["Position"], ["Recovery", "prose"], ["", "bars"], ["Kept", "number"], ["Recovered", "number"], ["Restarted", "number"], ["Lost", "number"]];
+  const columns = [["Position"], ["Recovery", "short"], ["", "bars"], ["Kept", "number"], ["Recovered", "number"], ["Restarted", "number"], ["Lost", "number"]];
   table("crashes", columns, run.crashes.map((crash) => ({ cells: cells(crash) })), "No restore and no rejoin.");
   legend("crashes-legend", parts.map(([name, tone]) => [tone, "■", name]));
 }
@@ -233,7 +233,7 @@ function drawLife(chart, life, y) {
     if (phase.held_by_call && phase.checkpoints.length) chart.bar(phase, next, y + 7, 5, { class: "fill checkpoint", tip });
     const text = { checkpoint: `checkpoint ${phase.checkpoints.join(", ")}`, collectable: phase.ground }[tone];
     const room = Math.min(chart.x(next), chart.width) - chart.x(phase);
-    if (text && room > 6 * text.length + 8) draw(chart.plot, "text", { x: chart.x(phase) + 4, y: y + 9.5, class: "inside" }, text);
+    if (text && room > 6 * text.length + 8) draw(chart.plot, "text", { x: chart.x(phase) + 4, y: y + 9.5, class: `inside on-${tone}` }, text);
   });
 }
 
@@ -257,7 +257,7 @@ function showRollout() {
     cells: [step.position, clock(step).slice(11, 23), step.launch, step.attempt, step.abandoned ? "abandoned" : "", step.type, step.call, step.what],
   });
   table("steps", columns, steps.map(row), "No rollout was admitted.");
-  const sampled = run.rollouts.length < counts.admit;
+  const { sampled } = run;
   const shortened = rollout && (rollout.step_count > steps.length || rollout.key_count > rollout.keys.length);
   byId("rollout-note").textContent = [
     sampled && `This page has ${plural(run.rollouts.length, "rollout")}, favouring interrupted ones. Add another with --rollout NAME.`,

@@ -117,6 +117,7 @@ def summarise(history: History, chosen: Sequence[str] = ()) -> dict[str, Any]:
             {name: getattr(group, name) for name in ("code", "count", "ops", "first", "last", "example")}
             for group in sorted(timeline.refusals.values(), key=lambda group: -group.count)
         ],
+        "sampled": len(told) >= SAMPLED_ROLLOUTS and len(told) < timeline.counts["admit"],
         "rollouts": [
             _rollout(story, survey.start, _ROWS_OF_A_CHOICE if story.rollout in chosen else _ROWS_OF_A_SAMPLE)
             for story in told

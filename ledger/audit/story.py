@@ -96,8 +96,8 @@ class Story:
             return
         capture = state.captures.get(self.rollout, {}).get(state.open or 0)
         if capture is not None and capture.at == event.position:
+            self._advance(event, f"by checkpoint {capture.checkpoint}", self._attempt, "capture")
             self._saved[capture.checkpoint] = self._tip
-            self._note(event, f"captured by checkpoint {capture.checkpoint}", self._attempt, "capture")
         if "rollout" in event.command:
             self._advance(event, _describe(event), attempt or self._attempt)
         else:
@@ -132,9 +132,9 @@ class Story:
         call = event.command.get("call")
         self.steps.append(Step(event.position, event.at, event.launch, attempt, kind or event.type, call, what))
 
-    def _advance(self, event: Event, what: str, attempt: int | None) -> None:
+    def _advance(self, event: Event, what: str, attempt: int | None, kind: str | None = None) -> None:
         self._parents[len(self.steps)], self._tip = self._tip, len(self.steps)
-        self._note(event, what, attempt)
+        self._note(event, what, attempt, kind)
 
     def _see_keys(self, event: Event, state: RunState) -> None:
         if event.type in ("cut", "seal"):

@@ -5,16 +5,18 @@ from __future__ import annotations
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import sqlalchemy
 
 from prefix_ledger.postgres.connections import Connection
 from prefix_ledger.postgres.database import Database
+from prefix_ledger.postgres.projections import Row
 from prefix_ledger.postgres.runs import unknown_run_among
 from prefix_ledger.postgres.transaction import Transaction
 
-Fetch = Callable[[str, Mapping[str, Any]], list[tuple[Any, ...]]]
+Fetch = Callable[[str, Mapping[str, Any]], list[Row]]
 
 PAGE_EVENTS = 4096
 _PAGE_STORED_BYTES = 4 * 2**20  # as compressed by the server, which knows that size without reading the value
@@ -38,6 +40,8 @@ class RawEvent(NamedTuple):
     data: str
     answer: str
 
+
+raw_event: Callable[[Row], RawEvent] = partial(tuple.__new__, RawEvent)  # `_make`, with no call into Python
 
 _PAGE = """
 SELECT position, version, launch, op, code, rollout, call, id, at, role, host, pid, data::text, answer::text
@@ -79,10 +83,10 @@ def uid_and_position(database: Database, run: str) -> tuple[str, int]:
     raise unknown_run_among(run, [name for (name,) in database.rows("SELECT run FROM ledger.runs")])
 
 
-def page(fetch: Fetch, run: str, after: int, until: int) -> list[RawEvent]:
-    """Some of the events that follow `after`."""
+def page(fetch: Fetch, run: str, after: int, until: int) -> list[Row]:
+    """Some of the events that follow `after`, as plain tuples, which Python's cycle collector learns to skip."""
     wanted = {"run": run, "after": after, "until": min(until, after + PAGE_EVENTS), "bytes": _PAGE_STORED_BYTES}
-    return list(map(RawEvent._make, fetch(_PAGE, wanted)))
+    return fetch(_PAGE, wanted)
 
 
 def last_position(fetch: Fetch, run: int) -> int:

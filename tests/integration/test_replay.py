@@ -137,7 +137,7 @@ def test_a_story_marks_what_restores_undid_and_brought_back(journal, url):
     def abandoned(until):
         return [step.position for step in inquire(url, rollout="r", until=until).story.steps if step.abandoned]
 
-    assert (abandoned(13), abandoned(15), abandoned(16)) == ([], [9, 13], [13, 14, 15])
+    assert (abandoned(13), abandoned(15), abandoned(16)) == ([], [9, 11, 13], [13, 14, 15])
     phases = inquire(url, rollout="r").story.lives["later"].phases
     assert [(phase.position, phase.held_by_call, phase.checkpoints) for phase in phases] == [
         (9, True, []),
