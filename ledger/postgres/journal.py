@@ -35,7 +35,8 @@ INSERT INTO ledger_state.writers (id, host, pid) VALUES (%(id)s, %(host)s, %(pid
 """
 _WROTE = "SELECT FROM ledger_state.events WHERE run = %(run)s AND position = %(position)s AND writer = %(writer)s"
 # An answer may rest on a commit that no synchronous standby has yet, and only a transaction that writes waits for one.
-_AWAIT_STANDBY = "SELECT FROM ledger_state.runs WHERE id = %(run)s FOR KEY SHARE"
+# This writes to PostgreSQL's own log alone, and needs no grant.
+_AWAIT_STANDBY: Statement = ("SELECT pg_logical_emit_message(true, 'prefix-ledger', '')", None)
 
 
 @dataclass(slots=True)
@@ -136,7 +137,7 @@ class Journal:
             with self._transaction(list(batch)) as transaction:
                 # With the lock held, that try is over. Only this writer's can have put its id at that position.
                 if in_doubt and transaction.run([in_doubt])[0]:
-                    transaction.run([(_AWAIT_STANDBY, {"run": runs[0].id}), COMMIT])
+                    transaction.run([_AWAIT_STANDBY, COMMIT])
                     return
                 in_doubt = first_event = None
                 runs.clear()
@@ -154,7 +155,7 @@ class Journal:
                         (_REGISTER_WRITER, {"id": writer.id, "host": socket.gethostname(), "pid": writer.pid})
                     )
                 if runs and not first_event:
-                    unsent.append((_AWAIT_STANDBY, {"run": runs[0].id}))
+                    unsent.append(_AWAIT_STANDBY)
                 in_doubt = first_event
                 transaction.run([*unsent, COMMIT])
                 writer.registered |= first_event is not None

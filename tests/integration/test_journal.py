@@ -145,6 +145,14 @@ def test_a_batch_that_the_server_fails_leaves_nothing_and_the_journal_goes_on(jo
     assert_whole_log(sql, 2)
 
 
+def test_a_retry_needs_no_right_to_change_a_table(url, journal):
+    accepted(journal, c.start(), c.condemn("k", id="once"))
+    with journal_on(f"{url}&options=-crole%3Dpg_read_all_data") as reader:
+        assert accepted(reader, c.condemn("k", id="once"))["condemned"] == ["k"]
+        with pytest.raises(errors.DatabaseRefused, match="permission denied"):
+            reader.apply([c.hold()])
+
+
 def test_a_batch_may_name_any_number_of_runs(journal, sql):
     runs = [Commands(f"run{n}") for n in range(70)]
     accepted(journal, *(run.start() for run in runs), *(run.admit("r") for run in runs))
