@@ -2,6 +2,7 @@
 # make test           every test that needs only Python
 # make test PEERS=1   all the tests, with the real torch, Ray, SeaweedFS and the rest
 # make test-newest    the core tests on the newest Python and PostgreSQL
+# make test-gym       the NeMo Gym adapter, on the same Python, with the real Gym
 # make lint           ruff and mypy
 
 VENV = .venv
@@ -19,7 +20,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 FETCH = $(BIN)/python -m tests.support.tools
 WITH_PEERS = $(filter-out 0,$(PEERS))
 
-.PHONY: drill test test-newest lint tools
+.PHONY: drill test test-newest test-gym lint tools
 .NOTPARALLEL:
 
 drill: $(VENV)/.base
@@ -35,6 +36,10 @@ test-newest: $(VENV)/.base
 	$(FETCH) python3.13
 	$(MAKE) test VENV=.venv-newest PYTHON=.tools/python3.13/bin/python3.13 POSTGRESQL=18 PEERS= \
 		TESTS="tests/unit tests/migration tests/integration"
+
+test-gym: .venv-newest/.gym
+	.venv-newest/bin/mypy --follow-untyped-imports .typing/library/prefix_ledger/integrations/gym*.py
+	$(MAKE) test VENV=.venv-newest POSTGRESQL=18 PEERS= TESTS=tests/integration/gym
 
 lint: $(VENV)/.peers
 	$(BIN)/ruff check
@@ -62,3 +67,10 @@ $(VENV)/.peers: pyproject.toml | $(BIN)/pip
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable ".[embedded,dev,s3,served,transformers,ray,transferqueue]" gguf duckdb
 	@touch $(VENV)/.base $(VENV)/.test $@
+
+# One resolution of the base install and Gym together, which fails if their version ranges do not meet.
+.venv-newest/.gym: pyproject.toml | $(VENV)/.base
+	$(FETCH) python3.13
+	$(MAKE) .venv-newest/.test VENV=.venv-newest PYTHON=.tools/python3.13/bin/python3.13
+	.venv-newest/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[gym]"
+	@touch $@
