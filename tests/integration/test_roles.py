@@ -14,7 +14,7 @@ from prefix_ledger.postgres.transaction import Transaction
 from tests.support.command_source import CommandSource
 from tests.support.commands import Commands, digest
 from tests.support.journals import journal_on
-from tests.support.operations import login, night_shift, operate, report, select, send, tuples
+from tests.support.operations import login, night_shift, operate, owned_database, report, select, send, tuples
 from tests.support.oracle import Oracle
 from tests.support.processes import wait_until
 
@@ -99,13 +99,6 @@ def own_server(tmp_path_factory):
     server.start()
     yield server
     server.kill()
-
-
-def owned_database(server, name, options=""):
-    """Its URL for its owner, and for a superuser."""
-    select(server.url(), f"CREATE ROLE {name} LOGIN {options}")
-    select(server.url(), f"CREATE DATABASE {name} OWNER {name}")
-    return make_conninfo(server.url(name), user=name), server.url(name)
 
 
 def faults_of(url):

@@ -51,12 +51,19 @@ def tuples(url, query, *parameters):
     return [tuple(row.values()) for row in select(url, query, *parameters)]
 
 
-def login(url, *roles, options=""):
+def login(url, *roles):
     """The same database, as a new user who has only these of the ledger's roles."""
     name = f"user_{secrets.token_hex(4)}"
     member = f"IN ROLE {', '.join(f'prefix_ledger_{role}' for role in roles)}" if roles else ""
-    select(url, f"CREATE ROLE {name} LOGIN {options} {member}")
+    select(url, f"CREATE ROLE {name} LOGIN {member}")
     return make_conninfo(url, user=name)
+
+
+def owned_database(server, name):
+    """A new, empty database that a plain user owns: its URL for that user, and for a superuser."""
+    select(server.url(), f"CREATE ROLE {name} LOGIN")
+    select(server.url(), f"CREATE DATABASE {name} OWNER {name}")
+    return make_conninfo(server.url(name), user=name), server.url(name)
 
 
 def night_shift(url, run="grpo-7b", **start):
