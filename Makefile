@@ -68,7 +68,7 @@ $(VENV)/.peers: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable ".[embedded,dev,s3,served,transformers,ray,transferqueue]" gguf duckdb
 	@touch $(VENV)/.base $(VENV)/.test $@
 
-# One resolution of the base install and Gym together, which fails if their version ranges do not meet.
+# Gym goes in beside the base install, so this fails if their version ranges do not meet.
 .venv-newest/.gym: pyproject.toml | $(VENV)/.base
 	$(FETCH) python3.13
 	$(MAKE) .venv-newest/.test VENV=.venv-newest PYTHON=.tools/python3.13/bin/python3.13
