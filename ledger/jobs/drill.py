@@ -119,13 +119,12 @@ class _Drill:
 
         self._note(f"Running it again as {report.run}, on two shards, beside the collector")
         collector = Collector(self._collect(self._killed, "--watch", "--interval=0.2"), self._killed)
-        cleaner = self._collect(self._unbroken)
+        self._try_collecting()
         victim = self._run_killed(collector, lengths)
 
         actual = read_results(self._folder / report.run / "out.jsonl")
         report.compare(expected, actual)
         self._count_recoveries(victim, sum(len(result["token_ids"]) for result in actual))
-        self._wait(cleaner)
         self._count_leaks(collector)
 
     def _start(self, arguments: list[str], environment: dict[str, str]) -> Command:
@@ -165,6 +164,14 @@ class _Drill:
             cause = job.last_words.partition("): ")[2] if job.status in _ERRORS_BY_EXIT else f"it {job.ending}"
             raise _ERRORS_BY_EXIT.get(job.status, LedgerError)(f"the unbroken job failed: {cause or job.last_words}")
         return read_results(self._folder / self._unbroken.run / "out.jsonl")
+
+    def _try_collecting(self) -> None:
+        """One pass over the unbroken run, which shows at once if the collector has the wrong role or database."""
+        self._wait(collection := self._collect(self._unbroken))
+        if collection.status and not collection.found_unreachable:
+            raise DrillFailed(
+                f"the collector {collection.ending.rstrip('.')}. If it needs a role of its own, give --collector-url"
+            )
 
     def _run_killed(self, collector: Collector, lengths: dict[str, int]) -> Victim:
         plan, views = self._plan, self._killed

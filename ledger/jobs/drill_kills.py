@@ -118,10 +118,10 @@ class Victim:
         shards = sorted(shard for shard, prefixes in self._views.running().items() if self._partial(prefixes))
         if self._job is None or not shards:
             return None
-        shard, position = chance.choice(shards), self._views.position()
-        if not self._job.kill_member(self._views.pids()[shard]):
+        (shard, pid), position = chance.choice(shards), self._views.position()
+        if not self._job.kill_member(pid):
             return None
-        saved = self._views.running().get(shard, {})
+        saved = self._views.running().get((shard, pid), {})
         self._killed_at = (now.launch, now.joins)
         return self._record(position, Kill(shard, len(saved), sum(saved.values())), saved)
 

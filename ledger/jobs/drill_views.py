@@ -25,7 +25,8 @@ CROSS JOIN jsonb_array_elements(e.data -> 'calls') AS entry
 WHERE f.run = :run AND f.checkpoint = :checkpoint
 """
 _RUNNING = """
-SELECT r.shard, c.rollout, c.tokens FROM ledger.calls AS c JOIN ledger.rollouts AS r USING (run, rollout)
+SELECT s.shard, s.pid, c.rollout, c.tokens
+FROM ledger.calls AS c JOIN ledger.rollouts USING (run, rollout) JOIN ledger.shards AS s USING (run, shard)
 WHERE run = :run AND c.state = 'running'
 """
 _RECOVERIES = """
@@ -66,15 +67,12 @@ class RunViews:
         """The tokens that the checkpoint has of each rollout whose call was running."""
         return dict(map(tuple, self._rows(_PREFIXES_IN_CHECKPOINT, checkpoint=checkpoint or 0)))
 
-    def running(self) -> dict[str, dict[str, int]]:
-        """By shard, the durable tokens of each rollout whose call is running."""
-        shards: dict[str, dict[str, int]] = {}
-        for shard, rollout, tokens in self._rows(_RUNNING):
-            shards.setdefault(shard, {})[rollout] = tokens
+    def running(self) -> dict[tuple[str, int], dict[str, int]]:
+        """By shard and its process id, the durable tokens of each rollout whose call is running."""
+        shards: dict[tuple[str, int], dict[str, int]] = {}
+        for shard, pid, rollout, tokens in self._rows(_RUNNING):
+            shards.setdefault((shard, pid), {})[rollout] = tokens
         return shards
-
-    def pids(self) -> dict[str, int]:
-        return dict(map(tuple, self._rows("SELECT shard, pid FROM ledger.shards WHERE run = :run")))
 
     def recoveries(self) -> list[Any]:
         return self._rows(_RECOVERIES)

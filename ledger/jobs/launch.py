@@ -116,7 +116,7 @@ class Launch:
         if roster.capacity:  # else no shard has loaded its model yet, and there is nothing to save
             held = self._writable
             checkpoint = self._run.prepare(0, meta=self._out.receipt._asdict(), last=True)
-            roster.dismissed = lambda: checkpoint.status().contributed
+            roster.last_checkpoint = checkpoint
             if missing := self._gather(checkpoint, DRAIN_SECONDS, lambda: False):
                 checkpoint.abort()
                 raise roster.failure or LedgerError(
@@ -130,6 +130,7 @@ class Launch:
                     f"the store did not take the newest tokens of {fell_back:,} calls. "
                     "The same command continues the job, and generates those again"
                 )
-            self._write(held, lambda: None)
+            if not roster.failure:  # a server that is away may be needed to decode
+                self._write(held, lambda: None)
         if roster.failure:
             raise roster.failure

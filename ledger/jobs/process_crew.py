@@ -79,7 +79,7 @@ class _Child:
 
     def _read(self, pipe: IO[bytes]) -> None:
         last_words = None
-        with suppress(EOFError, pickle.UnpicklingError), pipe:
+        with suppress(Exception), pipe:  # a message that a kill has torn can raise nearly anything
             while not isinstance(said := pickle.load(pipe), Ended):
                 self._news.put((self._shard, said))
             last_words = said

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from prefix_ledger import LedgerError, Run
+from prefix_ledger import Checkpoint, LedgerError, Run
 from prefix_ledger.jobs.crew import Advanced, Crew, Ended, Failed, Orders, Ready
 from prefix_ledger.jobs.job import Job
 
@@ -48,7 +48,7 @@ class Roster:
         self.tokens = 0
         self.restarts = 0
         self.failure: LedgerError | None = None  # what the job must stop for, after a last checkpoint
-        self.dismissed: Callable[[], Collection[str]] = tuple  # the shards that have done their part in that
+        self.last_checkpoint: Checkpoint | None = None  # once it is open, no shard is given work
 
     @property
     def capacity(self) -> int:
@@ -86,7 +86,8 @@ class Roster:
         member.capacity, member.ready = capacity, True
         member.places = set(map(self._job.place, self._run.live(shard)))
         self._note_complete(member, set(map(self._job.place, self._run.completed(shard))))
-        self._send(member, sorted(member.places))
+        if self.last_checkpoint is None:
+            self._send(member, sorted(member.places))
 
     def _send(self, member: _Member, places: list[int]) -> None:
         job = self._job
@@ -96,7 +97,7 @@ class Roster:
     def _bury(self, member: _Member, how: str) -> None:
         shard = member.orders.shard
         member.ready = member.has_advanced = False
-        if shard in self.dismissed():
+        if self.last_checkpoint and shard in self.last_checkpoint.status().contributed:
             return
         if member.deaths == MOST_RESTARTS:
             raise LedgerError(
@@ -115,7 +116,8 @@ class Roster:
     def admit(self, places: range) -> int:
         """Gives the first of these to the shards that have most room, and says how many."""
         members = list(self._members.values())
-        if not all(member.capacity for member in members):  # or the first to load would take all of a small job
+        # Until all have loaded their models, or the first would take the whole of a small job.
+        if self.last_checkpoint or not all(member.capacity for member in members):
             return 0
         given: dict[str, list[int]] = {}
         for place in places:

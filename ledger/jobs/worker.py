@@ -37,15 +37,11 @@ def work(
     try:
         with patiently(lambda: Ledger.connect(url, poll_seconds=_POLL_SECONDS)) as ledger:
             shard = patiently(lambda: ledger.join(orders.run, orders.shard, launch=orders.launch))
-            # Either is a promise to drain, so that `watch` leaves the last checkpoint until after the last token.
-            if threading.current_thread() is threading.main_thread():
-                shard.flush_on_sigterm()
-            else:
-                shard.drain(0)
             shard.watch()  # already, so that loading a model holds up no checkpoint
             with make_engine(orders) as engine:
                 if engine.identity != orders.model_identity:
                     raise errors.UsageError(f"the model was {orders.model_identity}, and is now {engine.identity}")
+                _promise_to_drain(shard)
                 tell(Ready(engine.capacity))
                 _Loop(orders, shard, engine, inbox, tell).run()
                 shard.drain(DRAIN_SECONDS)
@@ -55,6 +51,14 @@ def work(
     except Exception as error:  # another library's text may quote a prompt
         place = traceback.extract_tb(error.__traceback__)[-1]
         tell(Ended(f"raised {type(error).__name__} at {place.filename}:{place.lineno}"))
+
+
+def _promise_to_drain(shard: Shard) -> None:
+    """From now on `watch` leaves a last checkpoint to `drain`, which comes after the last token."""
+    if threading.current_thread() is threading.main_thread():
+        shard.flush_on_sigterm()
+    else:  # only the main thread may take a signal, and a drain with no wait is the same promise
+        shard.drain(0)
 
 
 def patiently(action: Callable[[], T]) -> T:

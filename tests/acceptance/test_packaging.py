@@ -94,8 +94,9 @@ def test_migrate(program, empty_url):
         assert connection.execute("SELECT count(*) FROM ledger.events").fetchone() == (0,)
 
 
-def test_drill_on_the_embedded_server(program, postgres_server):
+def test_drill_on_the_embedded_server(program, postgres_server, tmp_path):
     programs = {"PREFIX_LEDGER_PG_BIN": postgres_server.programs()}
-    program("drill", "--kills", "2", env=programs)
+    (tmp_path / "prompts.txt").write_text("One\nTwo\n")
+    assert "PASSED" in program("drill", "--prompts", "prompts.txt", "--max-tokens", "32", env=programs)
     with psycopg.connect(program("db", "url", env=programs).strip()) as connection:
         assert connection.execute("SELECT count(*) FROM ledger.events").fetchone()[0] > 0
