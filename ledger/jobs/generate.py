@@ -66,7 +66,7 @@ def generate(
         run = ledger.start_or_restore(name, job.shard_names, job.store, meta=terms)
         # Again, because a rival may have started the run, or committed, before it was fenced.
         require_same_terms(name, run.meta, terms)
-        out.verify(Receipt.of(run.restored and run.restored.meta))
+        out.verify(Receipt.of(run.restored))
         note(_opening(run, out.receipt, total))
 
         crew = stack.enter_context(closing(crew or ProcessCrew(url)))
@@ -117,8 +117,7 @@ def _check_new_job(job: Job, name: str, prompts: Prompts, tokenizer: Tokenizer, 
 def _check_continuation(run: Run, terms: dict[str, Any], out: OutFile, total: int) -> bool:
     """Whether the job is done. It fences and writes nothing."""
     require_same_terms(run.name, run.meta, terms)
-    checkpoint = run.last_committed()
-    receipt = Receipt.of(checkpoint and checkpoint.meta)
+    receipt = Receipt.of(run.last_committed())
     out.verify(receipt, whole=receipt.lines == total)
     return receipt.lines == total
 

@@ -9,11 +9,12 @@ from __future__ import annotations
 import hashlib
 import os
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from prefix_ledger import Checkpoint
 from prefix_ledger.errors import LedgerError, UsageError
 
 _BLOCK = 2**20
@@ -29,7 +30,8 @@ class Receipt(NamedTuple):
     sha256: str = hashlib.sha256().hexdigest()
 
     @classmethod
-    def of(cls, meta: Mapping[str, Any] | None) -> Receipt:
+    def of(cls, checkpoint: Checkpoint | None) -> Receipt:
+        meta = checkpoint.meta if checkpoint else None
         return cls(**{name: meta[name] for name in cls._fields}) if meta else cls()
 
 
@@ -58,7 +60,7 @@ class OutFile:
         if receipt.bytes < self.receipt.bytes:
             self._digest, self.receipt = hashlib.sha256(), Receipt()
         if (size := size_of(self._path)) < receipt.bytes:
-            raise self._changed(f"{'is cut short' if size else 'is missing or empty'}", receipt)
+            raise self._changed("is cut short" if size else "is missing or empty", receipt)
         following = b""
         if size:
             with self._errors(UsageError), self._path.open("rb") as file:

@@ -65,7 +65,7 @@ def _lines(file: io.BufferedReader) -> Lines:
             if len(line) > MAX_CHARACTERS:
                 raise _Fault(number, f"it is longer than {MAX_CHARACTERS:,} characters")
             if _UNDECODABLE.search(line):
-                raise _Fault(number, "it is not UTF-8 text. Save the file as UTF-8")
+                raise _Fault(number, "it is not UTF-8 text, or has a NUL. Save the file as UTF-8")
             # Joined files have a byte order mark in the middle, and DOS tools end a file with Ctrl-Z.
             if kept := line.lstrip("\ufeff").rstrip().removesuffix("\x1a"):
                 yield number, kept

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -113,7 +112,7 @@ def test_a_frozen_shard_is_replaced(meter, sql, url, tmp_path, monkeypatch):
     def be_patient_again(text):
         monkeypatch.setattr(launch, "CHECKPOINT_SECONDS", 180)
 
-    prompts, out = write_prompts(tmp_path / "p.jsonl", COUNT), Path(tmp_path / "out.jsonl")
+    prompts, out = write_prompts(tmp_path / "p.jsonl", COUNT), tmp_path / "out.jsonl"
     job = Job(prompts, out, "synthetic", max_tokens=64, checkpoint_every=0.5)
     outcome = generate(job, url, progress=freeze_once, note=be_patient_again)
     assert (outcome.shard_restarts, is_alive(frozen[0])) == (1, False)
