@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from prefix_ledger.cli.cells import moment
+from prefix_ledger.cli.cells import counted, moment
 from prefix_ledger.cli.options import RunName, Url
 from prefix_ledger.cli.output import say, say_json
 from prefix_ledger.core.text import printable
@@ -65,5 +65,5 @@ def _brief(value: object) -> str:
         return value
     text = json.dumps(value, ensure_ascii=False, separators=(",", ":"))
     if isinstance(value, list | dict) and (len(value) > _MOST_ITEMS or len(text) > 120):
-        return f"({len(value):,} items)"
+        return f"({counted(len(value), 'item')})"
     return text

@@ -1,4 +1,4 @@
-"""The commands that keep or free a run's data: pin, unpin, release, abort, finish, hold and unhold."""
+"""The commands that keep or free a run's data: pin, unpin, release, abort, finish, hold, unhold and accept-loss."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from prefix_ledger.cli.cells import counted
 from prefix_ledger.cli.options import AsJson, RunName, Url
 from prefix_ledger.cli.output import EXIT_FAULT, note, say, say_json, size
 from prefix_ledger.core.errors import UsageError, refusal_from
@@ -90,6 +91,38 @@ def unhold(run: RunName, name: HoldName, yes: Yes = False, url: Url = None, as_j
     _free(url, run, lambda views: freeing.unhold(views, name), yes, as_json)
 
 
+@app.command("accept-loss")
+def accept_loss(run: RunName, yes: Yes = False, url: Url = None, as_json: AsJson = False) -> None:
+    """Let a run go on although its database has lost events, as after a restore from a backup. Asks first.
+
+    Stop every job and collector before this, and make sure that no newer copy of the database is left.
+    It sets a hold and deletes no payload. Then `verify --store` says which checkpoints can still be restored.
+    """
+    from dataclasses import asdict
+
+    from prefix_ledger.audit import lost_history
+    from prefix_ledger.postgres.database import Database
+    from prefix_ledger.postgres.runs import get_run
+
+    with Database(url) as database:
+        record = get_run(database, run)
+        if loss := lost_history.find_loss(database, record):
+            note(f"The log of {run} has lost events, and ends at position {loss.position}.")
+            if loss.reached:
+                note(f"The store saw it reach position {loss.reached}.")
+            if loss.snapshots:
+                note(f"The snapshots of these checkpoints will be deleted: {', '.join(map(str, loss.snapshots))}.")
+            if not yes:
+                _ask()
+            lost_history.accept_loss(database, record, loss)
+    if as_json:
+        say_json({"ok": True, "loss": loss and asdict(loss), "hold": loss and lost_history.HOLD})
+    elif loss:
+        say(f"Done. The hold {lost_history.HOLD!r} keeps every payload until you lift it.")
+    else:
+        say(f"The store shows no lost events for {run}. Nothing was changed.")
+
+
 def _keep(url: str | None, command: dict[str, Any], done: str, as_json: bool) -> None:
     from prefix_ledger.audit.public_views import read_run
     from prefix_ledger.postgres.database import Database
@@ -109,7 +142,7 @@ def _free(url: str | None, run: str, planner: Callable[[RunViews], Plan], yes: b
 
     with Database(url) as database:
         plan = read_run(database, run, planner)
-        note(f"{plan.summary}. That frees {plan.keys:,} keys, {size(plan.bytes)}.")
+        note(f"{plan.summary}. That frees {counted(plan.keys, 'key')}, {size(plan.bytes)}.")
         if not yes:
             _ask()
         _send(database, plan.command)

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Literal
 
 from prefix_ledger.audit import status
+from prefix_ledger.audit.lost_history import require_whole_history
 from prefix_ledger.audit.public_views import Row, RunViews, all_runs, read_run
 from prefix_ledger.core.errors import LedgerError, Unreachable
 from prefix_ledger.postgres import roles, schema
@@ -72,7 +73,7 @@ def examine(url: str | None) -> Iterator[Check]:
             if run["mode"] != "live" or run["store"] is None:
                 continue
             if run["store"] not in away:
-                yield (store := attempt("store", partial(_store, run), run["run"]))
+                yield (store := attempt("store", partial(_store, database, run), run["run"]))
                 if store.result == "unreachable":
                     away[run["store"]] = store
             else:
@@ -139,11 +140,12 @@ def _frozen_writers(connection: Connection) -> Finding:
     return "ok", "one that holds a run's lock can be ended from any role"
 
 
-def _store(run: Row) -> Finding:
+def _store(database: Database, run: Row) -> Finding:
     with closing(RunFolder(open_store(run["store"], run["run"]))) as folder:
         if not run["store_marked"] and not folder.store.sizes([MARK]):
             return "ok", f"{run['store']} has no mark yet: no client or collector has used it"
         folder.check(str(run["uid"]))
+        require_whole_history(database, run["run"], folder)
     return "ok", f"{run['store']} can be read from here, and bears the run's mark"
 
 
@@ -152,4 +154,4 @@ def _collector(views: RunViews) -> Finding:
     if concerns := status.collector_concerns(passes, stored):
         return "fault" if passes and passes[0]["error"] else "warning", "; ".join(concerns)
     last = f"last pass {passes[0]['age'] // timedelta(seconds=1):,} s ago" if passes else "no pass yet"
-    return "ok", f"{last}, {status.backlog(stored):,} collectable keys"
+    return "ok", f"{last}, collectable keys: {status.backlog(stored):,}"

@@ -59,7 +59,7 @@ def finish(views: RunViews) -> Plan:
     """It names the launch that was looked at, so it cannot end one that opens while the operator decides."""
     run = views.about("launch, open_checkpoint, rollouts")
     command = _acceptable(views, op="finish", launch=run["launch"])
-    summary = f"Finishes launch {run['launch']}: ends {run['rollouts']:,} live rollouts and stops the job's processes"
+    summary = f"Finishes launch {run['launch']}: fences the job and ends its live rollouts ({run['rollouts']:,})"
     return _plan(views, command, summary, run["open_checkpoint"] or 0, calls=True)
 
 

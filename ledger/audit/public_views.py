@@ -39,6 +39,8 @@ class RunViews:
     def __init__(self, connection: sqlalchemy.Connection, run: str) -> None:
         self._connection = connection
         self.run = run
+        # Statistics from a quiet moment would otherwise turn a look-up for each key into a scan for each key.
+        connection.exec_driver_sql("SET LOCAL enable_seqscan = off")
 
     def rows(self, query: str, **parameters: Any) -> list[Row]:
         for name, value in (parameters := {"run": self.run, **parameters}).items():

@@ -48,7 +48,7 @@ def status(views: RunViews) -> Row:
         "collectors": collectors(views),
         "recent_refusals": views.rows(_REFUSALS, after=run["position"] - RECENT_EVENTS),
     }
-    return {**found, "attention": _attention(found)}
+    return {**found, "attention": _attention(found) if run["mode"] == "live" else []}
 
 
 def storage(views: RunViews) -> list[Row]:
@@ -71,7 +71,7 @@ def collector_concerns(passes: list[Row], stored: list[Row]) -> list[str]:
     waiting = backlog(stored) + sum(row["keys"] for row in stored if row["state"] == "condemned")
     if waiting and not any(each["alive"] for each in passes):
         since = f"since {passes[0]['last_pass']:%Y-%m-%d %H:%M:%S %Z}" if passes else "yet"
-        concerns.append(f"{waiting:,} keys wait, and no collector has passed {since}: run `prefix-ledger gc --watch`")
+        concerns.append(f"no collector has passed {since}, and the backlog is {waiting:,}: run `prefix-ledger gc`")
     return concerns
 
 
@@ -83,6 +83,6 @@ def _attention(found: Row) -> list[str]:
     elif found["open_checkpoint"] is not None:
         concerns.append(f"checkpoint {found['open_checkpoint']} has every fragment, and waits for the trainer's commit")
     concerns += [f"the hold {hold['name']!r} stops collection" for hold in found["holds"]]
-    if found["mode"] == "live" and found["store"] is not None:
+    if found["store"] is not None:
         concerns += collector_concerns(found["collectors"], found["storage"])
     return concerns

@@ -73,7 +73,7 @@ def test_the_store_and_the_collector(url, sql, cli, tmp_path):
     night_shift(url, store=folder.parent.as_uri())
     auditor = login(url, "auditor")
     assert trouble(auditor, 1) == {
-        "collector": "warning: 3 keys wait, and no collector has passed yet: run `prefix-ledger gc --watch`"
+        "collector": "warning: no collector has passed yet, and the backlog is 3: run `prefix-ledger gc`"
     }
     assert sorted(path.name for path in folder.iterdir()) == ["answer", "loose"]
 

@@ -38,7 +38,7 @@ def test_status_says_what_needs_attention(auditor):
     assert [(r["code"], r["count"]) for r in found["recent_refusals"]] == [("missing_fragments", 1)]
     assert sum(row["bytes"] for row in found["storage"]) == 255 - 4
     text = operate(auditor, "status", RUN).stdout
-    assert "! checkpoint 3 waits for w1\n! 3 keys wait, and no collector has passed yet" in text
+    assert "! checkpoint 3 waits for w1\n! no collector has passed yet, and the backlog is 3" in text
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from prefix_ledger.audit import freeing
 from prefix_ledger.audit.public_views import RunViews
 from prefix_ledger.audit.status import status
 from prefix_ledger.audit.why import why
@@ -62,7 +63,7 @@ def rows_handled(database, run, reader):
         driver = connection.connection.driver_connection
         driver.execute(EXPLAIN_EVERYTHING)
         driver.add_notice_handler(note)
-        assert reader(RunViews(connection, run))
+        reader(RunViews(connection, run))
         driver.execute("SELECT WHERE false")  # a plan is only reported when the next statement starts
         driver.remove_notice_handler(note)
     assert plans
@@ -83,8 +84,16 @@ def test_status_and_why_cost_no_more_in_an_older_run(cost, reader):
     assert cost("old", reader) <= 1.1 * cost("young", reader) < 2000
 
 
+def as_in_psql(source):
+    def reader(views):
+        views.rows("SELECT set_config('enable_seqscan', 'on', true)")
+        views.rows(f"SELECT * FROM ledger.{source}")
+
+    return reader
+
+
 LOOK_UPS = [
-    *(f"{view} WHERE run = :run" for view in ("runs", "shards", "holders")),
+    *(f"{view} WHERE run = :run" for view in ("runs", "shards", "holders", "holds", "refusals")),
     *(f"{view} WHERE run = :run AND key = 'r7.0/chunk'" for view in ("protection", "deletions")),
     *(f"{view} WHERE run = :run AND rollout = 'r7.0'" for view in ("events", "protection", "deletions")),
     *(f"{view} WHERE run = :run AND checkpoint = 7" for view in ("checkpoints", "fragments")),
@@ -96,18 +105,31 @@ LOOK_UPS = [
 
 def test_look_ups_by_run_rollout_or_key_use_indexes(cost):
     """The limit allows for a scan of a table of a few pages, and not of the log or the tombstones."""
-    costs = {query: cost("old", partial(RunViews.rows, query=f"SELECT * FROM ledger.{query}")) for query in LOOK_UPS}
-    costs["refusals"] = cost("old", lambda views: views.rows("SELECT count(*) FROM ledger.refusals WHERE run = :run"))
+    costs = {query: cost("old", as_in_psql(query)) for query in LOOK_UPS}
     assert {query: rows for query, rows in costs.items() if rows > 500} == {}
 
 
 def test_key_history_and_one_launchs_recoveries_do_not_read_the_whole_log(cost, module_url):
     [run] = select(module_url, "SELECT position FROM ledger.runs WHERE run = 'old'")
     for source in ("key_history(:run, 'r5.0/chunk')", "recoveries WHERE run = :run AND launch = 3"):
-        assert cost("old", partial(RunViews.rows, query=f"SELECT * FROM ledger.{source}")) < run["position"]
+        assert cost("old", as_in_psql(source)) < run["position"]
 
 
 @pytest.mark.parametrize("view", ["violations", "recoveries"])
 def test_the_views_that_read_the_log_grow_in_step_with_it(cost, view):
-    reader = partial(RunViews.rows, query=f"SELECT count(*), max(position) FROM ledger.{view} WHERE run = :run")
+    reader = as_in_psql(f"{view} WHERE run = :run")
     assert cost("old", reader) < 1.3 * OLD / YOUNG * cost("young", reader)
+
+
+@pytest.mark.xfail(strict=True, reason="captures_by_checkpoint begins with run, so look-ups by rollout take it")
+def test_status_and_a_preview_stay_linear_under_statistics_from_a_quiet_moment(url):
+    c, names = Commands("wide"), [f"r{n}" for n in range(400)]
+    with journal_on(url) as journal:
+        accepted(journal, *training("earlier", 20))
+        select(url, "VACUUM ANALYZE")
+        started = (each for name in names for each in (c.admit(name), c.begin(name), c.cut(name, name)))
+        accepted(journal, c.start(), c.join(), *started, *c.save(1, [entry(name, 4) for name in names]))
+        accepted(journal, *map(c.retire, names[1:]))
+    with Database(url) as database:
+        for reader in (status, freeing.finish):
+            assert rows_handled(database, "wide", reader) < 50 * len(names)
