@@ -35,7 +35,8 @@ def seal(scribe: Scribe, endings: Iterable[tuple[HeldCall, Ending]]) -> Steps[No
         yield from outlasting_the_store(scribe.courier.run.link.retry, lambda: scribe.do(_write, waiting))
         worth_waiting = scribe.contributes_unasked
         early = [each for each in waiting if isinstance(each.error, errors.CheckpointDue) and worth_waiting]
-        failures += filter(None, (each.error for each in set(waiting).difference(early)))
+        put_off = set(early)
+        failures += [each.error for each in waiting if each.error is not None and each not in put_off]
         due = scribe.courier.due
         while early and due and scribe.courier.due == due and scribe.contributes_unasked:
             scribe.holdings.require_usable()

@@ -240,6 +240,16 @@ def test_one_failure_in_a_bulk_spoils_no_neighbour(job):
     assert len(job.events("begin")) == 1
 
 
+def test_a_bulk_seal_raises_the_failure_of_the_first_call_that_failed(job):
+    names = [f"r{n}" for n in range(200)]
+    shard, *rollouts = job.start(*names)
+    calls = shard.calls(CallRequest(rollout, "t0", PROMPT, max_tokens=5) for rollout in rollouts)
+    job.run.retire(names[1:], "dropped")
+    with pytest.raises(errors.RolloutRetired) as raised:
+        shard.seal(dict.fromkeys(calls, "stop"))
+    assert (raised.value.details["rollout"], calls[0].done) == ("r1", True)
+
+
 def test_a_buffered_token_takes_under_16_bytes(job):
     _, rollout = job.start(flush_tokens=10**9)
     call = ask(rollout, max_tokens=10**6)
