@@ -37,11 +37,11 @@ class Packs:
     def settle(self, listed: Mapping[str, Set[str]], standing: Standing) -> None:
         """Deletes those of the packs that can go. Each comes with the members that `condemn` has just listed."""
         counts = self._member_counts(list(listed))
-        whole = {
+        whole = [
             pack
             for pack, count in counts.items()
             if count and len(listed[pack]) >= count and listed[pack] >= set(member_keys(pack, count))
-        }
+        ]
         self._deleter.delete_packs({pack: sorted(listed[pack]) for pack in whole})
         unused = {
             pack: counts[pack]
@@ -57,7 +57,7 @@ class Packs:
         orphans: list[str] = []
         again: list[str] = []
         for pack, deleted in self._queries.condemned_members(counts).items():
-            deleted = dict.fromkeys(listed[pack], False) | deleted
+            deleted = dict.fromkeys(sorted(listed[pack]), False) | deleted
             waiting = [key for key, is_deleted in deleted.items() if not is_deleted and split_key(key)]
             if (count := counts[pack]) is None:
                 # A pass was cut short after its delete. Should the pack only be late, a listing will find it.
