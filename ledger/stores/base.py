@@ -22,6 +22,34 @@ class Entry(NamedTuple):
     size: int
 
 
+class Snapshots(ABC):
+    """The saved copies of a store that is memory until saved, one for each checkpoint of one run."""
+
+    @abstractmethod
+    def save(self, checkpoint: int, launch: int) -> None:
+        """Durably save all that the store holds, unless that is done. Raise if it is not what `launch` wrote to."""
+
+    @abstractmethod
+    def check(self, checkpoint: int | None) -> None:
+        """Raise if `load` could not work. Change nothing: the previous launch may still be running."""
+
+    @abstractmethod
+    def load(self, checkpoint: int | None, launch: int) -> None:
+        """Bring back the checkpoint's objects, or with None nothing, and from then on serve `launch`."""
+
+    @abstractmethod
+    def loaded(self) -> int | None:
+        """The launch that the store's memory serves now."""
+
+    @abstractmethod
+    def checkpoints(self) -> set[int]:
+        """Those that have a snapshot, or a part of one."""
+
+    @abstractmethod
+    def remove(self, checkpoint: int) -> None:
+        """Delete the snapshot and any parts. It may be gone already."""
+
+
 class Store(ABC):
     """One run's folder of immutable objects, made as `cls(url, run)` and used from several threads at once.
 
@@ -51,9 +79,17 @@ class Store(ABC):
     def list(self) -> Iterator[Entry]:
         """Every object, in any order, fetched a page at a time as the caller goes on."""
 
+    def list_folder(self, path: str) -> Iterator[Entry]:
+        """The objects whose names begin with `path` and a slash. Override it if that can be had without the rest."""
+        return (entry for entry in self.list() if entry.name.startswith(f"{path}/"))
+
     @abstractmethod
     def delete(self, names: Sequence[str]) -> dict[str, str]:
         """Delete what can be, and give the reason for each name that may remain. A missing name counts as deleted."""
+
+    def snapshots(self, uid: str) -> Snapshots | None:
+        """Only for a store whose `put` is not durable. `uid` is the run's unique id. Asking contacts nothing."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Let go of connections. Closing twice is fine."""
