@@ -3,6 +3,7 @@
 # make test PEERS=1   all the tests, with the real torch, Ray, SeaweedFS and the rest
 # make test-newest    the core tests on the newest Python and PostgreSQL
 # make test-gym       the NeMo Gym adapter, on the same Python, with the real Gym
+# make soak           the simulator for ten million steps; SEED=... for other histories
 # make lint           ruff and mypy
 
 VENV = .venv
@@ -12,7 +13,9 @@ PYTHON = $(shell for python in python3 python3.13 python3.12 python3.11; do \
 POSTGRESQL =
 WORKERS = 2
 TESTS = tests
-# Further arguments for the drill or for pytest.
+SEED = 0
+STEPS = 10000000
+# Further arguments for the drill, the simulator or pytest.
 ARGS =
 
 BIN = $(VENV)/bin
@@ -20,7 +23,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 FETCH = $(BIN)/python -m tests.support.tools
 WITH_PEERS = $(filter-out 0,$(PEERS))
 
-.PHONY: drill test test-newest test-gym lint tools
+.PHONY: drill test test-newest soak test-gym lint tools
 .NOTPARALLEL:
 
 drill: $(VENV)/.base
@@ -40,6 +43,9 @@ test-newest: $(VENV)/.base
 test-gym: .venv-newest/.gym
 	.venv-newest/bin/mypy --follow-untyped-imports .typing/library/prefix_ledger/integrations/gym*.py
 	$(MAKE) test VENV=.venv-newest POSTGRESQL=18 PEERS= TESTS=tests/integration/gym
+
+soak: $(VENV)/.test
+	$(BIN)/python -m tests.simulation --seed $(SEED) --steps $(STEPS) $(ARGS)
 
 lint: $(VENV)/.peers
 	$(BIN)/ruff check

@@ -1,0 +1,109 @@
+"""Bugs to plant in the real code, to show that the simulator notices them."""
+
+import functools
+import importlib
+import inspect
+from contextlib import contextmanager
+from types import CodeType
+from typing import NamedTuple
+
+
+class Bug(NamedTuple):
+    function: str  # module:qualified name
+    sound: str
+    broken: str
+    seed: int = 0  # the first that catches it
+
+
+BUGS = {
+    # The rules
+    "checkpoints-protect-nothing": Bug(
+        "core.state:RunState.is_protected",
+        "key.died is None or bool(self.checkpoints_holding(key))",
+        "key.died is None",
+    ),
+    "revived-key-forgets-earlier-lives": Bug(
+        "core.effects:_replace_rollouts", "key.earlier = [*(key.earlier or ()), key.born, key.died]", "pass"
+    ),
+    "retire-skips-the-capture": Bug("core.effects:_retire", "_capture(state, rollout)", "pass"),
+    "retired-on-every-branch": Bug("core.state:RunState.is_retired", "map(self.in_lineage,", "map(bool,"),
+    "zombies-are-not-fenced": Bug("core.checks:current_launch", "launch != state.launch", "launch > state.launch"),
+    "newer-weights-enter-a-checkpoint": Bug("core.call_rules:_check_payload", "> saved and", "> saved + 1 and"),
+    "holds-are-ignored": Bug("core.run_rules:condemn", "bool(state.holds) or ", "", seed=1),
+    # The client
+    "unanswered-commands-are-forgotten": Bug(
+        "client.courier:Courier.resend",
+        "commands, settle = self._unanswered",
+        "(commands, settle), self._unanswered = self._unanswered, None",
+    ),
+    "commands-have-no-id": Bug("client.courier:Courier.send", 'command["id"] = new_id()', "pass"),
+    "fragment-does-not-cut": Bug(
+        "client.contributing:_send_one",
+        "generated = {call: len(call.tape) for call in holdings.unflushed}",
+        "generated = {}",
+    ),
+    "calls-begin-during-a-save": Bug("client.scribe:Scribe._do_jobs", "self._gate_closers > 0", "False"),
+    "resumed-logprobs-are-out-of-order": Bug("client.tape:Tape.of", "(payload.logprobs)", "(payload.logprobs[::-1])"),
+    "retire-is-dropped-after-a-restore": Bug(
+        "client.run:BaseRun._retire",
+        "yield from self._link.link.send(",
+        "yield from () if self.launch > 1 else self._link.link.send(",
+    ),
+    "prompts-are-not-mended": Bug("client.completing:_uprooted", "uprooted.append(held[name])", "pass"),
+    "rollback-reports-the-old-head": Bug(
+        "client.launching:_restore", 'return run, answer["checkpoint"]', "return run, record.head"
+    ),
+    "fence-goes-unnoticed": Bug("client.courier:Courier.look", "if now.finished:", "if False:"),
+    # Packs
+    "failed-write-counts-as-stored": Bug(
+        "stores.folder:RunFolder.write",
+        "if not self.store.put(PACKS + name, encode_pack(group)):",
+        """try: self.store.put(PACKS + name, encode_pack(group))
+            except StoreUnreachable: pass
+            if False:""",
+    ),
+    "index-is-one-member-short": Bug(
+        "stores.folder:RunFolder.members", "len(index.crcs)", "max(len(index.crcs) - 1, 1)"
+    ),
+    "merged-read-is-misplaced": Bug(
+        "stores.reader:_unpack", "stretch.start, len(data)", "stretch.entries.bounds[0], len(data)"
+    ),
+    "torn-packs-go-unrecognised": Bug("stores.folder:_classify", "_leftover_writer(name)", "None"),
+    # The collector
+    "pack-goes-with-its-first-member": Bug(
+        "gc.packs:Packs.settle",
+        "len(listed[pack]) >= count and listed[pack] >= set(member_keys(pack, count))",
+        "listed[pack]",
+    ),
+    "live-writer-is-taken-for-over": Bug("gc.packs:is_over", "writer.incarnation < ", "writer.incarnation <= "),
+    "kept-keys-are-deleted": Bug(
+        "gc.deleter:Deleter.authorised", 'answer["condemned"]', 'answer["condemned"] + answer["kept"]'
+    ),
+    "failed-delete-counts-as-done": Bug("gc.deleter:Deleter._delete", " if name not in failed]", "]"),
+    "interrupted-work-is-not-finished": Bug("gc.sweep:Sweep.run", "self._finish_condemned()", "pass"),
+}
+
+
+def _code_named(code, name):
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType) and (found := inner if inner.co_qualname == name else _code_named(inner, name)):
+            return found
+    return None
+
+
+@contextmanager
+def planted(bug):
+    """Compiles the module's text with the change, and lends the real function that code."""
+    module_name, name = bug.function.split(":")
+    module = importlib.import_module(f"prefix_ledger.{module_name}")
+    function = functools.reduce(getattr, name.split("."), module)
+    function = getattr(function, "__func__", function)
+    text = inspect.getsource(function)
+    if text.count(bug.sound) != 1:
+        raise LookupError(f"{bug.function} no longer has {bug.sound!r} exactly once: plant this bug anew")
+    mutated = inspect.getsource(module).replace(text, text.replace(bug.sound, bug.broken))
+    sound, function.__code__ = function.__code__, _code_named(compile(mutated, module.__file__, "exec"), name)
+    try:
+        yield
+    finally:
+        function.__code__ = sound

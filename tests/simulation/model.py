@@ -1,0 +1,74 @@
+"""A policy made of a hash, its task, and what an unbroken job would get from the two.
+
+An id depends on every id before it. A log-probability also depends on the weights, which depend on all that they have
+learned from, so a token from weights that a restore undid gives itself away.
+"""
+
+from functools import reduce
+from typing import NamedTuple
+from zlib import crc32
+
+EOS = 0
+SAMPLING = {"temperature": 0, "eos_token_id": EOS}
+
+
+class Weights(NamedTuple):
+    fingerprints: tuple[int, ...] = (0,)  # of each version up to this one
+    trained: tuple[str, ...] = ()
+
+    @property
+    def version(self):
+        return len(self.fingerprints) - 1
+
+    def after(self, names, noise):
+        return Weights((*self.fingerprints, noise), (*self.trained, *names))
+
+
+class Turn(NamedTuple):
+    name: str
+    max_tokens: int
+    observation: list[int]  # what the task or a tool adds to the context first
+    aside: bool  # a call that is left out of the trajectory
+
+
+def _mix(state, token):
+    return (state * 6364136223846793005 + token + 1442695040888963407) % 2**64
+
+
+def turns(rollout):
+    state, found = _mix(crc32(rollout.encode()), 0), []
+    for number in range(1 + (state >> 40) % 4):
+        state = _mix(state, number)
+        aside = number == 1 and (state >> 50) % 3 == 0
+        found.append(Turn(f"turn-{number}", 3 + (state >> 30) % 30, [1 + (state >> 20) % 999, 7, 1 + number], aside))
+    return found
+
+
+def continuation(context, budget):
+    """Each further id, with the state that its log-probability comes from."""
+    state = reduce(_mix, context, 0)
+    for _ in range(budget):
+        token = EOS if (state >> 33) % 24 == 0 else 1 + (state >> 40) % 999
+        state = _mix(state, token)
+        yield token, state
+        if token == EOS:
+            return
+
+
+def logprob(state, fingerprint):
+    return -(((state >> 30) ^ fingerprint) % 2**24) / 2**22
+
+
+def finish_reason(ids):
+    return "stop" if ids[-1] == EOS else "length"
+
+
+def unbroken(rollout):
+    """Each call's turn, prompt, ids and states."""
+    context, calls = [], {}
+    for turn in turns(rollout):
+        prompt = context + turn.observation
+        ids, states = map(list, zip(*continuation(prompt, turn.max_tokens), strict=True))
+        calls[turn.name] = turn, prompt, ids, states
+        context = context if turn.aside else prompt + ids
+    return calls

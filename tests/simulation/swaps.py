@@ -1,0 +1,68 @@
+"""Puts the simulator's parts where the product's modules expect the real ones, from outside."""
+
+import concurrent.futures
+import functools
+import importlib
+import logging
+import pkgutil
+import queue
+import secrets
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+from prefix_ledger import client, gc
+from prefix_ledger.postgres import collection, job_queries, retry, runs
+from prefix_ledger.postgres.database import Database
+from prefix_ledger.postgres.journal import Journal
+from prefix_ledger.stores import folder
+from prefix_ledger.stores.registry import open_store
+from tests.simulation import primitives, queries
+from tests.simulation.store import SimulatedStore
+from tests.simulation.transport import SimulatedDatabase, SimulatedJournal
+
+
+@functools.cache
+def _modules():
+    names = [each.name for at in (client, gc) for each in pkgutil.iter_modules(at.__path__, f"{at.__name__}.")]
+    return [retry, folder, *map(importlib.import_module, names)]
+
+
+def _stand_ins(world):
+    """A module's stand-in has only what is simulated, so a new use of the real thing fails and cannot slip by."""
+    threads = {name: getattr(primitives, name) for name in ("Lock", "Event", "Thread")}
+    of_runs = ("find_run", "get_run", "all_runs", "event_stamps", "note_store_marked")
+    random, pack_bytes = world.random, world.plan.pack_bytes
+    return [
+        (time, SimpleNamespace(monotonic=primitives.now, time=primitives.now, sleep=primitives.sleep)),
+        (threading, SimpleNamespace(**threads, TIMEOUT_MAX=threading.TIMEOUT_MAX)),
+        (queue, SimpleNamespace(SimpleQueue=primitives.SimpleQueue, Empty=queue.Empty)),
+        (concurrent.futures.Future, primitives.Future),
+        (concurrent.futures.ThreadPoolExecutor, primitives.ThreadPoolExecutor),
+        (secrets, SimpleNamespace(token_urlsafe=lambda size: random.randbytes(size).hex())),
+        (retry._jitter, random),
+        (folder.RunFolder, functools.partial(folder.RunFolder, random_bytes=random.randbytes, pack_bytes=pack_bytes)),
+        (open_store, lambda url, run: SimulatedStore(world)),
+        (Database, functools.partial(SimulatedDatabase, world)),
+        (Journal, SimulatedJournal),
+        (job_queries.JobQueries, queries.JobQueries),
+        (collection.CollectionQueries, queries.CollectionQueries),
+        *((getattr(runs, name), getattr(queries, name)) for name in of_runs),
+    ]
+
+
+@contextmanager
+def swapped(world):
+    stand_ins = {id(real): stand_in for real, stand_in in _stand_ins(world)}
+    logger = logging.getLogger("prefix_ledger")
+    with ExitStack() as stack:
+        for module in _modules():
+            changes = {name: stand_ins[id(value)] for name, value in vars(module).items() if id(value) in stand_ins}
+            if "PAGE" in vars(module):
+                changes["PAGE"] = world.plan.page
+            if changes:
+                stack.enter_context(patch.multiple(module, **changes))
+        stack.enter_context(patch.multiple(logger, handlers=[world.judge], propagate=False))
+        yield

@@ -1,0 +1,102 @@
+"""The simulator's queries give what the SQL gives, all along a history that the simulator makes."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from prefix_ledger.postgres import collection, job_queries, runs
+from prefix_ledger.postgres.database import Database
+from prefix_ledger.postgres.journal import Journal
+from tests.simulation import queries
+from tests.simulation.transport import RUN, Log
+from tests.simulation.world import simulate
+
+_MOMENTS = 20
+_GIVE_NOTHING = {"meta", "note_contact", "note_pass"}
+
+
+class _Flawless:
+    def __init__(self):
+        self.log = Log()
+
+    def now(self):
+        return 1.0
+
+    def ask(self, action):
+        return action()
+
+
+def _job_questions(state):
+    names = [*state.rollouts, *state.retired, "unknown"]
+    yield from ((name, {}) for name in ("meta", "shards", "launch", "retained_checkpoints", "live"))
+    yield from ((name, {"names": names}) for name in ("retired", "rollouts_and_calls", "rollouts_and_terminal_rows"))
+    yield "checkpoints", {"numbers": list(state.checkpoints)[::2]}
+    for flag in (True, False):
+        yield "live", {"complete": flag}
+        yield "admitted", {"names": names, "in_an_earlier_launch": flag}
+    for shard in (*state.shards, "unknown"):
+        yield "standing", {"shard": shard}
+        yield "live", {"complete": False, "shard": shard}
+        if state.head:
+            yield "former_homes", {"checkpoint": state.head, "shard": shard}
+    yield from (("fragments", {"checkpoint": number}) for number in (state.head, state.open) if number)
+
+
+def _collector_questions(state):
+    keys = sorted([*state.keys, *state.tombstones, "strays/unknown"])
+    packs = {key.partition("#")[0] for key in keys if "#" in key} | {"c-1-1-0000000000000000-w0"}
+    yield from ((name, {}) for name in ("count_collectable", "count_condemned"))
+    yield from ((name, {"packs": packs}) for name in ("uncondemned_members", "condemned_members", "untracked_packs"))
+    yield "untracked_keys", {"keys": keys}
+    yield from (("horizon", {"min_age": age}) for age in (0, 1e-6, 1e6))
+    for horizon in (0, state.position * 3 // 4, max(state.position - 5, 0), collection.NO_HORIZON):
+        yield from ((name, {"horizon": horizon}) for name in ("standing", "count_young"))
+        yield "collectable", {"horizon": horizon, "after": "", "limit": 1000}
+    yield "collectable", {"horizon": collection.NO_HORIZON, "after": keys[len(keys) // 2], "limit": 3}
+    yield "condemned", {"after": "", "limit": 1000}
+    yield "condemned", {"after": keys[len(keys) // 2], "limit": 3}
+
+
+def _plain(found):
+    """With the names of a row's columns, since the product reads them by name."""
+    if hasattr(found, "_asdict"):
+        return found._asdict()
+    return list(map(_plain, found)) if isinstance(found, list) else found
+
+
+def _compare(database, memory, answers):
+    record, state = runs.get_run(database, RUN), memory.log.state
+    assert queries.all_runs(memory) == [replace(record, id=1, uid="uid")]
+    positions = [1, state.position // 2, state.position + 1]
+    assert queries.event_stamps(memory, RUN, positions).keys() == runs.event_stamps(database, RUN, positions).keys()
+    for real, simulated, questions in (
+        (job_queries.JobQueries, queries.JobQueries, _job_questions),
+        (collection.CollectionQueries, queries.CollectionQueries, _collector_questions),
+    ):
+        for name, given in questions(state):
+            expected = _plain(getattr(real(database, record.id), name)(**given))
+            found = _plain(getattr(simulated(memory, 1), name)(**given))
+            assert found == expected, f"{name}({given}) at position {state.position}"
+            answers[simulated, name].append(found)
+
+
+def _eventful_history():
+    for outcome in map(simulate, range(50)):
+        assert not outcome.violation, outcome.failure()
+        if outcome.seen.keys() >= {"restore", "reshard", "supersede", "hold", "stale_launch"}:
+            return outcome.events
+    raise LookupError("no seed has all of these")
+
+
+def test_the_queries_in_memory_equal_the_sql(url):
+    events, memory, answers = _eventful_history(), _Flawless(), defaultdict(list)
+    stride = len(events) // _MOMENTS
+    with Database(url) as database, Journal(database) as journal:
+        for first in range(0, len(events), stride):
+            commands = [event.command for event in events[first : first + stride]]
+            assert journal.apply(commands) == [memory.log.append(command, 0.0) for command in commands]
+            _compare(database, memory, answers)
+            runs.note_store_marked(database, runs.get_run(database, RUN))
+            queries.note_store_marked(memory, queries.get_run(memory, RUN))
+    for kind in (queries.JobQueries, queries.CollectionQueries):
+        names = {name for name in vars(kind) if not name.startswith("_")} - _GIVE_NOTHING
+        assert [name for name in sorted(names) if not any(answers[kind, name])] == []

@@ -1,0 +1,71 @@
+"""The fixed set of seeds. `make soak` goes on from here."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from tests.simulation.faults import KINDS
+from tests.simulation.world import simulate
+
+_FEWEST_SEEDS, _MOST_SEEDS = 12, 100
+_STEPS_BETWEEN_CRASHES = 41  # `--crash-everywhere` leaves out none
+_MUST_HAPPEN = (
+    *("consume resumed", "consume exhausted", "consume sealed", "call across weights", "reshard", "supersede", "hold"),
+    *("stale_launch", "stale_incarnation", "stale_attempt", "checkpoint_due", "missing_fragments", "delete"),
+)
+
+
+def _passed(outcome):
+    if outcome.violation:
+        pytest.fail(outcome.failure(), pytrace=False)
+    return outcome
+
+
+def _command(*arguments, hash_seed):
+    return subprocess.run(
+        [sys.executable, "-m", "tests.simulation", *arguments],
+        cwd=Path(__file__).parents[2],
+        env={**os.environ, "PYTHONHASHSEED": str(hash_seed)},
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_every_promise_holds_through_every_kind_of_fault():
+    faults, unseen = set(KINDS), set(_MUST_HAPPEN)
+    for seed in range(_MOST_SEEDS):
+        outcome = _passed(simulate(seed))
+        faults -= outcome.faults.keys()
+        unseen -= outcome.seen.keys()
+        if seed + 1 >= _FEWEST_SEEDS and not faults and not unseen:
+            break
+    assert (faults, unseen) == (set(), set()), "these never happened"
+
+
+def test_a_job_survives_a_crash_wherever_it_falls():
+    unbroken, crashes = _passed(simulate(0, small=True)), Counter()
+    assert not unbroken.faults
+    for step in range(0, unbroken.steps, _STEPS_BETWEEN_CRASHES):
+        crashes.update(_passed(simulate(0, small=True, crash_at=step)).faults)
+    assert crashes.keys() == {"trainer crash", "worker crash", "collector crash"}
+
+
+def test_a_seed_replays_exactly_in_other_processes():
+    here = simulate(1)
+    first, second = (_command("--seed", "1", "--trace", hash_seed=each) for each in (1, 2))
+    assert (first.returncode, first.stderr) == (0, "")
+    assert first.stdout.splitlines() == second.stdout.splitlines()
+    assert first.stdout.endswith(f"seed 1 has digest {here.digest}\n")
+
+
+def test_a_failure_prints_the_command_that_replays_it():
+    failed = _command("--steps", "1000000", "--bug", "live-writer-is-taken-for-over", hash_seed=1)
+    assert failed.returncode == 1
+    again = _command(*failed.stdout.partition("replay: python -m tests.simulation")[2].split(), hash_seed=2)
+    assert again.returncode == 1
+    assert "FAULT" in again.stdout
+    assert again.stdout.endswith(failed.stdout)
