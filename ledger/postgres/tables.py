@@ -218,7 +218,7 @@ captures = _of_a_run(
     _required("attempt", _NUMBER),
     _required("admitted", _NUMBER),
     Column("completed", _NUMBER),
-    Index("captures_by_checkpoint", "run", "checkpoint"),
+    Index("captures_by_checkpoint", "checkpoint", "run"),
 )
 
 holds = _of_a_run("holds", _key("name", _NAME), _required("position", _NUMBER))

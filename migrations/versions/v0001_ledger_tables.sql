@@ -165,7 +165,8 @@ CREATE TABLE ledger_state.captures (
     completed bigint,
     PRIMARY KEY (run, rollout, checkpoint)
 );
-CREATE INDEX captures_by_checkpoint ON ledger_state.captures (run, checkpoint);
+-- `run` comes last, so that no look-up by run and rollout can mistake this index for a good one.
+CREATE INDEX captures_by_checkpoint ON ledger_state.captures (checkpoint, run);
 
 CREATE TABLE ledger_state.holds (
     run integer NOT NULL,

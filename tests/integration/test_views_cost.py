@@ -121,7 +121,6 @@ def test_the_views_that_read_the_log_grow_in_step_with_it(cost, view):
     assert cost("old", reader) < 1.3 * OLD / YOUNG * cost("young", reader)
 
 
-@pytest.mark.xfail(strict=True, reason="captures_by_checkpoint begins with run, so look-ups by rollout take it")
 def test_status_and_a_preview_stay_linear_under_statistics_from_a_quiet_moment(url):
     c, names = Commands("wide"), [f"r{n}" for n in range(400)]
     with journal_on(url) as journal:
