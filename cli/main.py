@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import importlib
 import os
 import pkgutil
@@ -39,6 +40,9 @@ def _program(
 
 
 def main() -> None:
+    gc.set_threshold(
+        100_000
+    )  # a batch makes that many objects and no cycles, and Python would search them over and over
     try:
         app(prog_name="prefix-ledger")
     except LedgerError as error:

@@ -19,13 +19,14 @@ from prefix_ledger.core.events import Event
 from prefix_ledger.core.fields import MAX_BATCH
 from prefix_ledger.core.validation import validate
 from prefix_ledger.postgres import log
-from prefix_ledger.postgres.connections import Connection, connect, translated_errors
+from prefix_ledger.postgres.connections import connect, translated_errors
 from prefix_ledger.postgres.contacts import Contacts, senders
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.needs import Needs
 from prefix_ledger.postgres.projector import LockedRun, Segment, segments
 from prefix_ledger.postgres.retry import retrying
 from prefix_ledger.postgres.transaction import COMMIT, Statement, Transaction
+from prefix_ledger.postgres.wire import Wire
 
 _MAX_BATCH_BYTES = 64 * 2**20  # far from PostgreSQL's 1 GiB a message
 _MAX_BATCH_RUNS = 32  # each takes a slot in the server's lock table
@@ -61,13 +62,13 @@ class _Writer:
         self.pid = os.getpid()
         self.id = secrets.randbits(63)
         self.turn = threading.Lock()
-        self.connection: Connection | None = None
+        self.wire: Wire | None = None
         self.registered = False
 
     def disconnect(self) -> None:
-        if self.connection is not None:
-            self.connection.close()
-        self.connection, self.registered = None, False
+        if self.wire is not None:
+            self.wire.close()
+        self.wire, self.registered = None, False
 
 
 class Journal:
@@ -76,6 +77,7 @@ class Journal:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._writers: dict[int, _Writer] = {}  # by process id
+        self._patience = max(database.retry.timeout, _LEAST_LOCK_PATIENCE)
         self._contacts = Contacts()
         self._reached: dict[str, _Reached] = {}  # by the run's name
 
@@ -109,20 +111,19 @@ class Journal:
     @contextmanager
     def locked(self, run: str) -> Iterator[Transaction]:
         """A transaction that holds the run's lock for as long as upkeep takes, and commits at the end. Not retried."""
-        with self._writer.turn, self._transaction([run]) as transaction:
+        with self._writer.turn, self._transaction() as transaction:
+            transaction.lock([run], self._patience)
             with transaction.pinging():
                 yield transaction
             transaction.run([COMMIT])
 
     @contextmanager
-    def _transaction(self, runs: Sequence[str]) -> Iterator[Transaction]:
+    def _transaction(self) -> Iterator[Transaction]:
         writer = self._writer
         with translated_errors(self._database.url):
             try:
-                writer.connection = writer.connection or connect(self._database.url)
-                transaction = Transaction(writer.connection)
-                transaction.lock(runs, max(self._database.retry.timeout, _LEAST_LOCK_PATIENCE))
-                yield transaction
+                writer.wire = writer.wire or Wire(connect(self._database.url))
+                yield Transaction(writer.wire)
             except BaseException:
                 writer.disconnect()  # rolls back, whatever state the connection is in
                 raise
@@ -134,7 +135,8 @@ class Journal:
 
         def attempt() -> None:
             nonlocal in_doubt
-            with self._transaction(list(batch)) as transaction:
+            with self._transaction() as transaction:
+                found = transaction.lock(batch, self._patience, then=[LockedRun.query(name) for name in batch])
                 # With the lock held, that try is over. Only this writer's can have put its id at that position.
                 if in_doubt and transaction.run([in_doubt])[0]:
                     transaction.run([_AWAIT_STANDBY, COMMIT])
@@ -142,10 +144,10 @@ class Journal:
                 in_doubt = first_event = None
                 runs.clear()
                 unsent: list[Statement] = []
-                for name, entries in batch.items():
-                    if run := self._open(transaction, name, entries):
+                for (name, entries), rows in zip(batch.items(), found, strict=True):
+                    if run := self._open(transaction, name, LockedRun.from_rows(name, rows), entries):
                         before = run.position
-                        self._append(transaction, run, entries, unsent)
+                        self._append(transaction, run, entries)
                         runs.append(run)
                         if run.position > before:
                             run.last_writer = writer.id
@@ -163,9 +165,10 @@ class Journal:
         retrying(self._database.retry, attempt)
         self._reached.update((run.name, _Reached(run.uid, run.position, run.last_writer)) for run in runs)
 
-    def _open(self, transaction: Transaction, name: str, entries: list[_Entry]) -> LockedRun | None:
+    def _open(
+        self, transaction: Transaction, name: str, run: LockedRun | None, entries: list[_Entry]
+    ) -> LockedRun | None:
         """The run, if it can take commands. Otherwise its entries get their answer here."""
-        run = LockedRun.find(transaction, name)
         if run is None and any(entry.command["op"] == "start" for entry in entries):
             run = LockedRun.create(transaction, name)
         if run is None or run.mode != "live":
@@ -188,11 +191,9 @@ class Journal:
                 {"expected": reached.position, "actual": run.position},
             )
 
-    def _append(self, transaction: Transaction, run: LockedRun, entries: list[_Entry], unsent: list[Statement]) -> None:
-        """Decides the entries. The last writes stay in `unsent`, to share a round trip with COMMIT."""
+    def _append(self, transaction: Transaction, run: LockedRun, entries: list[_Entry]) -> None:
+        """Decides the entries, and sends their writes without waiting for them."""
         for part in segments(entries, attrgetter("command")):
-            transaction.run(unsent)
-            unsent.clear()
             needs = Needs.of(entry.command for entry in part)
             with transaction.pinging() if needs.may_be_large else nullcontext():
                 segment = Segment(transaction, run, needs)
@@ -204,8 +205,11 @@ class Journal:
                         events.append(event)
                         data.append(entry.data)
                 if events:
-                    unsent += [log.append(run.id, self._writer.id, events, data), *segment.writes(events)]
-                    unsent += self._contacts.note(run.id, senders(segment.state, events))
+                    transaction.send(log.append(run.id, self._writer.id, events, data))
+                    for statement in segment.writes(events):
+                        transaction.send(statement)
+                    for statement in self._contacts.note(run.id, senders(segment.state, events)):
+                        transaction.send(statement)
 
 
 def _entry_for(sent: object) -> _Entry:

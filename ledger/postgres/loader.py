@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from typing import Any
 
 from prefix_ledger.core.events import Event
@@ -17,6 +17,8 @@ from prefix_ledger.postgres.lookups import by_index
 from prefix_ledger.postgres.needs import CallName, Needs
 from prefix_ledger.postgres.projections import Projection, Row
 from prefix_ledger.postgres.transaction import Statement, Transaction
+
+Take = Callable[[list[Row]], None]
 
 
 def _select(projection: Projection, condition: str = "true") -> str:
@@ -70,7 +72,7 @@ class Loader:
 
     def __init__(self, transaction: Transaction, run: int, name: str, state: RunState) -> None:
         self._transaction, self._run, self._name, self._state = transaction, run, name, state
-        self._queued: list[tuple[Statement, Callable[[list[Row]], None]]] = []
+        self._queued: list[tuple[Callable[[], Statement], Take]] = []
         self.loaded: defaultdict[Projection, dict[Any, Row]] = defaultdict(dict)
         self.by_id: dict[str, Event] = {}
 
@@ -93,9 +95,6 @@ class Loader:
 
     def _load_what_is_named(self, needs: Needs) -> None:
         state = self._state
-        self._ask_by_name(_EVENTS_BY_ID, needs.ids, self._add_events)
-        self._ask_by_name(_KEYS, needs.keys, self._add_keys)
-        self._ask_by_name(_TOMBSTONES, needs.keys, self._add_tombstones)
         if needs.all_rollouts:
             self._ask(_select(p.ROLLOUTS), self._add_rollouts)
         elif needs.populated_shards:
@@ -103,6 +102,10 @@ class Loader:
             self._fetch()
         if not needs.all_rollouts:
             self._ask_by_name(_ROLLOUTS, needs.rollouts - state.rollouts.keys(), self._add_rollouts)
+        # Look-ups that mostly find nothing follow ones with many rows: the server does them while Python takes those.
+        self._ask_by_name(_EVENTS_BY_ID, needs.ids, self._add_events)
+        self._ask_by_name(_KEYS, needs.judged_keys, self._add_keys)
+        self._ask_by_name(_TOMBSTONES, needs.judged_keys | needs.deleted_keys, self._add_tombstones)
         if needs.retained_checkpoints:
             self._ask(_select(p.CHECKPOINTS, "t.ended IS NULL"), self._add_checkpoints)
         needs.checkpoints.update(filter(None, [state.open, state.head if needs.populated_shards else None]))
@@ -126,8 +129,10 @@ class Loader:
         self._ask_by_name(_CLAIMS_OF_ROLLOUTS, whole, self._add_claims)
         self._ask_by_name(_KEYS_OF_ROLLOUTS, whole, self._add_keys)
         self._ask_by_call(_CLAIMS, whole_calls | ends, self._add_claims)
+        self._ask_by_name(_TOMBSTONES, needs.new_keys, self._add_tombstones)
         self._ask_by_call(_KEYS_OF_CALLS, whole_calls, self._add_keys)
         self._ask_by_call(_ENDS_OF_CALLS, ends, self._add_keys)
+        self._ask_by_name(_KEYS, needs.new_keys, self._add_keys)
 
         chosen = {state.head, *needs.checkpoints, *(newest_bearer(state, label) for label in needs.labels)}
         numbers = array_literal(chosen & state.checkpoints.keys())
@@ -172,21 +177,26 @@ class Loader:
                 attached.add((key.rollout, key.call))
                 call.keys = [key]
 
-    def _ask(self, query: str, take: Callable[[list[Row]], None], **parameters: object) -> None:
-        self._queued.append(((query, {"run": self._run, **parameters}), take))
+    def _ask(self, query: str, take: Take, later: Callable[[], dict[str, str]] = dict, **parameters: object) -> None:
+        """`later` builds the large parameters when their turn comes, while the server is busy with earlier ones."""
+        self._queued.append((lambda: (query, {"run": self._run, **parameters, **later()}), take))
 
-    def _ask_by_name(self, query: str, names: Collection[str], take: Callable[[list[Row]], None], **more: str) -> None:
-        if names:
-            self._ask(query, take, names=array_literal(sorted(names)), **more)  # neighbours share index pages
+    def _ask_by_name(self, query: str, names: Collection[str], take: Take, numbers: str = "") -> None:
+        if names:  # sorted, neighbours share index pages
+            self._ask(query, take, lambda: {"names": array_literal(sorted(names))}, numbers=numbers)
 
-    def _ask_by_call(self, query: str, calls: Collection[CallName], take: Callable[[list[Row]], None]) -> None:
+    def _ask_by_call(self, query: str, calls: Collection[CallName], take: Take) -> None:
+        def arrays() -> dict[str, str]:
+            rollouts, names = zip(*sorted(calls, key=itemgetter(0)), strict=True)
+            return {"rollouts": array_literal(rollouts), "calls": array_literal(names)}
+
         if calls:
-            rollouts, names = zip(*sorted(calls), strict=True)
-            self._ask(query, take, rollouts=array_literal(rollouts), calls=array_literal(names))
+            self._ask(query, take, arrays)
 
     def _fetch(self) -> None:
         queued, self._queued = self._queued, []
-        for (_, take), rows in zip(queued, self._transaction.run([statement for statement, _ in queued]), strict=True):
+        statements = (build() for build, _ in queued)
+        for (_, take), rows in zip(queued, self._transaction.stream(statements), strict=True):
             take(rows)
 
     def _fresh(self, projection: Projection, rows: list[Row]) -> list[Row]:

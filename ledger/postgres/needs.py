@@ -13,7 +13,9 @@ CallName = tuple[str, str]
 @dataclass
 class Needs:
     ids: list[str] = field(default_factory=list)
-    keys: set[str] = field(default_factory=set)
+    new_keys: set[str] = field(default_factory=set)  # to see that they are new
+    judged_keys: set[str] = field(default_factory=set)
+    deleted_keys: set[str] = field(default_factory=set)
     rollouts: set[str] = field(default_factory=set)
     whole_rollouts: set[str] = field(default_factory=set)  # with every call and key
     call_ends: set[CallName] = field(default_factory=set)  # with the newest key only, so a long prefix costs no more
@@ -28,7 +30,7 @@ class Needs:
     all_shards: bool = False
     all_rollouts: bool = False
     retained_checkpoints: bool = False
-    holders: bool = False  # what protects `keys`, and the holds
+    holders: bool = False  # what protects `judged_keys`, and the holds
 
     @classmethod
     def of(cls, commands: Iterable[Command]) -> Needs:
@@ -44,7 +46,9 @@ class Needs:
 
     @property
     def may_be_large(self) -> bool:
-        named = sum(map(len, (self.ids, self.keys, self.rollouts, self.call_ends)))
+        named = sum(
+            map(len, (self.ids, self.new_keys, self.judged_keys, self.deleted_keys, self.rollouts, self.call_ends))
+        )
         named += (len(self.whole_rollouts) + len(self.whole_calls)) * 64
         return named > 2000 or self.all_rollouts or bool(self.populated_shards) or self.oldest_prepare is not None
 
@@ -52,7 +56,7 @@ class Needs:
         op, rollout = command["op"], command["rollout"]
         self.rollouts.add(rollout)
         if "key" in command:
-            self.keys.add(command["key"])
+            self.new_keys.add(command["key"])
         if op == "cut" or (op == "begin" and "restart" not in command):
             self.call_ends.add((rollout, command["call"]))
         elif "call" in command:
@@ -69,7 +73,7 @@ class Needs:
         if "shard" in command:
             self.shards.add(command["shard"])
             self.populated_shards.add(command["shard"])
-        self.keys.update(command.get("keys", ()))
+        (self.judged_keys if op == "condemn" else self.deleted_keys).update(command.get("keys", ()))
         self.all_shards |= op in ("restore", "reshard", "prepare", "commit")
         self.retained_checkpoints |= op in ("restore", "commit", "condemn")
         self.holders |= op in ("condemn", "hold")
@@ -87,7 +91,7 @@ class Needs:
     def _add_fragment(self, command: Command) -> None:
         self.contributing_shards.add(command["shard"])
         if "state" in command:
-            self.keys.add(command["state"]["key"])
+            self.new_keys.add(command["state"]["key"])
         for entry in command["calls"]:
             name = (entry["rollout"], entry["call"])
             self.rollouts.add(entry["rollout"])

@@ -27,6 +27,20 @@ def _unnest(column: Column[Any]) -> str:
     return f"unnest(%({column.name})s::{kind}[])"
 
 
+def _wanted(columns: Iterable[Column[Any]]) -> str:
+    return f"(SELECT {', '.join(f'{_unnest(column)} AS {column.name}' for column in columns)}) AS wanted"
+
+
+def _parameters(run: int, columns: Iterable[tuple[Column[Any], Sequence[Any]]]) -> dict[str, Any]:
+    parameters: dict[str, Any] = {"run": run}
+    for column, values in columns:
+        if isinstance(column.type, JSON | ARRAY):
+            as_text = json_text if isinstance(column.type, JSON) else array_literal
+            values = [None if value is None else as_text(value) for value in values]
+        parameters[column.name] = array_literal(values)
+    return parameters
+
+
 class Projection:
     """One table. Its rows are tuples without `run`, which begin with the rest of the primary key."""
 
@@ -42,18 +56,13 @@ class Projection:
         key = [column.name for column in self._identifying]
         values = ", ".join(map(_unnest, self._columns))
         self._insert = f"INSERT INTO {table} (run, {', '.join(self.names)}) SELECT %(run)s, {values}"
-        # An upsert and a delete by ctid leave the planner no join to get wrong.
-        changes = ", ".join(f"{name} = excluded.{name}" for name in self.names[len(key) :])
-        self._update = f"{self._insert} ON CONFLICT (run, {', '.join(key)}) DO UPDATE SET {changes}"
-        wanted = ", ".join(f"{_unnest(column)} AS {column.name}" for column in self._identifying)
         # Only the primary key is in the order of its first column, once the others are fixed.
         others = [f"t.{name} = wanted.{name}" for name in key[1:]]
         match = " AND ".join([*others, by_index(f"t.{key[0]}", f"wanted.{key[0]}")])
-        self._delete = (
-            f"DELETE FROM {table} WHERE ctid = ANY (ARRAY("
-            f"SELECT (SELECT ctid FROM {table} AS t WHERE t.run = %(run)s AND {match}) "
-            f"FROM (SELECT {wanted}) AS wanted))"
-        )
+        # Updating and deleting by ctid leave the planner no join to get wrong.
+        self._ctid = f"(SELECT ctid FROM {table} AS t WHERE t.run = %(run)s AND {match})"
+        wanted = _wanted(self._identifying)
+        self._delete = f"DELETE FROM {table} WHERE ctid = ANY (ARRAY(SELECT {self._ctid} FROM {wanted}))"
 
     def columns(self, alias: str) -> str:
         return ", ".join(f"{alias}.{name}" for name in self.names)
@@ -63,31 +72,26 @@ class Projection:
 
     def changes(self, run: int, before: dict[Any, Row], state: RunState) -> Iterator[Statement]:
         """From the rows that were loaded, by identity, to the state's."""
-        gone = before.copy()
-        added: list[Row] = []
-        changed: list[Row] = []
-        for row in self.rows(state):
-            old = gone.pop(self.identity(row), None)
-            if old is None:
-                added.append(row)
-            elif old != row:
-                changed.append(row)
-        if gone:
-            yield self._delete, self._parameters(run, self._identifying, gone.values())
-        if changed:
-            yield self._update, self._parameters(run, self._columns, changed)
-        if added:
-            yield self._insert, self._parameters(run, self._columns, added)
+        rows = list(self.rows(state))
+        after = dict(zip(map(self.identity, rows), rows, strict=True))
+        if after == before:
+            return
+        if gone := [row for identity, row in before.items() if identity not in after]:
+            yield self._delete, _parameters(run, zip(self._identifying, zip(*gone, strict=True), strict=False))
+        if changed := [(old, row) for identity, old in before.items() if (row := after.get(identity, old)) != old]:
+            yield self._update(run, *zip(*changed, strict=True))
+        if added := [row for identity, row in after.items() if identity not in before]:
+            yield self._insert, _parameters(run, zip(self._columns, zip(*added, strict=True), strict=True))
 
-    @staticmethod
-    def _parameters(run: int, columns: Sequence[Column[Any]], rows: Iterable[Row]) -> dict[str, Any]:
-        parameters: dict[str, Any] = {"run": run}
-        for column, values in zip(columns, zip(*rows, strict=True), strict=False):
-            if isinstance(column.type, JSON | ARRAY):
-                as_text = json_text if isinstance(column.type, JSON) else array_literal
-                values = tuple(None if value is None else as_text(value) for value in values)
-            parameters[column.name] = array_literal(values)
-        return parameters
+    def _update(self, run: int, old: Sequence[Row], new: Sequence[Row]) -> Statement:
+        """Only the columns that differ travel."""
+        columns = list(zip(self._columns, zip(*old, strict=True), zip(*new, strict=True), strict=True))
+        sent = [(column, values) for column, was, values in columns if column.primary_key or values != was]
+        changes = ", ".join(f"{column.name} = new.{column.name}" for column, _ in sent if not column.primary_key)
+        rows = f"SELECT {self._ctid} AS place, * FROM {_wanted(column for column, _ in sent)} OFFSET 0"
+        return f"UPDATE {self.table} AS t SET {changes} FROM ({rows}) AS new WHERE t.ctid = new.place", _parameters(
+            run, sent
+        )
 
 
 SHARDS = Projection(tables.shards, lambda state: state.shards.values())

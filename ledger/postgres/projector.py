@@ -12,12 +12,23 @@ from prefix_ledger.core.events import Event
 from prefix_ledger.core.state import RunState
 from prefix_ledger.postgres.loader import Loader
 from prefix_ledger.postgres.needs import Needs
-from prefix_ledger.postgres.projections import CHECKPOINTS, PROJECTIONS, RUN_COLUMNS, Row, run_row
+from prefix_ledger.postgres.projections import (
+    CAPTURES,
+    CHECKPOINTS,
+    KEYS,
+    PROJECTIONS,
+    RUN_COLUMNS,
+    TOMBSTONES,
+    Row,
+    run_row,
+)
 from prefix_ledger.postgres.transaction import Statement, Transaction
 
 T = TypeVar("T")
 
 _REPLACE_ROLLOUTS = files(__package__).joinpath("replace_rollouts.sql").read_text("utf-8").split("\n\n")
+# The server writes these while Python looks through the others, which mostly have not changed.
+_DEAREST_FIRST = sorted(PROJECTIONS, key=lambda projection: projection not in (KEYS, TOMBSTONES, CAPTURES))
 _GROUND_OF_BULK_OP = {"restore": "abandoned", "finish": "finished"}
 _SELECT_RUN = f"""
 SELECT id, uid::text, mode, coalesce(last.position, 0), last.writer, {", ".join(RUN_COLUMNS)}
@@ -56,9 +67,16 @@ class LockedRun:
     row: Row
     last_writer: int | None = None
 
+    @staticmethod
+    def query(name: str) -> Statement:
+        return _SELECT_RUN, {"name": name}
+
     @classmethod
     def find(cls, transaction: Transaction, name: str) -> LockedRun | None:
-        [rows] = transaction.run([(_SELECT_RUN, {"name": name})])
+        return cls.from_rows(name, transaction.run([cls.query(name)])[0])
+
+    @classmethod
+    def from_rows(cls, name: str, rows: Sequence[Row]) -> LockedRun | None:
         if not rows:
             return None
         run_id, uid, mode, position, writer, *row = rows[0]
@@ -81,23 +99,21 @@ class Segment:
         self._loader.load(needs)
         self.by_id = self._loader.by_id
 
-    def writes(self, events: Sequence[Event]) -> list[Statement]:
+    def writes(self, events: Sequence[Event]) -> Iterator[Statement]:
         run, state, loaded = self._run, self.state, self._loader.loaded
-        statements = [
-            each for projection in PROJECTIONS for each in projection.changes(run.id, loaded[projection], state)
-        ]
+        for projection in _DEAREST_FIRST:
+            yield from projection.changes(run.id, loaded[projection], state)
         ended = [
             number
             for number, checkpoint in state.checkpoints.items()
             if number in loaded[CHECKPOINTS] and (checkpoint.ended or 0) > run.position
         ]
         if ended:
-            statements.append((_DROP_CAPTURES, {"run": run.id, "numbers": ended}))
+            yield _DROP_CAPTURES, {"run": run.id, "numbers": ended}
         if events and (ground := _GROUND_OF_BULK_OP.get(events[0].type)):
             checkpoint = events[0].answer.get("checkpoint")
             parameters = {"run": run.id, "checkpoint": checkpoint, "position": state.position, "ground": ground}
-            statements += [(statement, parameters) for statement in _REPLACE_ROLLOUTS]
+            yield from ((statement, parameters) for statement in _REPLACE_ROLLOUTS)
         if (row := run_row(state)) != run.row:
-            statements.append((_UPDATE_RUN, {"id": run.id, **dict(zip(RUN_COLUMNS, row, strict=True))}))
+            yield _UPDATE_RUN, {"id": run.id, **dict(zip(RUN_COLUMNS, row, strict=True))}
         run.position, run.row = state.position, row
-        return statements

@@ -5,15 +5,16 @@ from __future__ import annotations
 import threading
 import time
 import zlib
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import psycopg
 from psycopg.rows import TupleRow
 
 from prefix_ledger.postgres import schema
-from prefix_ledger.postgres.connections import Connection
+from prefix_ledger.postgres.wire import Reply, Wire
 
 Statement = tuple[str, Mapping[str, Any] | None]
 
@@ -21,15 +22,18 @@ COMMIT: Statement = ("COMMIT", None)
 
 _LOCK_CLASS = 1886153831  # `end_stalled_writers` in the migrations knows it too
 _PING_SECONDS = 0.5
+_WORTH_STARTING_EARLY = 16_384  # characters of parameters
+_BEGIN: Statement = ("BEGIN ISOLATION LEVEL READ COMMITTED", None)
 # A stronger synchronous_commit than `on` is left as it is. Every statement is a look-up by index, and statistics that
-# lag behind a young table must not turn one into a scan: see `lookups`.
-_BEGIN = """
-BEGIN ISOLATION LEVEL READ COMMITTED;
+# lag behind a young table must not turn one into a scan: see `lookups`. So one plan serves for any parameters.
+_SETTINGS = """
 SELECT set_config('lock_timeout', '800ms', true), set_config('statement_timeout', '0', true),
     set_config('jit', 'off', true), set_config('enable_seqscan', 'off', true), set_config('enable_sort', 'off', true),
+    set_config('plan_cache_mode', 'force_generic_plan', true),
     CASE WHEN current_setting('synchronous_commit') IN ('off', 'local')
-        THEN set_config('synchronous_commit', 'on', true) END;
+        THEN set_config('synchronous_commit', 'on', true) END
 """
+_LOCK = f"SELECT pg_advisory_xact_lock({_LOCK_CLASS}, %(lock)s::integer)"
 _END_STALLED = """
 SELECT ledger_state.end_stalled_writers(%(locks)s::integer[])
     OR ledger_state.end_stalled_writers_of_any_role(%(locks)s::integer[])
@@ -37,42 +41,59 @@ SELECT ledger_state.end_stalled_writers(%(locks)s::integer[])
 
 
 class Transaction:
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
-        self._talking = threading.Lock()
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
 
-    def lock(self, runs: Iterable[str], patience: float) -> None:
-        """Begins, and takes the runs' locks in an order that all writers share. Frees them from a stalled holder."""
+    def lock(self, runs: Iterable[str], patience: float, then: Sequence[Statement] = ()) -> list[list[TupleRow]]:
+        """Begins, and takes the runs' locks in an order that all writers share. Frees them from a stalled holder.
+
+        Gives the rows of the statements in `then`, which share its round trip.
+        """
         locks = sorted({zlib.crc32(run.encode()) >> 1 for run in runs})
-        taking = "".join(f"SELECT pg_advisory_xact_lock({_LOCK_CLASS}, {lock});" for lock in locks)
+        opening = [_BEGIN, (_SETTINGS, {}), *((_LOCK, {"lock": lock}) for lock in locks), (schema.SELECT_VERSION, {})]
         deadline = time.monotonic() + patience
         while True:
             try:
-                cursor = self.connection.execute(_BEGIN + taking + schema.SELECT_VERSION)
+                rows = self.run([*opening, *then])
                 break
             except psycopg.errors.LockNotAvailable:
-                self.connection.execute("ROLLBACK")
+                self.run([("ROLLBACK", None)])
                 if time.monotonic() > deadline:
                     raise
-                self.connection.execute(_END_STALLED, {"locks": locks})
-        while cursor.nextset():
-            pass
-        schema.require_current(next((version for (version,) in cursor), None))
+                self.run([(_END_STALLED, {"locks": locks})])
+        schema.require_current(next((version for (version,) in rows[len(opening) - 1]), None))
+        return rows[len(opening) :]
+
+    def send(self, statement: Statement) -> Reply:
+        """Without waiting. If it fails, the next wait raises its error. The server starts on a large one at once."""
+        reply = self._wire.send(*statement)
+        if sum(len(value) for value in (statement[1] or {}).values() if type(value) is str) > _WORTH_STARTING_EARLY:
+            self._wire.push()
+        return reply
 
     def run(self, statements: Sequence[Statement]) -> list[list[TupleRow]]:
         """Sends the statements in one round trip, and returns the rows of each."""
-        if not statements:
-            return []
-        with self._talking:
-            if len(statements) == 1:
-                cursors = [self.connection.execute(*statements[0])]
-            else:
-                with self.connection.pipeline():
-                    cursors = [self.connection.execute(*statement) for statement in statements]
-        if statements[-1] == COMMIT and cursors[-1].statusmessage != "COMMIT":
+        replies = [self.send(statement) for statement in statements]
+        self._wire.wait()
+        last = replies[-1].result if replies else None
+        if last is not None and statements[-1] == COMMIT and last.command_status != b"COMMIT":
             # PostgreSQL takes the COMMIT of a failed transaction for a ROLLBACK, and reports no error.
             raise psycopg.errors.InFailedSqlTransaction("an earlier statement failed, so nothing was committed")
-        return [cursor.fetchall() if cursor.rownumber is not None else [] for cursor in cursors]
+        return [self._wire.rows(reply) for reply in replies]
+
+    def stream(self, statements: Iterable[Statement]) -> Iterator[list[TupleRow]]:
+        """As `run`, but gives the rows of each as they come, while the server works on the next."""
+        replies: deque[Reply] = deque()
+        for statement in statements:
+            replies.append(self.send(statement))
+            while replies and replies[0].result is not None:
+                yield self._rows(replies.popleft())
+        while replies:
+            yield self._rows(replies.popleft())
+
+    def _rows(self, reply: Reply) -> list[TupleRow]:
+        self._wire.wait(reply)
+        return self._wire.rows(reply)
 
     @contextmanager
     def pinging(self) -> Iterator[None]:
@@ -80,10 +101,8 @@ class Transaction:
         done = threading.Event()
 
         def ping() -> None:
-            with suppress(psycopg.Error):  # the next real statement meets the same error
-                while not done.wait(_PING_SECONDS):
-                    with self._talking:
-                        self.connection.execute("SELECT")
+            while not done.wait(_PING_SECONDS):
+                self._wire.ping()
 
         thread = threading.Thread(target=ping, name="prefix-ledger-ping", daemon=True)
         thread.start()

@@ -160,8 +160,8 @@ def test_a_batch_may_name_any_number_of_runs(journal, sql):
 
 
 def test_the_number_of_statements_does_not_grow_with_the_batch(journal, sql, monkeypatch):
-    sent, run_statements = [], Transaction.run
-    monkeypatch.setattr(Transaction, "run", lambda self, each: sent.extend(each) or run_statements(self, each))
+    sent, send = [], Transaction.send
+    monkeypatch.setattr(Transaction, "send", lambda self, statement: sent.append(statement) or send(self, statement))
 
     def cost(name, commands):
         run = Commands(name)

@@ -1,6 +1,7 @@
 """What each of the three roles can and cannot do."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from random import Random
 
 import psycopg
@@ -11,6 +12,7 @@ from prefix_ledger.core.errors import DatabaseRefused
 from prefix_ledger.postgres import roles
 from prefix_ledger.postgres.server import Server
 from prefix_ledger.postgres.transaction import Transaction
+from prefix_ledger.postgres.wire import Wire
 from tests.support.command_source import CommandSource
 from tests.support.commands import Commands, digest
 from tests.support.journals import journal_on
@@ -127,11 +129,12 @@ def test_an_administrator_finishes_what_the_migrating_user_may_not(own_server):
     assert faults_of(owner) == faults_of(neighbour) == set()
     assert operate(owner, "migrate").stderr == ""
 
-    with psycopg.connect(login(admin, "writer"), autocommit=True) as frozen:
-        Transaction(frozen).lock([c.run], 60)
+    with closing(psycopg.connect(login(admin, "writer"), autocommit=True)) as frozen:
+        holder = Transaction(Wire(frozen))
+        holder.lock([c.run], 60)
         assert send(login(admin, "collector"), c.condemn("loose"))["condemned"] == ["loose"]
         with pytest.raises(psycopg.OperationalError):
-            frozen.execute("SELECT")
+            holder.run([("SELECT", None)])
 
 
 def test_the_script_mends_grants_that_were_lost(url, sql):

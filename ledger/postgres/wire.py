@@ -1,0 +1,163 @@
+"""libpq's pipeline, driven directly.
+
+A write transaction has a dozen statements. Through psycopg's cursors each would cost more in Python than on the
+server, and the server could not work on one while Python builds the next.
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+import select
+import threading
+from collections import deque
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any
+
+import psycopg
+from psycopg.adapt import PyFormat, Transformer
+from psycopg.pq import ConnStatus, ExecStatus
+from psycopg.pq.abc import PGresult
+from psycopg.rows import TupleRow
+
+from prefix_ledger.postgres.connections import Connection
+
+_PLACEHOLDER = re.compile(r"%\((\w+)\)s|%%")
+_UNTYPED, _BIGINT = 0, 20
+_MOST_PREPARED = 200
+
+_Shape = tuple[bytes, tuple[int, ...]]  # a query and its parameters' types
+
+
+@lru_cache(maxsize=512)
+def _numbered(query: str) -> tuple[bytes, list[str]]:
+    """From psycopg's `%(name)s` to PostgreSQL's `$1`, with the names in that order."""
+    names = list(dict.fromkeys(filter(None, _PLACEHOLDER.findall(query))))
+    return _PLACEHOLDER.sub(lambda found: f"${names.index(found[1]) + 1}" if found[1] else "%", query).encode(), names
+
+
+class Reply:
+    __slots__ = ("prepares", "result")
+
+    def __init__(self, prepares: _Shape | None = None) -> None:
+        self.result: PGresult | None = None
+        self.prepares = prepares
+
+
+class Wire:
+    """Takes a connection over for good. Two threads may use it, so that one can ping while the other thinks."""
+
+    def __init__(self, connection: Connection) -> None:
+        # A pooler makes up the process id that it announces. Behind one, the next transaction may meet another server
+        # process, so nothing is prepared there. Without one, planning would be most of a small batch's cost.
+        self._is_direct = next(connection.execute("SELECT pg_backend_pid()"))[0] == connection.info.backend_pid
+        self.connection, self._pgconn = connection, connection.pgconn
+        self._pgconn.enter_pipeline_mode()
+        self._adapters = Transformer(connection)
+        self._awaited: deque[Reply] = deque()
+        self._unsynced = False
+        self._error: psycopg.Error | None = None
+        self._prepared: dict[_Shape, bytes] = {}
+        self._names = (f"prefix_ledger_{number}".encode() for number in itertools.count())
+        self._turn = threading.Lock()
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def send(self, query: str, parameters: Mapping[str, Any] | None) -> Reply:
+        """Queues a statement. One without parameters goes as it is written, and is never prepared."""
+        text, names = (query.encode(), []) if parameters is None else _numbered(query)
+        dumped = [self._dump(parameters[name]) for name in names] if parameters else []
+        values, types = [value for value, _ in dumped], tuple(kind for _, kind in dumped)
+        with self._turn:
+            if name := None if parameters is None else self._prepare((text, types)):
+                self._pgconn.send_query_prepared(name, values)
+            else:
+                self._pgconn.send_query_params(text, values, types)
+            self._awaited.append(reply := Reply())
+            self._unsynced = True
+        return reply
+
+    def _dump(self, value: object) -> tuple[Any, int]:
+        if type(value) is str and "\0" not in value:
+            return value.encode(), _UNTYPED
+        if type(value) is int:
+            return b"%d" % value, _BIGINT
+        if value is None:
+            return None, _UNTYPED
+        dumper = self._adapters.get_dumper(value, PyFormat.TEXT)
+        return dumper.dump(value), dumper.oid
+
+    def _prepare(self, shape: _Shape) -> bytes | None:
+        if shape not in self._prepared and self._is_direct and len(self._prepared) < _MOST_PREPARED:
+            self._prepared[shape] = next(self._names)
+            self._pgconn.send_prepare(self._prepared[shape], *shape)
+            self._awaited.append(Reply(prepares=shape))
+        return self._prepared.get(shape)
+
+    def push(self) -> None:
+        """Returns once all that is queued is on its way, so that the server works on it meanwhile."""
+        with self._turn:
+            self._push()
+
+    def _push(self) -> None:
+        if self._unsynced:
+            self._pgconn.pipeline_sync()
+            self._awaited.append(Reply())
+            self._unsynced = False
+        while self._pgconn.flush():
+            self._receive(select.POLLIN | select.POLLOUT)  # the server may be stuck sending an earlier result
+
+    def wait(self, reply: Reply | None = None) -> None:
+        """Waits for that reply, or for all. The first error among them is raised once the pipeline is empty."""
+        with self._turn:
+            self._push()
+            while self._awaited and (reply is None or reply.result is None or self._error):
+                self._receive(select.POLLIN)
+            if error := self._error:
+                self._error = None
+                raise error
+
+    def ping(self) -> None:
+        """Takes all results off the server, and gives it a statement. An error is left for the next `wait`."""
+        with suppress(psycopg.Error):
+            self.send("SELECT", None)
+            with self._turn:
+                self._push()
+                while self._awaited:
+                    self._receive(select.POLLIN)
+
+    def _receive(self, events: int) -> None:
+        pgconn, poller = self._pgconn, select.poll()
+        if events & select.POLLOUT or pgconn.is_busy():
+            poller.register(pgconn.socket, events)
+            poller.poll()
+        try:
+            pgconn.consume_input()
+        except psycopg.OperationalError as lost:
+            raise self._error or lost from None  # the server's last words say why
+        while self._awaited and not pgconn.is_busy():
+            if (result := pgconn.get_result()) is not None:
+                self._note(self._awaited.popleft(), result)
+            elif pgconn.status == ConnStatus.BAD:
+                raise self._error or psycopg.OperationalError("the connection is lost")
+
+    def _note(self, reply: Reply, result: PGresult) -> None:
+        reply.result = result
+        if result.status in (ExecStatus.FATAL_ERROR, ExecStatus.PIPELINE_ABORTED):
+            if reply.prepares:
+                del self._prepared[reply.prepares]
+            if self._error is None:
+                error = psycopg.errors.error_from_result(result)
+                self._error = error if error.sqlstate else psycopg.OperationalError(str(error))
+
+    def rows(self, reply: Reply) -> list[TupleRow]:
+        """Of a reply that has come."""
+        if reply.result is None or reply.result.status not in (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK):
+            raise psycopg.OperationalError("a statement has no result, because one before it failed")
+        if not reply.result.ntuples:
+            return []
+        self._adapters.set_pgresult(reply.result)
+        return self._adapters.load_rows(0, reply.result.ntuples, tuple)
