@@ -22,7 +22,7 @@ app = typer.Typer()
 
 _ROWS_SHOWN = 20
 _COLUMNS = {
-    "checkpoints": ("checkpoint", "label", "weight_version", "parent", "pinned", "state"),
+    "checkpoints": ("checkpoint", "label", "weight_version", "parent", "pinned", "head", "state"),
     "rollouts": ("rollout", "shard", "attempt", "complete"),
     "calls": ("rollout", "call", "state", "tokens"),
     "protection": ("key", "kind", "state", "reason"),

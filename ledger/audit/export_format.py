@@ -34,6 +34,8 @@ _ENDING = b',"hash":"%s"}\n'
 _ENDING_BYTES = len(_ENDING % bytes(64))
 _LONGEST_LINE = 4 * MAX_LINE_BYTES  # a command and an answer, each escaped once more
 _SUFFIX_BY_MAGIC = {b"\x1f\x8b": ".gz", b"BZh": ".bz2", b"\xfd7zXZ": ".xz", b"\x28\xb5\x2f\xfd": ".zst"}
+# DuckDB takes a field that is null in the lines that it samples for null in all the others, and says nothing.
+_IN_PLACE_OF_NULL = {"code": "", "rollout": "", "call": "", "id": "", "role": "", "host": "", "pid": 0}
 _UNWRITTEN_SUFFIXES = (".zip", ".tar", ".tgz", ".lz4", ".zstd", ".br", ".7z", ".parquet")
 
 
@@ -48,14 +50,14 @@ class _Line(TypedDict):
     version: Number
     launch: Number
     op: str
-    code: str | None
-    rollout: str | None
-    call: str | None
-    id: str | None
+    code: str
+    rollout: str
+    call: str
+    id: str
     at: AwareDatetime
-    role: str | None
-    host: str | None
-    pid: Annotated[int, Field(ge=0, lt=2**31)] | None
+    role: str
+    host: str
+    pid: Annotated[int, Field(ge=0, lt=2**31)]
     data: str
     answer: str
     hash: str
@@ -63,6 +65,13 @@ class _Line(TypedDict):
 
 _parse_line = TypeAdapter(_Line).validator.validate_json
 _fields_of = itemgetter(*RawEvent._fields)
+
+
+def _event_of(line: dict[str, Any]) -> RawEvent:
+    position, version, launch, op, code, rollout, call, command_id, at, role, host, pid, data, answer = _fields_of(line)
+    names = (code or None, rollout or None, call or None, command_id or None)
+    writer = (role, host, pid) if role else (None, None, None)
+    return raw_event((position, version, launch, op, *names, at, *writer, data, answer))
 
 
 def _zstandard() -> ModuleType:
@@ -110,6 +119,9 @@ def write_lines(history: History, file: IO[bytes]) -> str:
     running = b""
     for raw in history.raw():
         fields = {**common, "type": "refused" if raw.code else raw.op, **raw._asdict()}
+        for name, empty in _IN_PLACE_OF_NULL.items():
+            if fields[name] is None:
+                fields[name] = empty
         fields["at"] = raw.at.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
         body = to_json(fields)[:-1]
         running = sha256(running + body).hexdigest().encode()
@@ -140,7 +152,7 @@ class FileHistory(History):
                 raise self._damage(reached, "does not belong there")
             last_hash = line["hash"]
             if reached > after:
-                yield raw_event(_fields_of(line))
+                yield _event_of(line)
         if reached < self.last:
             raise damage_at(reached + 1, f"{self.path} is cut short: it has {reached:,} of its {self.last:,} events")
         self.hash = last_hash

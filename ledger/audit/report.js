@@ -227,7 +227,7 @@ function drawLife(chart, life, y) {
   life.phases.forEach((phase, index) => {
     const next = life.phases[index + 1] ?? end;
     const tip = `${standing(phase)}\nfrom ${where(phase)}\n${title}`;
-    if (phase.state === "deleted") return chart.cross(phase, y + 6, { class: "gone", tip }, 3.5);
+    if (phase.state === "deleted") return chart.cross(phase, y + 6, { class: "ink", tip }, 3.5);
     const tone = { protected: phase.held_by_call ? "call" : "checkpoint", collectable: "collectable", condemned: "gone" }[phase.state];
     chart.bar(phase, next, y, 12, { class: `fill ${tone}`, tip });
     if (phase.held_by_call && phase.checkpoints.length) chart.bar(phase, next, y + 7, 5, { class: "fill checkpoint", tip });
@@ -284,7 +284,7 @@ legend("timeline-legend", [
 legend("storage-legend", [["call", "■", "protected"], ["collectable", "■", "collectable"]]);
 legend("lives-legend", [
   ["call", "■", "held by its call"], ["checkpoint", "■", "held by a checkpoint"], ["collectable", "■", "collectable"],
-  ["gone", "■", "condemned"], ["gone", "✕", "deleted"],
+  ["gone", "■", "condemned"], ["ink", "✕", "deleted"],
 ]);
 byId("timeline-note").textContent = [
   "Times are UTC. Drag across a chart to zoom, and point at a mark for its position.",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from base64 import b64encode
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -12,6 +13,7 @@ from datetime import UTC, datetime
 from hashlib import sha256
 from html import escape
 from importlib.resources import files
+from itertools import accumulate
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -24,8 +26,8 @@ from prefix_ledger.audit.timeline import Timeline
 from prefix_ledger.core.errors import UsageError
 
 SAMPLED_ROLLOUTS = 40
-_ROWS_OF_A_SAMPLE = 200  # steps, and as many keys
-_ROWS_OF_A_CHOICE = 5000
+_ROWS_OF_A_SAMPLE = 300  # steps, and as many phases of keys
+_ROWS_OF_A_CHOICE = 10_000
 _CANDIDATES = 4096
 _DOCTYPE = b"<!doctype html"
 _SERIES = ("position", "time", "protected_bytes", "collectable_bytes", "protected_keys", "collectable_keys")
@@ -97,7 +99,7 @@ def summarise(history: History, chosen: Sequence[str] = ()) -> dict[str, Any]:
     recoveries = timeline.recoveries
     told = stories.finished()
     # The page opens on the first: a chosen one, else one that has an abandoned branch to show.
-    told.sort(key=lambda story: (0, 0) if story.rollout in chosen else (1, -_branches(story)))
+    told.sort(key=lambda story: (0, 0) if story.rollout in chosen else (1, -_undone(story)))
     return {
         "run": history.run,
         "start": survey.start.astimezone(UTC).isoformat(timespec="milliseconds"),
@@ -125,8 +127,8 @@ def summarise(history: History, chosen: Sequence[str] = ()) -> dict[str, Any]:
     }
 
 
-def _branches(story: Story) -> int:
-    return len({step.launch for step in story.steps if step.abandoned})
+def _undone(story: Story) -> int:
+    return sum(step.abandoned and step.type in ("cut", "seal") for step in story.steps)
 
 
 def _rollout(story: Story, start: datetime, limit: int) -> dict[str, Any]:
@@ -136,12 +138,14 @@ def _rollout(story: Story, start: datetime, limit: int) -> dict[str, Any]:
             row["time"] = round((row.pop("at") - start).total_seconds(), 4)
         return row
 
+    lives = list(story.lives.values())
+    fitting = bisect_right(list(accumulate(len(life.phases) for life in reversed(lives))), limit)
     return {
         "name": story.rollout,
         "step_count": len(story.steps),
         "key_count": len(story.lives),
         "steps": [asdict(step, dict_factory=timed) for step in story.steps[-limit:]],
-        "keys": [asdict(life, dict_factory=timed) for life in list(story.lives.values())[-limit:]],
+        "keys": [asdict(life, dict_factory=timed) for life in lives[-max(1, fitting) :]],
     }
 
 

@@ -1,7 +1,7 @@
 "use strict";
 // Elements, numbers and axes. Every string reaches the page as a text node, never as markup.
 
-const LEFT = 132;
+const LEFT = 152;
 const RIGHT = 14;
 const byId = (id) => document.getElementById(id);
 const tips = new WeakMap();

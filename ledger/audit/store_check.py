@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 
 from prefix_ledger.audit.custody import Calls, Custody
 from prefix_ledger.audit.history import History
+from prefix_ledger.audit.lost_history import require_whole_history
 from prefix_ledger.core.errors import PayloadError, UsageError, WrongStore
 from prefix_ledger.core.state import Key, RunState
+from prefix_ledger.postgres.database import Database
+from prefix_ledger.postgres.runs import RunRecord
 from prefix_ledger.stores import chains
 from prefix_ledger.stores.folder import RunFolder
 from prefix_ledger.stores.pack import split_key
@@ -60,6 +63,14 @@ def check_store(history: History, state: RunState, custody: Custody, *, marked: 
                 _check_together(keys, versions, stored, result)
             history.progress(result.proved + result.intact + len(result.bad), total)
     return result
+
+
+def check_history(database: Database, run: RunRecord) -> None:
+    """Raises HistoryRewound if the store has seen events that the log lacks, even where no key is protected."""
+    if run.store is not None and run.mode == "live":
+        with closing(RunFolder(open_store(run.store, run.name))) as folder, suppress(WrongStore):
+            folder.check(run.uid)  # whether a folder without the mark is a fault is for `check_store` to say
+            require_whole_history(database, run.name, folder)
 
 
 def _groups(state: RunState, custody: Custody) -> Iterator[tuple[list[str], list[_Version]]]:

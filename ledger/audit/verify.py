@@ -16,7 +16,8 @@ from prefix_ledger.audit.export_format import FileHistory
 from prefix_ledger.audit.fold import MISFITS, Fold, misfit
 from prefix_ledger.audit.history import DamagedLog, History, LedgerHistory, Progress, unobserved
 from prefix_ledger.audit.sources import open_history
-from prefix_ledger.audit.store_check import check_store
+from prefix_ledger.audit.store_check import check_history, check_store
+from prefix_ledger.core.errors import HistoryRewound
 from prefix_ledger.core.state import RunState
 from prefix_ledger.postgres import drift, raw_events
 from prefix_ledger.postgres.projections import PROJECTIONS, RUN_COLUMNS, Row, run_row
@@ -102,6 +103,7 @@ class Verifier:
             self.verdict.hash = history.hash
         self._compare_reckonings()
         if store:
+            self._check_high_water()
             self._check_store()
 
     def _check_new_events(self) -> None:
@@ -138,6 +140,13 @@ class Verifier:
             for difference in drift.differences(fetch, run, projection, self.fold.rows(projection)):
                 self.verdict.add(_origin(difference, state), "projection", _describe(difference))
         self.verdict.projections_compared = True
+
+    def _check_high_water(self) -> None:
+        if isinstance(history := self.history, LedgerHistory):
+            try:
+                check_history(history.database, get_run(history.database, history.run))
+            except HistoryRewound as loss:
+                self.verdict.add(loss.details["expected"], "log", f"events were lost: {loss.message}")
 
     def _check_store(self) -> None:
         history, state, custody = self.history, self.fold.state, self._custody

@@ -22,6 +22,7 @@ from prefix_ledger.stores.pack import Writer
 from prefix_ledger.stores.registry import open_store
 from tests.support.commands import accepted, refused
 from tests.support.journals import journal_on, shown
+from tests.support.operations import operate
 from tests.support.processes import PROGRAM, kill_group, run, run_cli, spawn_cli, wait_until
 from tests.support.recorded_runs import amend, crashed_run, exported, random_commands, rewrite, spend, tamper
 
@@ -99,11 +100,13 @@ def test_a_file_of_another_kind_is_told_apart(journal, url, path):
             FileHistory(wrong)
 
 
-def test_a_file_needs_no_database(journal, path, cli, ledger_home):
+def test_a_file_needs_no_database(journal, url, path, ledger_home):
     crashed_run(journal)
-    written = json.loads(cli("export", "run", "-o", path, "--json").stdout)
+    written = json.loads(operate(url, "export", "run", "-o", path, "--json").stdout)
     assert json.loads(run_cli("verify", "--file", path, "--json").stdout)["hash"] == written["hash"]
-    assert run_cli("replay", "run", "--file", path, "--json").stdout == cli("replay", "run", "--json").stdout
+    assert (
+        operate(url, "replay", "run", "--file", path, "--json").stdout == operate(url, "replay", "run", "--json").stdout
+    )
     assert not ledger_home.exists()
     with pytest.raises(UsageError, match="not 'other'"):
         next(replay("other", file=path))
@@ -138,7 +141,7 @@ def test_an_import_is_the_same_run_in_sql_and_takes_no_command(journal, url, sql
             load(empty_url, path)
         assert other.execute("SELECT count(*) FROM ledger_state.identities").fetchone() == (0,)
         path.write_bytes(sound)
-        assert run_cli("import", path, "--url", empty_url).returncode == 0
+        assert operate(empty_url, "import", path).returncode == 0
         for view in ("events", "protection", "rollouts", "calls", "checkpoints"):
             assert shown(other, f"{view}::text", view) == shown(sql, f"{view}::text", view)
         assert shown(other, "mode", "runs") == [("imported",)]
@@ -150,11 +153,11 @@ def test_an_import_is_the_same_run_in_sql_and_takes_no_command(journal, url, sql
             load(either, path)
 
 
-def test_archive_leaves_a_record_and_keeps_the_name(journal, url, sql, path, cli):
+def test_archive_leaves_a_record_and_keeps_the_name(journal, url, sql, path):
     c = crashed_run(journal)
     spend(journal, c)
     crashed_run(journal, "neighbour")
-    assert cli("archive", "run", "-o", path).returncode == 0
+    assert operate(url, "archive", "run", "-o", path).returncode == 0
     verdict = verify("run", file=path)
     assert shown(sql, "file, events, hash", "archives") == [(str(path), 21, verdict.hash)]
     assert (verdict.ok, count_events(sql), shown(sql, "key", "protection")) == (True, 0, [])

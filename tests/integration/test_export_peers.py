@@ -34,6 +34,8 @@ def test_duckdb(folder, suffix):
         assert len(duckdb.sql(f"SELECT * FROM {source}").fetchall()) == 19
         tokens = f"SELECT sum((data ->> 'tokens')::int) FROM {source} WHERE type = 'cut'"
         assert duckdb.sql(tokens).fetchall() == [(8,)]
+        late = duckdb.sql(f"SELECT code, rollout, call, id FROM {source} WHERE position IN (13, 14, 18)").fetchall()
+        assert late == [("stale_launch", "r", "", ""), ("", "r", "c", ""), ("", 'é"\u2028', "", "an id")]
 
 
 @pytest.mark.parametrize("suffix", ["", ".gz", ".zst", ".xz", ".bz2"])

@@ -18,6 +18,7 @@ from prefix_ledger.postgres import raw_events
 from prefix_ledger.postgres.database import Database
 from tests.support.commands import Commands, accepted, entry
 from tests.support.journals import journal_on, shown
+from tests.support.operations import operate
 from tests.support.recorded_runs import crashed_run, exported, random_commands, tamper
 
 COLUMNS = {
@@ -149,12 +150,12 @@ def test_a_story_marks_what_restores_undid_and_brought_back(journal, url):
         inquire(url, rollout="nobody")
 
 
-def test_the_tables_for_people(journal, cli):
+def test_the_tables_for_people(journal, url):
     crashed_run(journal, rollout="r\u202e")
-    state = cli("replay", "run", "--checkpoint", "1").stdout
+    state = operate(url, "replay", "run", "--checkpoint", "1").stdout
     assert "position 8 of 17 (commit" in state
     assert ["r\\u202e", "c", "running", "4"] in [line.split() for line in state.splitlines()]
-    story = cli("replay", "run", "--rollout", "r\u202e", "--since", "8").stdout
+    story = operate(url, "replay", "run", "--rollout", "r\u202e", "--since", "8").stdout
     assert [line.split()[0] for line in story.splitlines() if " abandoned  " in line] == ["9", "10"]
     assert "protected by checkpoint 1" in story
     assert "running -> sealed" in story

@@ -15,6 +15,7 @@ from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.projections import PROJECTIONS
 from tests.support.commands import accepted, digest
 from tests.support.journals import journal_on, shown
+from tests.support.operations import operate
 from tests.support.recorded_runs import amend, crashed_run, exported, random_commands, rewrite, tamper
 
 
@@ -99,26 +100,26 @@ def test_each_wrong_projection_is_traced_to_its_event_and_mended(journal, url, s
     assert verify("neighbour", url).ok
 
 
-def test_rebuild_needs_nothing_but_the_log(journal, url, sql, cli):
+def test_rebuild_needs_nothing_but_the_log(journal, url, sql):
     c = crashed_run(journal)
     before = [shown(sql, "*", view) for view in ("runs", "protection", "calls", "checkpoints")]
     sql.execute(f"TRUNCATE ledger_state.runs, {', '.join(str(each.table) for each in PROJECTIONS)}")
     with pytest.raises(DatabaseRefused, match="prefix-ledger rebuild"):
         journal.apply([c.start()])
-    assert json.loads(cli("rebuild", "run", "--json").stdout)["events"] == 17
+    assert json.loads(operate(url, "rebuild", "run", "--json").stdout)["events"] == 17
     assert [shown(sql, "*", view) for view in ("runs", "protection", "calls", "checkpoints")] == before
     accepted(journal, c.complete("r", attempt=2))
-    assert cli("verify", "run").stdout.startswith("Run run is sound: its 18 events")
+    assert operate(url, "verify", "run").stdout.startswith("Run run is sound: its 18 events")
 
 
-def test_a_rebuild_that_fails_changes_nothing(journal, url, sql, cli, monkeypatch):
+def test_a_rebuild_that_fails_changes_nothing(journal, url, sql, monkeypatch):
     crashed_run(journal)
     sql.execute("UPDATE ledger_state.runs SET head = NULL; DELETE FROM ledger_state.keys")
     correct = drift.correct
     monkeypatch.setattr(drift, "correct", lambda *arguments: (correct(*arguments), 1 / 0))
     with pytest.raises(ZeroDivisionError):
         rebuilt(url)
-    result = cli("verify", "run", "--json")
+    result = operate(url, "verify", "run", "--json")
     assert (result.returncode, json.loads(result.stdout)["fault_count"]) == (1, 3)
 
 

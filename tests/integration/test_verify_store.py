@@ -6,6 +6,7 @@ from array import array
 
 import pytest
 
+from prefix_ledger import Ledger
 from prefix_ledger.audit.verify import verify
 from prefix_ledger.core.errors import UsageError, WrongStore
 from prefix_ledger.postgres.database import Database
@@ -16,6 +17,7 @@ from prefix_ledger.stores.payload import Payload, PromptPart, TokenDigest, encod
 from prefix_ledger.stores.registry import open_store
 from tests.support.commands import Commands, accepted, digest, entry
 from tests.support.journals import journal_on
+from tests.support.operations import operate
 
 PROMPT = [7, 8, 9]
 
@@ -76,12 +78,12 @@ def job(url, tmp_path):
         yield Job(url, journal, tmp_path)
 
 
-def test_chunks_rows_and_states_match_their_digests(job, cli):
+def test_chunks_rows_and_states_match_their_digests(job, url):
     job.two_turns()
     found = job.check()
     assert (found.protected, found.match_digest, found.bad, found.restorable) == (4, 4, 0, [1, 2])
     job.file_of(job.state).unlink()
-    result = cli("verify", "run", "--store")
+    result = operate(url, "verify", "run", "--store")
     assert result.returncode == 1
     assert job.state in result.stdout
     assert "Checkpoints that can be restored: 2\nCheckpoints that cannot: 1\n" in result.stdout
@@ -146,3 +148,23 @@ def test_a_store_that_is_not_mounted_is_not_taken_for_loss(job, url):
     accepted(job.journal, Commands("bare").start())
     with pytest.raises(UsageError, match="without a store"):
         verify("bare", url, store=True)
+
+
+def test_what_the_client_writes_is_sound(url, tmp_path):
+    with Ledger.connect(url) as ledger:
+        run = ledger.start_or_restore("run", ["w0"], tmp_path)
+        run.admit(["r"], "w0")
+        shard = ledger.join("run", "w0", launch=run.launch, flush_seconds=3600)
+        [rollout] = shard.rollouts()
+        context = list(PROMPT)
+        for turn in range(3):
+            call = rollout.call(f"turn-{turn}", context, max_tokens=9)
+            call.append([turn, 40], [-1.0, -2.0])
+            checkpoint = run.prepare(0)
+            shard.contribute(checkpoint, state=b"tools")
+            checkpoint.commit()
+            if turn < 2:
+                context = [*context, *call.seal("stop").ids, 50]
+    verdict = verify("run", url, store=True)
+    # Two rows, two states and two chunks. The last call has no terminal row, and so no prompt to prove its chunk by.
+    assert (verdict.ok, verdict.store.match_digest, verdict.store.intact) == (True, 5, 1)
