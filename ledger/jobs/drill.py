@@ -22,6 +22,7 @@ from prefix_ledger.jobs.drill_views import RunViews
 from prefix_ledger.jobs.generate import wind_up
 from prefix_ledger.jobs.job import Job
 from prefix_ledger.jobs.meter import METER_VARIABLE, Meter
+from prefix_ledger.jobs.process_crew import STOP_SIGNALS
 from prefix_ledger.jobs.prompt_file import read_prompts
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.stores.registry import store_url
@@ -61,7 +62,8 @@ def drill(
         raise errors.UsageError(f"--kills must be from 2 to 1,000, not {plan.kills}")
     started = time.monotonic()
     with ExitStack() as stack:
-        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        for number in STOP_SIGNALS:  # SIGINT too, which a shell has its background jobs ignore
+            stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="prefix-ledger-drill-")))
         job = _job(plan, folder)
         database = stack.enter_context(Database(url))

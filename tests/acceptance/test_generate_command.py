@@ -103,7 +103,7 @@ def test_a_frozen_shard_is_replaced(meter, sql, url, tmp_path, monkeypatch):
     frozen = []
 
     def freeze_once(done, total):
-        if meter.at_limit and not frozen:
+        if meter.at_limit and not frozen and value(sql, "SELECT open_checkpoint FROM ledger.runs") is None:
             frozen.append(value(sql, "SELECT pid FROM ledger.shards"))
             os.kill(frozen[0], signal.SIGSTOP)
             monkeypatch.setattr(launch, "CHECKPOINT_SECONDS", 0.2)
