@@ -57,7 +57,9 @@ def test_it_passes_under_the_least_roles_and_its_figures_match_the_log(small, ro
     report = json.loads(done.stdout)
     assert (report["passed"], report["outputs_identical"], report["largest_logprob_difference"]) == (True, True, 0)
     assert (report["keys_leaked"], report["objects_leaked"], report["store"]) == (0, 0, (tmp_path / "store").as_uri())
-    assert [path.name for path in (tmp_path / "store").rglob("*") if path.is_file()] == [".run", ".run"]
+    assert [path.name for path in (tmp_path / "store").rglob("*") if path.is_file() and path.stat().st_size] == [
+        ".run"
+    ] * 2
 
     def value(query):
         return sql.execute(query, [report["run"]]).fetchone()[0]

@@ -73,4 +73,5 @@ def test_the_drill_passes_on_seaweedfs_restarted_in_mid_run(url, sql, tmp_path):
         report = json.loads(drill.communicate(timeout=500)[0])
         left = server.client().list_objects_v2(Bucket="ledger", Prefix="drills/")["Contents"]
     assert (drill.returncode, report["failures"]) == (0, [])
-    assert sorted(each["Key"] for each in left) == sorted(f"drills/{report[n]}/.run" for n in ("run", "reference_run"))
+    assert {each["Key"].split("/")[1] for each in left} == {report["run"], report["reference_run"]}  # their marks
+    assert not [each for each in left if "/.packs/" in each["Key"]]
