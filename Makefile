@@ -3,7 +3,7 @@
 # make test PEERS=1   all the tests, with the real torch, Ray, SeaweedFS and the rest
 # make test-newest    the core tests on the newest Python and PostgreSQL
 # make test-gym       the NeMo Gym adapter, on the same Python, with the real Gym
-# make soak           the simulator for ten million steps; SEED=... for other histories
+# make soak           the simulator: ten million steps, then a crash at each step of a job; SEED=... for others
 # make lint           ruff and mypy
 
 VENV = .venv
@@ -46,6 +46,7 @@ test-gym: .venv-newest/.gym
 
 soak: $(VENV)/.test
 	$(BIN)/python -m tests.simulation --seed $(SEED) --steps $(STEPS) $(ARGS)
+	$(BIN)/python -m tests.simulation --seed $(SEED) --crash-everywhere $(ARGS)
 
 lint: $(VENV)/.peers
 	$(BIN)/ruff check
