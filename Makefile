@@ -4,6 +4,7 @@
 # make test-newest    the core tests on the newest Python and PostgreSQL
 # make test-gym       the NeMo Gym adapter, on the same Python, with the real Gym
 # make soak           the simulator: ten million steps, then a crash at each step of a job; SEED=... for others
+# make bench          the benchmarks, against their peers
 # make lint           ruff and mypy
 
 VENV = .venv
@@ -23,7 +24,7 @@ INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 FETCH = $(BIN)/python -m tests.support.tools
 WITH_PEERS = $(filter-out 0,$(PEERS))
 
-.PHONY: drill test test-newest soak test-gym lint tools
+.PHONY: bench drill test test-newest soak test-gym lint tools
 .NOTPARALLEL:
 
 drill: $(VENV)/.base
@@ -47,6 +48,9 @@ test-gym: .venv-newest/.gym
 soak: $(VENV)/.test
 	$(BIN)/python -m tests.simulation --seed $(SEED) --steps $(STEPS) $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $(SEED) --crash-everywhere $(ARGS)
+
+bench: $(VENV)/.peers .venv-newest/.gym
+	$(BIN)/python -m benchmarks --gym-python .venv-newest/bin/python $(ARGS)
 
 lint: $(VENV)/.peers
 	$(BIN)/ruff check
@@ -72,7 +76,7 @@ $(VENV)/.test: pyproject.toml | $(BIN)/pip
 # torch goes first and by its exact version, or the extras would pull in whichever is newest.
 $(VENV)/.peers: pyproject.toml | $(BIN)/pip
 	$(INSTALL) torch==2.13.0
-	$(INSTALL) --editable ".[embedded,dev,s3,served,transformers,ray,transferqueue]" gguf duckdb
+	$(INSTALL) --editable ".[embedded,dev,s3,served,transformers,ray,transferqueue,peers]"
 	@touch $(VENV)/.base $(VENV)/.test $@
 
 # Gym goes in beside the base install, so this fails if their version ranges do not meet.

@@ -1,0 +1,70 @@
+"""Runs the benchmarks, each in a process of its own, on one server, and prints a Markdown table."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import json
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks.harness import Bench, Figure
+
+NAMES = (
+    "appending",
+    "sealing",
+    "checkpointing",
+    "collecting",
+    "replaying",
+    "generating",
+    "ageing",
+    "sharing",
+    "footprint",
+    "soak",
+)
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def _row(figure: Figure) -> str:
+    spread = f"{_number(figure.least)} to {_number(figure.greatest)} ({figure.samples})" if figure.samples > 1 else ""
+    return f"| {figure.what} | {_number(figure.median)} {figure.unit} | {spread} | {figure.detail} |"
+
+
+def _run_apart(python: str, name: str, bench: Bench) -> None:
+    command = [python, "-m", "benchmarks", name, "--within", str(bench.folder), *["--tiny"] * bench.tiny]
+    lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+    print(*(_row(Figure(**json.loads(line))) for line in lines), sep="\n", flush=True)
+    shutil.rmtree(bench.folder / "stores", ignore_errors=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(NAMES)}; by default all")
+    parser.add_argument("--tiny", action="store_true", help="only check that they work")
+    parser.add_argument("--gym-python", default=sys.executable, help="a Python that has NeMo Gym, for `sealing`")
+    parser.add_argument("--within", type=Path, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.names) - set(NAMES):
+        parser.error(f"there is no benchmark {min(unknown)!r}")
+    if options.within:
+        importlib.import_module(f"benchmarks.{options.names[0]}").run(Bench(options.within, options.tiny))
+        return
+    with tempfile.TemporaryDirectory(prefix="prefix-ledger-bench-") as folder:
+        bench = Bench(Path(folder), options.tiny)
+        bench.server.start()
+        try:
+            print("| What | Median | Least to greatest (samples) | Behind it |\n|---|---|---|---|")
+            for name in options.names or NAMES:
+                _run_apart(options.gym_python if name == "sealing" else sys.executable, name, bench)
+        finally:
+            bench.server.kill()
+
+
+if __name__ == "__main__":
+    main()

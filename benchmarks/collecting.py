@@ -1,0 +1,37 @@
+"""Collecting a million keys, against appending them."""
+
+from __future__ import annotations
+
+import resource
+from contextlib import closing
+from functools import partial
+
+from benchmarks.harness import Bench, report, report_speed, timed
+from benchmarks.traffic import Traffic
+from prefix_ledger.gc import collect
+
+
+def run(bench: Bench) -> None:
+    """The million are freed and collected in five parts, to show a spread. All are in the ledger from the start."""
+    calls, batches, parts = bench.size((8192, 25, 5), (32, 2, 1))
+    appending, collecting, freed_in_turn = [], [], []
+    with bench.database() as url, closing(Traffic(url, "job", bench.new_folder())) as traffic:
+        for _ in range(parts):
+            traffic.open_calls(calls)
+            appending.append(sum(timed(partial(traffic.send, traffic.cuts())) for _ in range(batches)))
+            freed_in_turn.append(traffic.rollouts)
+        for traffic.rollouts in freed_in_turn:
+            traffic.retire()
+            collecting.append(timed(partial(_collect, url, calls * batches)))
+    report_speed(
+        f"Collecting {calls * batches * parts:,} keys, against appending them", collecting, appending, calls * batches
+    )
+    report(
+        "Peak memory of the process that did both", [resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024], "MiB"
+    )
+
+
+def _collect(url: str, keys: int) -> None:
+    [done] = collect(url)
+    if done.keys_freed != keys:
+        raise RuntimeError(f"the collector freed {done.keys_freed} of {keys} keys")

@@ -1,0 +1,111 @@
+"""What every benchmark uses: a durable server, timing, and figures with their spread."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import psycopg
+
+from prefix_ledger.postgres import schema
+from prefix_ledger.postgres.server import Server
+
+T = TypeVar("T")
+
+SERVER_SETTINGS = {"fsync": "on", "synchronous_commit": "on", "shared_buffers": "2GB", "max_wal_size": "8GB"}
+
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Bench:
+    """One run of the benchmarks. `tiny` only shows that they still work."""
+
+    folder: Path
+    tiny: bool
+
+    @property
+    def server(self) -> Server:
+        small = {"shared_buffers": "32MB"} if self.tiny else {}
+        return Server(self.folder / "postgres", settings=SERVER_SETTINGS | small)
+
+    def size(self, full: T, tiny: T) -> T:
+        return tiny if self.tiny else full
+
+    def new_name(self) -> str:
+        return f"b{os.getpid()}_{next(_numbers)}"
+
+    def new_folder(self) -> Path:
+        return self.folder / "stores" / self.new_name()
+
+    @contextmanager
+    def database(self) -> Iterator[str]:
+        """A fresh ledger, which is dropped afterwards so that its upkeep slows no later benchmark."""
+        name = self.new_name()
+        with psycopg.connect(self.server.url(), autocommit=True) as admin:
+            admin.execute(f"CREATE DATABASE {name}")
+            try:
+                schema.migrate(self.server.url(name))
+                yield self.server.url(name)
+            finally:
+                admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A median with the least and the greatest sample. `detail` has the rates or times behind a ratio."""
+
+    what: str
+    median: float
+    least: float
+    greatest: float
+    unit: str
+    samples: int
+    detail: str
+
+
+def report(what: str, samples: Sequence[float], unit: str, detail: str = "") -> None:
+    figure = Figure(what, statistics.median(samples), min(samples), max(samples), unit, len(samples), detail)
+    print(json.dumps(asdict(figure)), flush=True)
+
+
+def report_speed(what: str, ours: Sequence[float], theirs: Sequence[float], count: float) -> None:
+    """Our rate over theirs, round by round, from the seconds that each took for `count` items."""
+    rates = (count / statistics.median(seconds) for seconds in (ours, theirs))
+    report(
+        what,
+        [b / a for a, b in zip(ours, theirs, strict=True)],
+        "x as fast",
+        "{:,.0f}/s against {:,.0f}/s".format(*rates),
+    )
+
+
+def report_cost(what: str, ours: Sequence[float], theirs: Sequence[float]) -> None:
+    """Our time over theirs, round by round."""
+    times = (1000 * statistics.median(seconds) for seconds in (ours, theirs))
+    report(
+        what,
+        [a / b for a, b in zip(ours, theirs, strict=True)],
+        "x the time",
+        "{:,.3f} ms against {:,.3f} ms".format(*times),
+    )
+
+
+def timed(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def in_turn(rounds: int, *contenders: Callable[[], T]) -> list[list[T]]:
+    """Each one's results. They take turns, so that a slow spell of the machine hits all; a first round warms up."""
+    results = [[contender() for contender in contenders] for _ in range(rounds + 1)]
+    return [list(column) for column in zip(*results[1:], strict=True)]
