@@ -1,40 +1,46 @@
-"""Try a bucket before giving it to a job: write a pack, read it back, delete it. No database is needed.
+"""Try a bucket before giving it to a job: cut a call, restore it from the bucket, and collect it.
 
 python examples/s3_store.py s3://my-bucket/prefixes
 """
 
 import sys
 import uuid
-from array import array
 
-from prefix_ledger.core.errors import LedgerError, PayloadError
-from prefix_ledger.stores.folder import MARK, RunFolder
-from prefix_ledger.stores.pack import Writer
-from prefix_ledger.stores.payload import Payload, Span, decode_payload, encode_payload
-from prefix_ledger.stores.registry import open_store
+from prefix_ledger import Ledger, LedgerError
+from prefix_ledger.gc import collect
+
+TOKENS = list(range(256))
 
 
-def main(url):
-    run = f"trial-{uuid.uuid4().hex}"
-    folder = RunFolder(open_store(url, run))
-    folder.claim(run, may_mark=True, must_hold_data=False)
-    if folder.store.put(MARK, b"another run"):
-        sys.exit("This server overwrote an object that it was told to leave: it lacks conditional writes.")
+def open_call(ledger, name, store):
+    """The same before and after a crash."""
+    run = ledger.start_or_restore(name, ["w0"], store)
+    run.admit("trial", shard="w0")
+    shard = ledger.join(name, "w0", launch=run.launch)
+    [rollout] = shard.rollouts()
+    return run, shard, rollout.call("turn-0", [1, 2, 3], max_tokens=1024)
 
-    chunk = Payload(0, array("I", range(256)), array("d", [-0.5] * 256), [Span(0, 256, weight_version=1)], {})
-    keys = folder.write("chunk", Writer(launch=1, shard="w0", incarnation=1), [encode_payload(chunk)] * 1000)
-    print(f"Wrote {len(keys)} chunks in one pack, such as {keys[0]}")
 
-    for key, data in folder.read(keys).items():
-        if isinstance(data, PayloadError):
-            raise data
-        if decode_payload(data) != chunk:
-            sys.exit(f"{key} came back changed")
-    print("Read them back unchanged")
+def main(store):
+    name = f"trial-{uuid.uuid4().hex[:12]}"
+    with Ledger.connect() as ledger:
+        run, shard, call = open_call(ledger, name, store)
+        call.append(TOKENS, [-0.5] * len(TOKENS))
+        checkpoint = run.prepare(weight_version=0)
+        shard.contribute(checkpoint)
+        checkpoint.commit()
 
-    if kept := folder.delete_packs([found.name for found in folder.objects()]) or folder.store.delete([MARK]):
-        sys.exit(f"Could not delete {kept}")
-    print(f"Deleted them. A run can use store={url!r}")
+        run, shard, call = open_call(ledger, name, store)
+        if call.ids != TOKENS:
+            sys.exit("The prefix did not come back")
+        print(f"Run {name} restored {call.tokens} tokens from the bucket")
+        run.finish()
+        run.restored.release()
+
+    [report] = collect(run=name)
+    if report.problems:
+        sys.exit(f"The collector met problems: {report.problems}")
+    print(f"Collected {report.bytes_freed} bytes. A job can use store={store!r}")
 
 
 if __name__ == "__main__":

@@ -213,10 +213,13 @@ print(status, *sorted(entry.name for entry in store.list()))
     assert run(sys.executable, "-c", script, timeout=60).stdout == "0 before parent\n"
 
 
-def test_the_example_passes_and_leaves_nothing(seaweed, name):
-    result = run(sys.executable, ROOT / "examples/s3_store.py", f"{seaweed.url}/{name}")
+def test_the_example_passes_and_leaves_no_payload(seaweed, name, url):
+    result = run(sys.executable, ROOT / "examples/s3_store.py", f"{seaweed.url}/{name}", env={"PREFIX_LEDGER_URL": url})
     assert (result.returncode, result.stderr) == (0, "")
-    assert list(open_store(seaweed.url, name).list()) == []
+    assert "restored 256 tokens" in result.stdout
+    left = [entry.name for entry in open_store(seaweed.url, name).list()]
+    assert left
+    assert [each for each in left if "/.packs/" in each] == []
 
 
 def test_packs_outlive_a_killed_server(seaweed, name):

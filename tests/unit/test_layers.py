@@ -1,0 +1,53 @@
+"""The imports of each folder, against the table in docs/architecture.md."""
+
+import ast
+
+import pytest
+
+from tests.support.processes import ROOT
+
+PUBLIC_API = {"", "errors"}
+BELOW = {"core", "postgres", "stores"}
+MAY_IMPORT = {
+    "ledger/core": set(),
+    "migrations": {"core", "postgres"},
+    "ledger/postgres": {"core", "migrations"},
+    "ledger/stores": {"core"},
+    "ledger/client": BELOW,
+    "ledger/audit": BELOW,
+    "gc": BELOW,
+    "ledger/engines": {"core"},
+    "ledger/jobs": PUBLIC_API | {"engines"},
+    "ledger/integrations": PUBLIC_API | {"gc", "jobs"},
+}
+# By the start of a file's name.
+EXCEPTIONS = {
+    "drill": {"postgres", "stores"},  # it looks for leaks behind the client's back
+    "gym": BELOW | {"client"},  # Gym's workers share one shard, which the public client does not offer
+    "ray": {"postgres", "stores"},  # to keep the password out of Ray's logs, and to share its connection
+}
+
+
+def imported(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            is_migrations = node.module == "prefix_ledger" and node.names[0].name == "migrations"
+            yield "prefix_ledger.migrations" if is_migrations else node.module
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_a_folder_imports_only_what_lies_below_it(folder):
+    strays = []
+    for path in (ROOT / folder).rglob("*.py"):
+        excepted = (layers for start, layers in EXCEPTIONS.items() if path.name.startswith(start))
+        allowed = MAY_IMPORT[folder].union([folder.rpartition("/")[2]], *excepted)
+        ours = (name for name in imported(path) if name.partition(".")[0] == "prefix_ledger")
+        strays += [(path.name, name) for name in ours if [*name.split("."), ""][1] not in allowed]
+    assert strays == []
+
+
+def test_the_core_has_no_io_clock_or_randomness():
+    used = {name.partition(".")[0] for path in (ROOT / "ledger/core").glob("*.py") for name in imported(path)}
+    assert not used & {"os", "io", "pathlib", "socket", "time", "datetime", "random", "secrets", "uuid", "psycopg"}
