@@ -8,6 +8,7 @@ from prefix_ledger.core.commands import Answer
 from prefix_ledger.core.errors import refusal_from
 from prefix_ledger.gc.memory import Memory, note_stuck
 from prefix_ledger.gc.report import Report, add_kept, add_problem
+from prefix_ledger.gc.witness import Witness
 from prefix_ledger.postgres.journal import Journal
 from prefix_ledger.stores.folder import RunFolder
 from prefix_ledger.stores.reader import PACKS
@@ -18,8 +19,9 @@ PAGE = 8192  # keys to a command, which bounds both memory and the time that the
 class Deleter:
     """Counts into `report`. In a dry run it only counts."""
 
-    def __init__(self, journal: Journal, folder: RunFolder, memory: Memory, report: Report) -> None:
+    def __init__(self, journal: Journal, folder: RunFolder, witness: Witness, memory: Memory, report: Report) -> None:
         self._journal, self._folder, self._memory, self._report = journal, folder, memory, report
+        self._witness = witness
 
     def _send(self, op: str, keys: Collection[str]) -> list[Answer]:
         names, answers = list(keys), []
@@ -71,7 +73,7 @@ class Deleter:
         self._report.keys_freed += len(keys)
 
     def _delete(self, delete: Callable[[list[str]], dict[str, str]], sizes: Mapping[str, int | None]) -> list[str]:
-        failed = {} if self._report.dry_run else delete(list(sizes))
+        failed = {} if self._report.dry_run or not sizes else self._witness.deleting(delete, list(sizes))
         if failed:
             name, reason = next(iter(failed.items()))
             add_problem(self._report, "delete_failed", f"{name!r} would not delete: {reason}", len(failed))

@@ -14,6 +14,7 @@ _MOST_NAMES = 200_000
 _LONGEST_PAUSE = 3600.0
 _PAUSE_PER_SECOND_LISTED = 20
 _LONGEST_REST = 60.0
+_SECONDS_BETWEEN_MARKS = 60.0
 _REST_PER_SECOND_SEARCHED = 4
 
 
@@ -45,6 +46,7 @@ class Memory:
     position: int = 0  # the furthest that the log was seen to reach
     rewound: bool = False
     rests_until: float = 0.0
+    next_high_water: float = 0.0
     listing: Listing = field(default_factory=Listing)
     member_counts: dict[str, int] = field(default_factory=dict)  # by pack; an index never changes
     # Keys and packs that `condemn` listed and that would not delete. Trying them again then appends no event.
@@ -57,6 +59,13 @@ class Memory:
 
     def is_resting(self) -> bool:
         return time.monotonic() < self.rests_until
+
+    def high_water_is_due(self) -> bool:
+        return time.monotonic() >= self.next_high_water
+
+    def note_high_water(self) -> None:
+        """Looking costs an object store a listing, which an idle run should not pay every pass."""
+        self.next_high_water = time.monotonic() + _SECONDS_BETWEEN_MARKS
 
     def note_member_count(self, pack: str, count: int) -> None:
         if len(self.member_counts) >= _MOST_NAMES:

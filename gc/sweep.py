@@ -13,6 +13,7 @@ from prefix_ledger.gc.deleter import PAGE, Deleter
 from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.packs import PACKS_AT_ONCE, Packs, is_over
 from prefix_ledger.gc.report import Report, add_kept, add_problem
+from prefix_ledger.gc.witness import Witness
 from prefix_ledger.postgres.collection import NO_HORIZON, Candidate, CollectionQueries
 from prefix_ledger.postgres.journal import Journal
 from prefix_ledger.stores.folder import MARK, RunFolder, StoredObject
@@ -37,6 +38,7 @@ class Sweep:
         queries: CollectionQueries,
         journal: Journal,
         folder: RunFolder,
+        witness: Witness,
         memory: Memory,
         report: Report,
         min_age: float,
@@ -44,7 +46,7 @@ class Sweep:
     ) -> None:
         self._queries, self._folder, self._memory, self._report = queries, folder, memory, report
         self._between_steps = between_steps
-        self._deleter = Deleter(journal, folder, memory, report)
+        self._deleter = Deleter(journal, folder, witness, memory, report)
         self._packs = Packs(queries, folder, self._deleter, memory, report)
         self._horizon = queries.horizon(min_age)
         self._standing = queries.standing(self._horizon)
@@ -162,7 +164,7 @@ class Sweep:
         untracked = self._queries.untracked_keys(sizes)
         written_late = {key for key, deleted in untracked.items() if deleted}
         orphans = self._outside_other_runs(untracked.keys() - written_late) if writers_are_over else []
-        listed = self._deleter.condemn(orphans, again=written_late)
+        listed = self._deleter.condemn(orphans, again=sorted(written_late))
         self._deleter.delete_keys({key: sizes[key] for key in sorted(listed)}, recorded_deleted=written_late)
 
     def _outside_other_runs(self, keys: Iterable[str]) -> list[str]:

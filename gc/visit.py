@@ -12,6 +12,7 @@ from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.report import Report, add_error
 from prefix_ledger.gc.snapshots import remove_ended_snapshots
 from prefix_ledger.gc.sweep import Interrupted, Sweep
+from prefix_ledger.gc.witness import Witness
 from prefix_ledger.postgres.collection import CollectionQueries
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.journal import Journal
@@ -66,8 +67,17 @@ class Visit:
             if not terms.dry_run:  # first, because snapshots outlast the memory that they were saved from
                 remove_ended_snapshots(self._database, self.record, folder.store, terms.min_age, self.report)
             self._claim(folder)
-            sweep = Sweep(self.queries, self._journal, folder, memory, self.report, terms.min_age, self._between_steps)
+            witness = Witness(self._database, folder, self.report)
+            if due := terms.always_list or memory.high_water_is_due():
+                witness.check()
+            sweep = Sweep(
+                self.queries, self._journal, folder, witness, memory, self.report, terms.min_age, self._between_steps
+            )
             sweep.run(always_list=terms.always_list)
+            if due:
+                if not terms.dry_run:  # so that a lost hold or pin shows too. Nothing rests on it, so it may fail
+                    witness.advance()
+                memory.note_high_water()
 
     def _claim(self, folder: RunFolder) -> None:
         record = self.record

@@ -6,10 +6,12 @@ import time
 from collections.abc import Collection
 from typing import Any, Generic, Self, TypeVar
 
+from prefix_ledger.client import snapshotting, witnessing
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.results import CheckpointStatus, Contribution
 from prefix_ledger.client.steps import Steps, awaitable, blocking, offload, sleep
 from prefix_ledger.core import errors
+from prefix_ledger.core.checkpoint_rules import missing_fragments
 from prefix_ledger.postgres.runs import get_run
 
 CheckpointT = TypeVar("CheckpointT")
@@ -79,10 +81,12 @@ class BaseCheckpoint(Generic[CheckpointT]):
         status = yield from self._wait(timeout)
         started = time.monotonic()
         try:
+            yield from self._save_the_store(status)
             answer = yield from self._run.send("commit", checkpoint=self.number)
         except errors.MissingFragments as late:
             yield from self._abort()
             raise errors.MissingFragments(f"{late.message} after {timeout:g} s, and is aborted", late.details) from None
+        yield from offload(witnessing.mark_progress, self._run)
         self.timings = {
             "total_save_seconds": max(time.time() - self._since, 0.0),
             "barrier_wait_seconds": self._waited,
@@ -90,6 +94,13 @@ class BaseCheckpoint(Generic[CheckpointT]):
             "snapshot_commit_seconds": time.monotonic() - started,
         }
         return (yield from offload(self._others, answer["released"]))
+
+    def _save_the_store(self, status: CheckpointStatus) -> Steps[None]:
+        if status.state != "open" or not (yield from offload(snapshotting.is_needed, self._run)):
+            return
+        if status.missing:  # were `commit` sent, the last fragment could slip in ahead of it, with no snapshot taken
+            raise missing_fragments(self.number, status.missing)
+        yield from offload(snapshotting.save, self._run, self.number)
 
     def _abort(self) -> Steps[None]:
         """Gives up this open checkpoint."""

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from contextlib import closing, suppress
 from typing import Any
 
+from prefix_ledger.client import snapshotting, witnessing
 from prefix_ledger.client.link import Link, RunLink
 from prefix_ledger.client.steps import Steps, offload
 from prefix_ledger.core import errors
@@ -33,6 +34,8 @@ def start_or_restore(link: Link, start: Command, target: Command) -> Steps[tuple
         if started:
             run = RunLink(link, record, 1)
             yield from offload(run.folder)
+            yield from offload(snapshotting.load, run, None)
+            yield from offload(witnessing.mark_progress, run)
             return run, None
     if start.get("store") and (record.store is None or store_url(record.store) != start["store"]):
         raise errors.UsageError(f"run {name!r} keeps its payloads in {record.store}, and its store cannot change")
@@ -69,15 +72,24 @@ def _make_empty_folder(url: str, run: str) -> bool:
 
 def _restore(link: Link, record: RunRecord, shards: list[str], target: Command) -> Steps[tuple[RunLink, int | None]]:
     previous = RunLink(link, record, record.launch)
-    if record.mode == "live":
-        yield from offload(previous.folder)
+    in_memory = record.mode == "live" and (yield from offload(snapshotting.is_needed, previous))
+    if record.mode == "live" and not in_memory:
+        folder = yield from offload(previous.folder)
+        yield from offload(witnessing.require_whole_history, previous, folder)  # the claim may have been long ago
+    if in_memory:
+        yield from offload(snapshotting.require_whole_history, previous)
     if "label" in target and record.open is not None:
         yield from _commit_if_only_that_was_left(previous, record.open, target["label"])
     if record.head is None and not target.keys() & {"checkpoint", "label", "from_scratch"}:
         _log.warning("run %s has no checkpoint yet, so it starts again from scratch", record.name)
         target = {**target, "from_scratch": True}
+    if in_memory:
+        yield from offload(snapshotting.check, previous, record.head, target)
     [answer] = yield from link.send([target])
     run = RunLink(link, record, answer["launch"])
+    if in_memory:
+        yield from offload(snapshotting.load, run, answer["checkpoint"])
+    yield from offload(witnessing.mark_progress, run)
     if set(answer["shards"]) != set(shards):
         yield from reshard(run, shards, {})
     return run, answer["checkpoint"]
@@ -88,6 +100,11 @@ def _commit_if_only_that_was_left(run: RunLink, checkpoint: int, label: str) -> 
     [row] = yield from offload(run.queries.checkpoints, [checkpoint])
     fragments = yield from offload(run.queries.fragments, checkpoint)
     if row.label == label and all(fragment.position for fragment in fragments):
+        try:
+            yield from offload(snapshotting.save, run, checkpoint)
+        except errors.WrongStore as lost:
+            message = f"checkpoint {checkpoint}, labelled {label!r}, lost its payloads before the store was saved"
+            raise errors.CheckpointUnavailable(message, {"state": "open"}) from lost
         with suppress(errors.CheckpointUnavailable, errors.StaleLaunch):  # someone else has settled it meanwhile
             yield from run.send("commit", checkpoint=checkpoint)
 
@@ -108,6 +125,7 @@ def reshard(run: RunLink, shards: list[str], chosen: Mapping[str, str]) -> Steps
 
 def fragments_for(run: RunLink, head: int | None, shard: str) -> list[Any]:
     """The head's fragments whose state this shard needs: its own, and those of the shards that it took over."""
+    snapshotting.await_load(run)
     if head is None:
         return []
     fragments = run.queries.fragments(head)

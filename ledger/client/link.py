@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from prefix_ledger.client.batcher import Batcher
@@ -18,8 +18,9 @@ from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.job_queries import JobQueries
 from prefix_ledger.postgres.journal import Journal
 from prefix_ledger.postgres.retry import Retry
-from prefix_ledger.postgres.runs import RunRecord, get_run, note_store_marked
+from prefix_ledger.postgres.runs import RunRecord, event_stamps, get_run, note_store_marked
 from prefix_ledger.stores.folder import RunFolder
+from prefix_ledger.stores.high_water import HighWater
 from prefix_ledger.stores.registry import open_store
 
 
@@ -69,6 +70,7 @@ class Link:
         folder = RunFolder(open_store(run.store, run.name))
         try:
             folder.claim(run.uid, may_mark=not run.store_marked, must_hold_data=run.has_keys)
+            HighWater(folder, partial(event_stamps, self.database, run.name)).check()
             note_store_marked(self.database, run)
         except BaseException:
             with suppress(Exception):

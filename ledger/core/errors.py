@@ -57,7 +57,10 @@ class HistoryRewound(LedgerError):
     """The database has lost events that were once committed."""
 
     code = "history_rewound"
-    advice = "It was restored from a backup or failed over to a lagging standby. Stop the job and the collector."
+    advice = (
+        "The database was restored from a backup, or failed over to a lagging standby. "
+        "Stop every job and collector, and then see `prefix-ledger accept-loss --help`."
+    )
 
 
 class WrongStore(LedgerError):

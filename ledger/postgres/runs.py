@@ -1,7 +1,8 @@
-"""Finding runs, and the mark that ties each to its folder in the store."""
+"""Finding runs, and the marks that tie each to its folder in the store."""
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from difflib import get_close_matches
 
@@ -37,6 +38,12 @@ _RECORDS = select(
     exists().where(marked_stores.c.run == runs.c.id),
     select(func.min(keys.c.key)).where(keys.c.run == runs.c.id).scalar_subquery().is_not(None),
 )
+# Through the public views, so that an auditor can ask too.
+_STAMPS = """
+SELECT w.position, CAST(extract(epoch FROM e.at) * 1000000 AS bigint)
+FROM unnest(CAST(:positions AS bigint[]) || (SELECT position FROM ledger.runs WHERE run = :run)) AS w (position),
+    LATERAL (SELECT at FROM ledger.events WHERE run = :run AND position = w.position OFFSET 0) AS e
+"""
 
 
 def all_runs(database: Database) -> list[RunRecord]:
@@ -61,6 +68,14 @@ def unknown_run_among(name: str, known: list[str]) -> UnknownRun:
     if near := get_close_matches(name, known):
         return UnknownRun(f"{error.message} (near names: {', '.join(near)})", {**error.details, "near": near})
     return error
+
+
+def event_stamps(database: Database, run: str, positions: Collection[int]) -> dict[int, int]:
+    """What tells each of these events, and the run's last, from any other that could take its position.
+
+    It is the event's time in microseconds, which a dump keeps. It is only ever compared for being equal.
+    """
+    return {row[0]: row[1] for row in database.rows(_STAMPS, {"run": run, "positions": list(positions)})}
 
 
 def note_store_marked(database: Database, run: RunRecord) -> None:

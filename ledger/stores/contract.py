@@ -72,6 +72,12 @@ class StoreContract:
         assert store.delete(names) == {}
         assert list(store.list()) == []
 
+    def test_a_folder_is_listed_alone(self, store: Store) -> None:
+        for name in (".a/1", ".a/b/2", ".ab/3", "4"):
+            store.put(name, b"")
+        assert sorted(store.list_folder(".a")) == [Entry(".a/1", 0), Entry(".a/b/2", 0)]
+        assert [list(store.list_folder(path)) for path in ("gone", "4", "..")] == [[], [], []]
+
     def test_put_never_overwrites_and_may_be_repeated(self, store: Store) -> None:
         assert store.put("a", b"first")
         assert not any(store.put("a", data) for data in (b"other", b"firs", b"first!", b""))

@@ -94,7 +94,13 @@ class DirectoryStore(Store):
         return found
 
     def list(self) -> Iterator[Entry]:
-        pending = [""]
+        return self._walk([""])
+
+    def list_folder(self, path: str) -> Iterator[Entry]:
+        return self._walk([path] if stays_inside(path) else [])
+
+    def _walk(self, paths: Sequence[str]) -> Iterator[Entry]:
+        pending = [*paths]
         with self._reporting("list"):
             while pending:
                 path = pending.pop()

@@ -25,6 +25,7 @@ from prefix_ledger.stores.pack import (
 from prefix_ledger.stores.reader import PACKS, PackReader, Wanted
 
 MARK = ".run"
+HIGH_WATER = ".reached/"
 PACK_BYTES = 64 * 2**20
 
 _KEY_PART = r"[^./\\\x00-\x1f\x7f-\x9f\ud800-\udfff][^/\\\x00-\x1f\x7f-\x9f\ud800-\udfff]*"
@@ -155,7 +156,7 @@ class RunFolder:
         return member_keys(pack, len(index.crcs))
 
     def objects(self) -> Iterator[StoredObject]:
-        """Everything in the folder but its mark, in any order."""
+        """Everything in the folder but its marks, in any order."""
         yield from map(_classify, filter(_is_data, self.store.list()))
         self._confirm()
 
@@ -168,6 +169,20 @@ class RunFolder:
 
     def delete_leftovers(self, names: Iterable[str]) -> dict[str, str]:
         return self._delete({name: name if _leftover_writer(name) else None for name in names}, "a leftover")
+
+    def high_water_marks(self) -> list[str]:
+        """Their names, which `high_water` gives a meaning."""
+        names = [entry.name.removeprefix(HIGH_WATER) for entry in self.store.list_folder(HIGH_WATER.rstrip("/"))]
+        if not names:
+            self._confirm()
+        return names
+
+    def put_high_water_mark(self, name: str) -> None:
+        self._confirm_claimed()
+        self.store.put(HIGH_WATER + name, b"")
+
+    def delete_high_water_marks(self, names: Iterable[str]) -> dict[str, str]:
+        return self._delete({name: HIGH_WATER + name for name in names}, "a high-water mark")
 
     def _delete(self, paths: Mapping[str, str | None], expected: str) -> dict[str, str]:
         failed = {name: f"it is not {expected}" for name, path in paths.items() if path is None}
@@ -208,7 +223,7 @@ def _sort_keys(keys: Iterable[str]) -> tuple[dict[str, Wanted], list[str], list[
 
 
 def _is_data(entry: Entry) -> bool:
-    return not _MARK_OR_ITS_LEFTOVER.fullmatch(entry.name)
+    return not (_MARK_OR_ITS_LEFTOVER.fullmatch(entry.name) or entry.name.startswith(HIGH_WATER))
 
 
 def _leftover_writer(name: str) -> Writer | None:

@@ -108,8 +108,14 @@ class S3Store(Store):
             return None
 
     def list(self) -> Iterator[Entry]:
+        return self._list(None)
+
+    def list_folder(self, path: str) -> Iterator[Entry]:
+        return self._list(path) if stays_inside(path) else iter(())
+
+    def _list(self, path: str | None) -> Iterator[Entry]:
         with self._reporting("list"):
-            for page in self._backend.list(chunk_size=_PAGE):
+            for page in self._backend.list(path, chunk_size=_PAGE):
                 # A console's "create folder" leaves an object whose name is the folder's own.
                 yield from (Entry(found["path"], found["size"]) for found in page if stays_inside(found["path"]))
 

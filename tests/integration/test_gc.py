@@ -44,7 +44,8 @@ def small_pages(monkeypatch):
         monkeypatch.setattr(f"prefix_ledger.gc.{module}.PAGE", 4)
 
 
-def age_events(sql, seconds):
+def age_events(sql, job, seconds):
+    shutil.rmtree(job.path / ".reached", ignore_errors=True)  # a mark knows its event by its time
     with sql.transaction():
         sql.execute("ALTER TABLE ledger_state.events DISABLE TRIGGER USER")
         sql.execute("UPDATE ledger_state.events SET at = at - make_interval(secs => %s)", [seconds])
@@ -253,7 +254,7 @@ def test_a_dry_run_leaves_no_trace_not_even_a_mark(start, gc, sql):
     assert job.position() == position
     assert sql.execute("SELECT FROM ledger.collectors UNION ALL SELECT FROM ledger_state.marked_stores").rowcount == 0
     assert gc().keys_freed == 2
-    assert [path.name for path in job.path.iterdir()] == [".run"]
+    assert sorted(path.name for path in job.path.iterdir()) == [".reached", ".run"]
 
 
 def test_min_age_counts_from_when_a_key_became_collectable(job, gc, sql):
@@ -264,13 +265,13 @@ def test_min_age_counts_from_when_a_key_became_collectable(job, gc, sql):
     late = job.running(job.files("dies-late"))
     assert gc(min_age=600).kept == {"min_age": 1}
 
-    age_events(sql, 700)
+    age_events(sql, job, 700)
     job.retire(late)
     job.checkpoint()  # releases the first
     assert gc(min_age=600).kept == {"min_age": 3}
     assert job.stored() == {"captured", "state", "dies-late"}
 
-    age_events(sql, 700)
+    age_events(sql, job, 700)
     job.checkpoint()  # the end of one that never held them starts no new wait
     assert gc(min_age=600).keys_freed == 3
 
@@ -279,10 +280,10 @@ def test_min_age_counts_from_the_end_of_an_orphans_writer(job, gc, sql):
     job.files("plain")
     for end in (job.join, lambda: job.restore(from_scratch=True), lambda: job.send("finish")):
         (key,) = job.pack(1)
-        age_events(sql, 700)
+        age_events(sql, job, 700)
         end()
         assert gc(min_age=600).keys_freed == 0
-        age_events(sql, 700)
+        age_events(sql, job, 700)
         assert "plain" in job.stored()
         gc(min_age=600)
         assert pack_file(key) not in job.stored()

@@ -109,8 +109,9 @@ class Job:
         return number
 
     def stored(self):
-        """Every file but the mark."""
-        return {str(path.relative_to(self.path)) for path in self.path.rglob("*") if path.is_file()} - {".run"}
+        """Every file but the marks."""
+        files = {str(path.relative_to(self.path)) for path in self.path.rglob("*") if path.is_file()}
+        return {name for name in files if name != ".run" and not name.startswith(".reached/")}
 
     def states(self):
         return dict(self.database.rows("SELECT key, state FROM ledger.protection WHERE run = :run", {"run": self.name}))
