@@ -234,7 +234,7 @@ def main() -> int:
     parser.add_argument("--dir", required=True, type=Path, help="the folder for payloads and weights")
     parser.add_argument("--steps", type=int, default=12, help="train until this many steps are done (default: 12)")
     parser.add_argument("--async", dest="overlap", action="store_true", help="generate the next batch while training")
-    parser.add_argument("--checkpoint-seconds", type=float, default=0.5, help="in mid-generation (default: 0.5)")
+    parser.add_argument("--checkpoint-seconds", type=float, default=0.2, help="in mid-generation (default: 0.2)")
     options = parser.parse_args()
     with Ledger.connect(poll_seconds=0.1) as ledger:
         trainer = Trainer(ledger, options)
