@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import grp
 import os
 import pwd
 import re
@@ -17,6 +18,8 @@ from prefix_ledger.postgres import conda
 
 OLDEST = 15
 NEWEST = 18
+
+_SPARE_GROUPS = range(65533, 65519, -1)  # below `nogroup`, and above those that systemd lends to services
 
 _USUAL_PLACES = (
     "usr/lib/postgresql/*/bin",
@@ -45,8 +48,27 @@ def process_options() -> dict[str, Any]:
     inherited = {name: os.environ[name] for name in ("PATH", "LD_LIBRARY_PATH", "TZ") if name in os.environ}
     options: dict[str, Any] = {"env": {**inherited, "LC_ALL": "C"}, "cwd": "/", "stdin": subprocess.DEVNULL}
     if account := stand_in_for_root():
-        options.update(user=account.pw_uid, group=account.pw_gid, extra_groups=[])
+        options.update(user=account.pw_uid, group=_spare_group() or account.pw_gid, extra_groups=[account.pw_gid])
     return options
+
+
+def _spare_group() -> int | None:
+    """A group that is nobody's, where Linux has one to give.
+
+    Other programs may run as root's stand-in too. Through /proc they could enter the server's folder, unless its
+    group differs from theirs.
+    """
+    try:
+        ranges = [list(map(int, line.split())) for line in Path("/proc/self/gid_map").read_text().splitlines()]
+    except OSError:
+        return None
+    for group in _SPARE_GROUPS:
+        try:
+            grp.getgrgid(group)
+        except KeyError:
+            if any(first <= group < first + count for first, _, count in ranges):
+                return group
+    return None
 
 
 def find(major: int | None = None) -> Path:

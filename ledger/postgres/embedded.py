@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 from prefix_ledger.postgres import private
@@ -26,6 +27,8 @@ def start() -> str:
     from prefix_ledger.postgres import schema
 
     private.own_folder(home())
+    with suppress(FileExistsError):  # The default store has the tokens, and the home may be open to others.
+        (home() / "store").mkdir(0o700)
     own = server()
     own.start()
     if not schema.is_current(own.url()):
