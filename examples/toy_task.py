@@ -82,6 +82,6 @@ def grpo_update(policy: Policy, optimiser: torch.optim.Optimizer, batch: list[Tr
             logprobs = policy(ids[None, :-1])[0].gather(1, ids[1:, None])[-call.tokens :, 0]
             ratio = (logprobs - torch.tensor(call.logprobs)).exp()
             gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
-            (-gain.sum() / (len(batch) * TURNS * MAX_TOKENS)).backward()
+            (-gain.sum() / (len(batch) * TURNS * MAX_TOKENS)).backward()  # type: ignore[no-untyped-call]
     optimiser.step()
     return rewards.mean().item()
