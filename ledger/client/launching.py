@@ -11,7 +11,7 @@ from prefix_ledger.client import snapshotting, witnessing
 from prefix_ledger.client.link import Link, RunLink
 from prefix_ledger.client.steps import Steps, offload
 from prefix_ledger.core import errors
-from prefix_ledger.core.commands import Command
+from prefix_ledger.core.commands import Answer, Command
 from prefix_ledger.postgres.runs import RunRecord, find_run, get_run
 from prefix_ledger.stores.registry import open_store, store_url
 
@@ -80,12 +80,10 @@ def _restore(link: Link, record: RunRecord, shards: list[str], target: Command) 
         yield from offload(snapshotting.require_whole_history, previous)
     if "label" in target and record.open is not None:
         yield from _commit_if_only_that_was_left(previous, record.open, target["label"])
-    if record.head is None and not target.keys() & {"checkpoint", "label", "from_scratch"}:
-        _log.warning("run %s has no checkpoint yet, so it starts again from scratch", record.name)
-        target = {**target, "from_scratch": True}
-    if in_memory:
-        yield from offload(snapshotting.check, previous, record.head, target)
-    [answer] = yield from link.send([target])
+    if target.keys() & {"checkpoint", "label", "from_scratch"}:
+        answer = yield from _send_restore(previous, target, None, in_memory)
+    else:
+        answer = yield from _restore_head_or_scratch(previous, target, in_memory)
     run = RunLink(link, record, answer["launch"])
     if in_memory:
         yield from offload(snapshotting.load, run, answer["checkpoint"])
@@ -93,6 +91,31 @@ def _restore(link: Link, record: RunRecord, shards: list[str], target: Command) 
     if set(answer["shards"]) != set(shards):
         yield from reshard(run, shards, {})
     return run, answer["checkpoint"]
+
+
+def _send_restore(previous: RunLink, restore: Command, head: int | None, in_memory: bool) -> Steps[Answer]:
+    if in_memory:
+        yield from offload(snapshotting.check, previous, head, restore)
+    return (yield from previous.link.send([restore]))[0]
+
+
+def _restore_head_or_scratch(previous: RunLink, restore: Command, in_memory: bool) -> Steps[Answer]:
+    """Until it is fenced, the previous launch may still release its head, or commit its first."""
+
+    def committed() -> set[int]:
+        return {row.checkpoint for row in previous.queries.retained_checkpoints() if row.state == "committed"}
+
+    earlier = yield from offload(committed)
+    head = (yield from offload(get_run, previous.link.database, previous.name)).head
+    if head is not None:
+        with suppress(errors.NoCheckpoint):
+            return (yield from _send_restore(previous, restore, head, in_memory))
+    answer = yield from _send_restore(previous, {**restore, "from_scratch": True}, None, in_memory)
+    if meanwhile := (yield from offload(committed)) - earlier:
+        with suppress(errors.CheckpointUnavailable):
+            return (yield from _send_restore(previous, {**restore, "checkpoint": max(meanwhile)}, None, in_memory))
+    _log.warning("run %s has no checkpoint yet, so it starts again from scratch", previous.name)
+    return answer
 
 
 def _commit_if_only_that_was_left(run: RunLink, checkpoint: int, label: str) -> Steps[None]:

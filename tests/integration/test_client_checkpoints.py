@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from prefix_ledger import Ledger, errors
+from prefix_ledger.client.link import Link
 from prefix_ledger.postgres import schema
 from tests.support.job import ask, generate
 from tests.support.processes import wait_until
@@ -63,6 +64,40 @@ def test_without_a_checkpoint_it_starts_from_scratch_and_says_so(job, caplog):
     run = job.launch()
     assert (run.launch, run.restored, run.live(), run.meta) == (2, None, [], {"model": "m"})
     assert "from scratch" in caplog.text
+
+
+def _just_ahead_of_the_restore(monkeypatch, action):
+    send, waiting = Link.send, [action]
+
+    def overtaken(link, commands):
+        commands = list(commands)
+        if waiting and commands[0]["op"] == "restore":
+            waiting.pop()()
+        return send(link, commands)
+
+    monkeypatch.setattr(Link, "send", overtaken)
+
+
+def test_a_first_checkpoint_that_is_committed_during_a_restart_is_restored(job, monkeypatch):
+    shard, rollout = job.start()
+    generate(ask(rollout), 1)
+    _just_ahead_of_the_restore(monkeypatch, lambda: job.save(shard))
+    assert job.launch().restored.number == 1
+    assert ask(job.join().rollouts()[0]).ids == [1]
+
+
+def test_a_head_that_is_released_during_a_restart_means_from_scratch(job, monkeypatch):
+    job.save(job.start()[0])
+    job.run.finish()
+    _just_ahead_of_the_restore(monkeypatch, job.run.checkpoints()[0].release)
+    run = job.launch()
+    assert (run.launch, run.restored, run.live()) == (2, None, [])
+
+
+def test_a_checkpoint_of_an_abandoned_branch_is_not_taken_for_the_head(job):
+    job.save(job.start()[0])
+    job.launch(from_scratch=True)
+    assert job.launch().restored is None
 
 
 def test_a_label_commits_the_checkpoint_that_only_lacked_its_commit(job):
