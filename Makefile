@@ -26,6 +26,8 @@ WITH_PEERS = $(filter-out 0,$(PEERS))
 
 .PHONY: bench drill test test-newest soak test-gym lint tools
 .NOTPARALLEL:
+# The tests start hundreds of processes, and each would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
 
 drill: $(VENV)/.base
 	$(BIN)/prefix-ledger drill $(ARGS)
@@ -44,6 +46,7 @@ test-newest: $(VENV)/.base
 test-gym: .venv-newest/.gym
 	.venv-newest/bin/mypy --follow-untyped-imports .typing/library/prefix_ledger/integrations/gym*.py
 	$(MAKE) test VENV=.venv-newest POSTGRESQL=18 PEERS= TESTS=tests/integration/gym
+	.venv-newest/bin/python -m benchmarks --tiny sealing
 
 soak: $(VENV)/.test
 	$(BIN)/python -m tests.simulation --seed $(SEED) --steps $(STEPS) $(ARGS)
