@@ -12,11 +12,12 @@ from typing import Annotated
 import typer
 
 from prefix_ledger.cli import commands
+from prefix_ledger.cli.echoes import CarefulGroup, without_passwords
 from prefix_ledger.cli.output import EXIT_FAULT, EXIT_UNREACHABLE, EXIT_USAGE, note
 from prefix_ledger.core.errors import LedgerError, Unreachable, UsageError
 
 # Tracebacks with local variables would show passwords and tokens.
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(cls=CarefulGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _module in pkgutil.iter_modules(commands.__path__):
     app.add_typer(importlib.import_module(f"{commands.__name__}.{_module.name}").app)
 
@@ -46,7 +47,7 @@ def main() -> None:
     try:
         app(prog_name="prefix-ledger")
     except LedgerError as error:
-        note(f"error ({error.code}): {error}")
+        note(without_passwords(f"error ({error.code}): {error}"))
         if isinstance(error, Unreachable):
             sys.exit(EXIT_UNREACHABLE)
         sys.exit(EXIT_USAGE if isinstance(error, UsageError) else EXIT_FAULT)

@@ -18,16 +18,13 @@ EXIT_UNREACHABLE = 3
 _SECONDS_BETWEEN_LOGGED_STEPS = 5.0
 
 
-def _printable_lines(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
-
-
-def say(text: str = "") -> None:
-    print(_printable_lines(text), flush=True)
+def say(*lines: str) -> None:
+    """A newline within a line is escaped like any control character, so that no text can forge a line."""
+    print("\n".join(map(printable, lines)), flush=True)
 
 
 def note(text: str) -> None:
-    print(_printable_lines(text), file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def _as_json(value: object) -> object:
@@ -44,7 +41,7 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns that are never cut or wrapped, so that a key can be copied whole."""
     from rich.cells import cell_len
 
-    lines = [list(header), *(["-" if cell is None else printable(str(cell)) for cell in row] for row in rows)]
+    lines = [["-" if cell is None else printable(str(cell)) for cell in row] for row in (header, *rows)]
     lines = [line for line in lines if line]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:

@@ -42,7 +42,8 @@ def apply(
                         answer["details"]["line"] = number
                 line = to_json(answer)
                 # Escaped, text can neither act on a terminal nor pass for the end of a line.
-                lines.append(line if line.isascii() else json.dumps(answer, separators=(",", ":")).encode())
+                is_plain = line.isascii() and b"\x7f" not in line
+                lines.append(line if is_plain else json.dumps(answer, separators=(",", ":")).encode())
             try:
                 write_answers(lines)
             except OSError as error:

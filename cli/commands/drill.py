@@ -64,7 +64,7 @@ def _say_report(report: DrillReport, url: str | None) -> None:
             '"$PREFIX_LEDGER_URL"' if os.environ.get("PREFIX_LEDGER_URL") else '"$(prefix-ledger db url)"',
             "",
         )
-    say(f"\nThe events stay in the ledger, as run {report.run}:")
+    say("", f"The events stay in the ledger, as run {report.run}:")
     say(f"  psql {database} -c \"SELECT type, count(*) FROM ledger.events WHERE run = '{report.run}' GROUP BY 1\"")
     say(f"  prefix-ledger report {report.run} -o report.html{flag}")
 

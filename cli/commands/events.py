@@ -9,7 +9,6 @@ import typer
 from prefix_ledger.cli.cells import counted, moment
 from prefix_ledger.cli.options import RunName, Url
 from prefix_ledger.cli.output import say, say_json
-from prefix_ledger.core.text import printable
 
 app = typer.Typer()
 
@@ -46,7 +45,7 @@ def events(
                 continue
             if number == 0:
                 say(_LINE.format("POSITION", "AT", "LAUNCH", "TYPE", "DETAILS"))
-            say("\n".join(map(_line, page)))
+            say(*map(_line, page))
 
 
 def _line(event: dict[str, Any]) -> str:
@@ -57,7 +56,7 @@ def _line(event: dict[str, Any]) -> str:
         both = {**event["answer"], **event["data"]}
         fields.update((name, value) for name, value in both.items() if name not in _LEFT_OUT)
     details = " ".join(f"{name}={_brief(value)}" for name, value in fields.items() if value is not None)
-    return printable(_LINE.format(event["position"], moment(event["at"]), event["launch"], event["type"], details))
+    return _LINE.format(event["position"], moment(event["at"]), event["launch"], event["type"], details)
 
 
 def _brief(value: object) -> str:

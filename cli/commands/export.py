@@ -27,7 +27,7 @@ def export(run: RunName, output: Output, url: Url = None, as_json: AsJson = Fals
     if as_json:
         say_json(asdict(exported))
     else:
-        say(f"Wrote the {exported.events:,} events of run {run} to {exported.file}\nIts hash is {exported.hash}.")
+        say(f"Wrote the {exported.events:,} events of run {run} to {exported.file}", f"Its hash is {exported.hash}.")
 
 
 @app.command("import")
@@ -65,4 +65,4 @@ def archive(run: RunName, output: Output, url: Url = None, as_json: AsJson = Fal
     if as_json:
         say_json(asdict(record))
     else:
-        say(f"The {record.events:,} events of run {run} are now only in {record.file}\nIts hash is {record.hash}.")
+        say(f"The {record.events:,} events of run {run} are now only in {record.file}", f"Its hash is {record.hash}.")

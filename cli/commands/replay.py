@@ -112,7 +112,7 @@ def _say_some(title: str, header: Sequence[str], rows: Iterable[Sequence[object]
     remaining = iter(rows)
     shown = list(islice(remaining, _ROWS_SHOWN))
     more = sum(1 for _ in remaining)
-    say(f"\n{title}: {len(shown) + more:,}")
+    say("", f"{title}: {len(shown) + more:,}")
     if shown:
         say_table(header, shown)
     if more:
@@ -126,7 +126,7 @@ def _say_state(inquiry: Inquiry) -> None:
         rows = list(inquiry.rows(view))[::-1] if view == "checkpoints" else inquiry.rows(view)
         _say_some(view.capitalize(), _COLUMNS[view], ([row[name] for name in _COLUMNS[view]] for row in rows))
     groups = keys_by_state(inquiry.state)
-    say(f"\nKeys: {sum(group[2] for group in groups):,}")
+    say("", f"Keys: {sum(group[2] for group in groups):,}")
     if groups:
         say_table(("state", "reason", "keys", "bytes"), ((*group[:3], size(group[3])) for group in groups))
 
@@ -152,7 +152,7 @@ def _standing(phase: Phase) -> str:
 
 
 def _say_story(story: Story, since: int) -> None:
-    say(f"\nRollout {story.rollout}")
+    say("", f"Rollout {story.rollout}")
     say_table(
         ("position", "at", "launch", "attempt", "branch", "event", "call", "what"),
         (
@@ -162,7 +162,7 @@ def _say_story(story: Story, since: int) -> None:
         ),
     )
     if story.lives:
-        say("\nIts keys")
+        say("", "Its keys")
         say_table(
             ("key", "kind", "call", "tokens", "since", "state"),
             (

@@ -242,7 +242,7 @@ class Server:
 
     def _failure(self, what: str) -> DatabaseUnreachable:
         lines = self.log.read_text(errors="replace").splitlines()[-5:] if self.log.exists() else []
-        return DatabaseUnreachable("\n".join([f"the embedded server {what}. The end of {self.log}:", *lines]))
+        return DatabaseUnreachable(f"the embedded server {what}. The end of {self.log}: {' | '.join(lines)}")
 
     @contextmanager
     def _reporting(self, action: str) -> Iterator[None]:
