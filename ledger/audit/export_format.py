@@ -22,9 +22,10 @@ from pydantic import AwareDatetime, ConfigDict, Field, StringConstraints, TypeAd
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
-from prefix_ledger.audit.history import DamagedLog, History, Progress, damage_at, unobserved
+from prefix_ledger.audit.history import DamagedLog, Event, History, Progress, damage_at, parse, unobserved
 from prefix_ledger.core.errors import SchemaMismatch, UsageError
 from prefix_ledger.core.fields import MAX_LINE_BYTES, Identifier, Number, Positive
+from prefix_ledger.core.validation import has_shape
 from prefix_ledger.postgres.raw_events import RawEvent, raw_event
 
 FORMAT = "prefix-ledger-export/1"
@@ -142,6 +143,13 @@ class FileHistory(History):
         if first is None:
             raise damage_at(1, f"{self.path} is empty")
         self.run, self.uid, self.last = first["run"], first["uid"], first["events"]
+
+    def event_of(self, raw: RawEvent) -> Event:
+        """Anyone can compute the hashes, so they do not show that the ledger ever checked this command."""
+        event = parse(self.run, raw)
+        if not has_shape(event.command):
+            raise self._damage(raw.position, f"does not have the fields of a {raw.op} command")
+        return event
 
     def _read(self, after: int) -> Iterator[RawEvent]:
         reached, last_hash = 0, None

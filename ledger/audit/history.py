@@ -84,8 +84,10 @@ class History(ABC):
             yield raw
 
     def events(self, after: int = 0) -> Iterator[Event]:
-        run = self.run
-        return (parse(run, raw) for raw in self.raw(after))
+        return map(self.event_of, self.raw(after))
+
+    def event_of(self, raw: RawEvent) -> Event:
+        return parse(self.run, raw)
 
     def refresh(self) -> None:  # noqa: B027
         """Moves `last` on, where the run may have gone on."""

@@ -9,7 +9,7 @@ from itertools import chain, islice
 
 from prefix_ledger.audit.export_format import FileHistory
 from prefix_ledger.audit.fold import Fold
-from prefix_ledger.audit.history import LedgerHistory, PagedHistory, Progress, parse, unobserved
+from prefix_ledger.audit.history import LedgerHistory, PagedHistory, Progress, unobserved
 from prefix_ledger.core.errors import RunExists
 from prefix_ledger.postgres import drift, raw_events
 from prefix_ledger.postgres.database import Database
@@ -71,7 +71,7 @@ def import_run(database: Database, history: FileHistory) -> None:
         page: list[RawEvent] = []
         size = 0
         for raw in history.raw():
-            fold.apply(parse(history.run, raw))
+            fold.apply(history.event_of(raw))
             page.append(raw)
             size += len(raw.data) + len(raw.answer)
             if len(page) == _ROWS_A_WRITE or size > _BYTES_A_WRITE or raw.position == history.last:

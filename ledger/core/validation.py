@@ -65,6 +65,15 @@ def validate(sent: object) -> Command:
     return command
 
 
+def has_shape(command: Command) -> bool:
+    """Whether a recorded command has its op's fields and types. Limits on text may have changed since it was sent."""
+    try:
+        _validator(command["op"])(command)
+    except ValidationError as error:
+        return all(each["type"] in ("value_error", "string_pattern_mismatch") for each in error.errors())
+    return True
+
+
 def _check_one_target(restore: Command) -> None:
     if not restore.get("from_scratch"):
         restore.pop("from_scratch", None)

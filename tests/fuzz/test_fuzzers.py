@@ -1,0 +1,18 @@
+"""A brief, seeded run of each fuzzer."""
+
+import sys
+
+import pytest
+
+from tests.support.processes import ROOT, run
+
+pytestmark = pytest.mark.peers
+
+
+@pytest.mark.parametrize(("target", "runs"), [("payload", 30_000), ("pack", 20_000), ("export", 200)])
+def test_only_the_products_own_errors_escape(target, runs, tmp_path):
+    options = ("-seed=1", f"-runs={runs}", f"-artifact_prefix={tmp_path}/")
+    environment = {"TMPDIR": tmp_path, "PYTHONHASHSEED": 0}
+    done = run(sys.executable, "-m", "tests.fuzz", target, *options, cwd=ROOT, env=environment)
+    assert done.returncode == 0, done.stdout + done.stderr[-4000:]
+    assert f"Done {runs} runs" in done.stderr and "NEW" in done.stderr
