@@ -14,7 +14,7 @@ from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer, Command
 from prefix_ledger.core.resume import Ending
 from prefix_ledger.stores import chains
-from prefix_ledger.stores.payload import PromptPart, encode_payload
+from prefix_ledger.stores.payload import PromptPart
 
 _WHY_MENDED = "a terminal row needs its whole prompt"
 
@@ -132,8 +132,7 @@ def _mending(courier: Courier, completions: list[Completion]) -> dict[HeldRollou
     """
     calls = [call for each in completions for call in each.uprooted]
     whole = (replace(call.terminal_row(), prompt=PromptPart(None, None, 0, call.prompt.joined())) for call in calls)
-    members = [encode_payload(row) for row in whole]
-    keys = courier.store("terminal", members)
+    keys, sizes = courier.store_payloads("terminal", whole)
 
     def settle(answers: list[Answer]) -> None:
         for each, answer in zip(completions, answers, strict=True):
@@ -144,7 +143,7 @@ def _mending(courier: Courier, completions: list[Completion]) -> dict[HeldRollou
 
     courier.send([courier.command("supersede", c.rollout, carry=True, reason=_WHY_MENDED) for c in completions], settle)
     commands: dict[HeldRollout, list[Command]] = {}
-    for call, key, member in zip(calls, keys, members, strict=True):
+    for call, key, size in zip(calls, keys, sizes, strict=True):
         result = call.result
         row = {"tokens": call.durable, "digest": call.durable_digest, "weight_version": call.newest_version}
         commands.setdefault(call.rollout, []).extend(
@@ -155,7 +154,7 @@ def _mending(courier: Courier, completions: list[Completion]) -> dict[HeldRollou
                     call.rollout,
                     call=call.name,
                     key=key,
-                    bytes=len(member),
+                    bytes=size,
                     prefix_tokens=0,
                     prefix_digest=None,
                     **row,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from prefix_ledger.client.held import HeldCall, HeldRollout, Holdings
@@ -12,6 +12,7 @@ from prefix_ledger.core import checks, errors
 from prefix_ledger.core.commands import Answer, Command
 from prefix_ledger.postgres.contacts import SECONDS_BETWEEN_CONTACTS
 from prefix_ledger.stores.pack import PackKind, Writer
+from prefix_ledger.stores.payload import Payload, encode_payload
 
 _ATTEMPT_IS_OVER = (errors.StaleAttempt, errors.RolloutRetired, errors.UnknownRollout, errors.RolloutComplete)
 
@@ -51,6 +52,11 @@ class Courier:
 
     def store(self, kind: PackKind, members: Sequence[bytes]) -> list[str]:
         return self.run.folder().write(kind, self.writer, members)
+
+    def store_payloads(self, kind: PackKind, payloads: Iterable[Payload]) -> tuple[list[str], list[int]]:
+        """Gives their keys and sizes. Their bytes are let go here, before any wait for the database."""
+        members = list(map(encode_payload, payloads))
+        return self.store(kind, members), list(map(len, members))
 
     def send(self, commands: list[Command], settle: Callable[[list[Answer]], None]) -> None:
         """`settle` gets the answers, under the lock: now, or else from the `resend` that first gets through."""

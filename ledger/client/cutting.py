@@ -9,7 +9,7 @@ from prefix_ledger.client.courier import Courier
 from prefix_ledger.client.held import HeldCall
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer
-from prefix_ledger.stores.payload import Payload, TokenDigest, encode_payload
+from prefix_ledger.stores.payload import Payload, TokenDigest
 
 _log = logging.getLogger("prefix_ledger")
 _CALLS_PER_LOCKING = 256  # so that `append` never waits long
@@ -20,8 +20,7 @@ def cut(courier: Courier, calls: Iterable[HeldCall]) -> None:
     chunks = _new_chunks(courier, calls)
     if not chunks:
         return
-    members = [encode_payload(payload) for _, payload, _ in chunks]
-    keys = courier.store("chunk", members)
+    keys, sizes = courier.store_payloads("chunk", (payload for _, payload, _ in chunks))
     commands = [
         courier.command(
             "cut",
@@ -32,13 +31,15 @@ def cut(courier: Courier, calls: Iterable[HeldCall]) -> None:
             tokens=len(payload.ids),
             digest=digest.hexdigest(),
             weight_version=payload.spans[0].weight_version,
-            bytes=len(member),
+            bytes=size,
         )
-        for (call, payload, digest), key, member in zip(chunks, keys, members, strict=True)
+        for (call, payload, digest), key, size in zip(chunks, keys, sizes, strict=True)
     ]
+    cuts = [(call, digest) for call, _, digest in chunks]
+    chunks.clear()  # copies of the tokens, which must not wait out an outage beside the tape
 
     def settle(answers: list[Answer]) -> None:
-        for (call, _, digest), command, answer in zip(chunks, commands, answers, strict=True):
+        for (call, digest), command, answer in zip(cuts, commands, answers, strict=True):
             if answer["ok"]:
                 call.durable, call.digest, call.durable_digest = answer["tokens"], digest, command["digest"]
                 if len(call.tape) == call.durable:

@@ -7,6 +7,7 @@ import os
 import queue
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -126,6 +127,7 @@ class Scribe:
                 self.courier.resend()
                 work(self.courier, [item for job in jobs for item in job.items])
             except Exception as error:
+                _forget_variables(error)
                 for job in jobs:
                     job.future.set_exception(error)
             else:
@@ -155,6 +157,13 @@ class Scribe:
             cutting.cut(self.courier, self.holdings.unflushed if flush else self.holdings.urgent)
             self._urgent_allowed = time.monotonic() + _GATHER_URGENT_SECONDS
         self.courier.condemn_refused()
+
+
+def _forget_variables(error: BaseException | None) -> None:
+    """An error in a future is part of a reference cycle, so its frames would keep a pack for each failed try."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def _token_free(error: Exception) -> str:

@@ -14,7 +14,7 @@ from prefix_ledger.client.steps import Steps, outlasting_the_store, sleep
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer, FinishReason
 from prefix_ledger.core.resume import Ending
-from prefix_ledger.stores.payload import Payload, encode_payload
+from prefix_ledger.stores.payload import Payload
 
 _FINISH_REASONS = get_args(FinishReason)
 _FRAGMENT_POLL_SECONDS = 0.02
@@ -65,15 +65,14 @@ def _write(courier: Courier, sealings: list[_Sealing]) -> None:
                 each.call.stage, first[each.call] = "sealing", each
     try:
         rows = [call.terminal_row() for call in first]
-        members = [encode_payload(row) for row in rows]
-        keys = courier.store("terminal", members)
+        keys, sizes = courier.store_payloads("terminal", rows)
     except BaseException:
         for call in first:
             call.stage = "running"
         raise
     commands = [
-        courier.command("seal", call.rollout, key=key, bytes=len(member), **_proof(call, row), **each.ending._asdict())
-        for (call, each), row, key, member in zip(first.items(), rows, keys, members, strict=True)
+        courier.command("seal", call.rollout, key=key, bytes=size, **_proof(call, row), **each.ending._asdict())
+        for (call, each), row, key, size in zip(first.items(), rows, keys, sizes, strict=True)
     ]
 
     def settle(answers: list[Answer]) -> None:
