@@ -1,4 +1,4 @@
-"""Every exception that prefix-ledger raises on purpose: one class per refusal code, all under `LedgerError`."""
+"""Every exception that the Python API raises on purpose: one class per refusal code, all under `LedgerError`."""
 
 from prefix_ledger.core.errors import (
     AdmissionMismatch,
@@ -11,9 +11,12 @@ from prefix_ledger.core.errors import (
     CheckpointOpen,
     CheckpointPinned,
     CheckpointUnavailable,
+    DamagedLog,
     DatabaseRefused,
     DatabaseUnreachable,
     DuplicateFragment,
+    EngineFault,
+    EngineUnreachable,
     Fenced,
     FragmentDigestMismatch,
     FragmentIncomplete,
@@ -67,9 +70,12 @@ __all__ = [
     "CheckpointOpen",
     "CheckpointPinned",
     "CheckpointUnavailable",
+    "DamagedLog",
     "DatabaseRefused",
     "DatabaseUnreachable",
     "DuplicateFragment",
+    "EngineFault",
+    "EngineUnreachable",
     "Fenced",
     "FragmentDigestMismatch",
     "FragmentIncomplete",

@@ -11,7 +11,7 @@ from prefix_ledger.audit.export_format import FileHistory
 from prefix_ledger.audit.history import LedgerHistory, Progress, unobserved
 from prefix_ledger.audit.output_file import holds_something
 from prefix_ledger.audit.verify import Verdict, Verifier
-from prefix_ledger.core.errors import LedgerError
+from prefix_ledger.core.errors import LedgerError, NotArchivable
 from prefix_ledger.core.state import RunState
 from prefix_ledger.postgres import archives
 from prefix_ledger.postgres.archives import Archive
@@ -20,11 +20,6 @@ from prefix_ledger.postgres.journal import Journal
 from prefix_ledger.postgres.runs import RunRecord, get_run
 from prefix_ledger.stores.folder import RunFolder
 from prefix_ledger.stores.registry import open_store
-
-
-class NotArchivable(LedgerError):
-    code = "not_archivable"
-    advice = "No event was removed."
 
 
 def archive(database: Database, run: str, file: str | os.PathLike[str], progress: Progress = unobserved) -> Archive:

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prefix_ledger.audit.export_format import FileHistory, compressing, write_lines
-from prefix_ledger.audit.history import DamagedLog, History
+from prefix_ledger.audit.history import History
 from prefix_ledger.audit.output_file import holds_something, written_whole
-from prefix_ledger.core.errors import SchemaMismatch, UsageError
+from prefix_ledger.core.errors import DamagedLog, SchemaMismatch, UsageError
 
 
 @dataclass(frozen=True)

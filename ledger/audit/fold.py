@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from operator import attrgetter
 from typing import Any
 
-from prefix_ledger.audit.history import DamagedLog, History, damage_at
+from prefix_ledger.audit.history import History, damage_at
 from prefix_ledger.audit.settled import Settled
 from prefix_ledger.core import effects
+from prefix_ledger.core.errors import DamagedLog
 from prefix_ledger.core.events import Event
 from prefix_ledger.core.state import RunState, Tombstone
 from prefix_ledger.postgres.projections import FRAGMENTS, RETIRED, TOMBSTONES, Projection, Row

@@ -10,7 +10,7 @@ from datetime import datetime
 from pydantic_core import from_json
 
 from prefix_ledger.core import events
-from prefix_ledger.core.errors import LedgerError
+from prefix_ledger.core.errors import DamagedLog
 from prefix_ledger.postgres import raw_events
 from prefix_ledger.postgres.archives import require_not_archived
 from prefix_ledger.postgres.database import Database
@@ -22,12 +22,6 @@ Progress = Callable[[int, int | None], None]
 
 def unobserved(done: int, total: int | None) -> None:
     """The progress of work that nobody watches."""
-
-
-class DamagedLog(LedgerError):
-    """A log or its export is cut, altered, or has an event that cannot follow those before it."""
-
-    code = "damaged_log"
 
 
 def damage_at(position: int, what: str) -> DamagedLog:

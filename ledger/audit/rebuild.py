@@ -10,7 +10,7 @@ from itertools import chain, islice
 from prefix_ledger.audit.export_format import FileHistory
 from prefix_ledger.audit.fold import Fold
 from prefix_ledger.audit.history import LedgerHistory, PagedHistory, Progress, unobserved
-from prefix_ledger.core.errors import RunExists
+from prefix_ledger.core.errors import NameTaken
 from prefix_ledger.postgres import drift, raw_events
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.journal import Journal
@@ -22,10 +22,6 @@ from prefix_ledger.postgres.transaction import Transaction
 
 _ROWS_A_WRITE = 8192
 _BYTES_A_WRITE = 32 * 2**20
-
-
-class NameTaken(RunExists):
-    advice = "An import replaces nothing: load it into another ledger."
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,10 @@ from prefix_ledger.audit.breaches import breach
 from prefix_ledger.audit.custody import Custody
 from prefix_ledger.audit.export_format import FileHistory
 from prefix_ledger.audit.fold import MISFITS, Fold, misfit
-from prefix_ledger.audit.history import DamagedLog, History, LedgerHistory, Progress, unobserved
+from prefix_ledger.audit.history import History, LedgerHistory, Progress, unobserved
 from prefix_ledger.audit.sources import open_history
 from prefix_ledger.audit.store_check import check_history, check_store
-from prefix_ledger.core.errors import HistoryRewound
+from prefix_ledger.core.errors import DamagedLog, HistoryRewound
 from prefix_ledger.core.state import RunState
 from prefix_ledger.postgres import drift, raw_events
 from prefix_ledger.postgres.projections import PROJECTIONS, RUN_COLUMNS, Row, run_row

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from prefix_ledger.audit.public_views import Row, RunViews
-from prefix_ledger.core.errors import LedgerError
+from prefix_ledger.core.errors import NotRecorded
 
 _GROUNDS = {
     "sealed": "its call was sealed, and the terminal row replaced it",
@@ -47,10 +47,6 @@ SELECT * FROM (
     FROM ledger.events WHERE run = :run AND rollout = :name AND code IS NULL OFFSET 0
 ) AS own ORDER BY position DESC LIMIT 1
 """
-
-
-class NotRecorded(LedgerError):
-    code = "not_recorded"
 
 
 def why(views: RunViews, name: str, *, rollout: bool = False) -> Row:

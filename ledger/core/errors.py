@@ -28,7 +28,7 @@ class UsageError(LedgerError, ValueError):
 
 
 class Unreachable(LedgerError):
-    """The database or the store did not answer. Trying again later is safe."""
+    """The database, the store or an engine did not answer. Trying again later is safe."""
 
     code = "unreachable"
 
@@ -39,6 +39,18 @@ class DatabaseUnreachable(Unreachable):
 
 class StoreUnreachable(Unreachable):
     code = "store_unreachable"
+
+
+class EngineUnreachable(Unreachable):
+    """The server gave no token in all the tries that were allowed."""
+
+    code = "engine_unreachable"
+
+
+class EngineFault(LedgerError):
+    """The engine's answer cannot be trusted, and asking again would not help."""
+
+    code = "engine_fault"
 
 
 class DatabaseRefused(LedgerError):
@@ -63,6 +75,12 @@ class HistoryRewound(LedgerError):
     )
 
 
+class DamagedLog(LedgerError):
+    """A log or its export is cut, altered, or has an event that cannot follow those before it."""
+
+    code = "damaged_log"
+
+
 class WrongStore(LedgerError):
     """The run's folder belongs to another run, or lacks the mark that it should have."""
 
@@ -81,6 +99,17 @@ class PayloadMissing(PayloadError):
 
 class PayloadCorrupt(PayloadError):
     code = "payload_corrupt"
+
+
+class NotRecorded(LedgerError):
+    """`why` was asked about a name that the run does not know."""
+
+    code = "not_recorded"
+
+
+class NotArchivable(LedgerError):
+    code = "not_archivable"
+    advice = "No event was removed."
 
 
 class Refusal(LedgerError):
@@ -104,6 +133,10 @@ class IdConflict(Refusal):
 class RunExists(Refusal):
     code = "run_exists"
     advice = "Restore it, or choose another name."
+
+
+class NameTaken(RunExists):
+    advice = "An import replaces nothing: load it into another ledger."
 
 
 class RunReadOnly(Refusal):

@@ -15,8 +15,7 @@ from typing import Any
 
 import httpx
 
-from prefix_ledger.core.errors import UsageError
-from prefix_ledger.engines.interface import EngineFault, EngineUnreachable
+from prefix_ledger.core.errors import EngineFault, EngineUnreachable, UsageError
 
 _KEY_VARIABLE = "PREFIX_LEDGER_ENGINE_API_KEY"
 _LONGEST_PAUSE = 15.0

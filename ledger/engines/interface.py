@@ -8,22 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Self
 
-from prefix_ledger.core.errors import LedgerError, Unreachable, UsageError
+from prefix_ledger.core.errors import EngineFault, UsageError
 
 Messages = Sequence[Mapping[str, Any]]
 FinishReason = Literal["stop", "length"]
-
-
-class EngineUnreachable(Unreachable):
-    """The server gave no token in all the tries that were allowed."""
-
-    code = "engine_unreachable"
-
-
-class EngineFault(LedgerError):
-    """The engine's answer cannot be trusted, and asking again would not help."""
-
-    code = "engine_fault"
 
 
 @dataclass(frozen=True, repr=False)

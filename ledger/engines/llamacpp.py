@@ -7,9 +7,9 @@ from collections.abc import Generator, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 
-from prefix_ledger.core.errors import UsageError
+from prefix_ledger.core.errors import EngineFault, UsageError
 from prefix_ledger.engines.endpoint import Endpoint
-from prefix_ledger.engines.interface import EngineFault, Progress
+from prefix_ledger.engines.interface import Progress
 from prefix_ledger.engines.server import Card, Piece, Server, find_card, stream_seed
 
 # The server parses even a plain completion as a chat message, and fails the request if the text is not valid UTF-8.

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
-from prefix_ledger.core.errors import UsageError
+from prefix_ledger.core.errors import EngineFault, UsageError
 from prefix_ledger.engines.endpoint import Endpoint
 from prefix_ledger.engines.extras import require
-from prefix_ledger.engines.interface import EngineFault, Progress, Tokenizer
+from prefix_ledger.engines.interface import Progress, Tokenizer
 from prefix_ledger.engines.noise import mix
 
 Card = Mapping[str, Any]

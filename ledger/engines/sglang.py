@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Generator
 from typing import Any
 
-from prefix_ledger.engines.interface import EngineFault, Progress
+from prefix_ledger.core.errors import EngineFault
+from prefix_ledger.engines.interface import Progress
 from prefix_ledger.engines.server import Piece, PretrainedServer, stream_seed
 
 

@@ -73,7 +73,7 @@ def drill(
         try:
             session.run()
         except DrillFailed as failure:
-            session.report.failures.append(failure.message)
+            session.report.failures.append(str(failure))
         except KeyboardInterrupt:
             session.abandon()
             raise

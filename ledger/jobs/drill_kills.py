@@ -6,7 +6,7 @@ import random
 import time
 from collections.abc import Callable, Mapping
 
-from prefix_ledger import LedgerError, Retry
+from prefix_ledger import Retry
 from prefix_ledger.jobs.drill_commands import Command
 from prefix_ledger.jobs.drill_report import Kill
 from prefix_ledger.jobs.drill_views import RunViews, Standing
@@ -16,10 +16,8 @@ POLL_SECONDS = 0.1
 STALL_SECONDS = 600.0  # with no token generated; it has to cover loading a large model
 
 
-class DrillFailed(LedgerError):
-    """The drill cannot go on. It ends up in the report."""
-
-    code = "drill_failed"
+class DrillFailed(Exception):
+    """The drill cannot go on. It ends up in the report, and never reaches a caller."""
 
 
 class Collector:

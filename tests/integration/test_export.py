@@ -9,11 +9,18 @@ import pytest
 from prefix_ledger.audit import archive as archiving
 from prefix_ledger.audit import replay
 from prefix_ledger.audit.export_format import FileHistory
-from prefix_ledger.audit.history import DamagedLog
 from prefix_ledger.audit.output_file import written_whole
 from prefix_ledger.audit.rebuild import import_run
 from prefix_ledger.audit.verify import verify
-from prefix_ledger.core.errors import DatabaseRefused, LedgerError, RunExists, SchemaMismatch, UsageError
+from prefix_ledger.core.errors import (
+    DamagedLog,
+    DatabaseRefused,
+    LedgerError,
+    NotArchivable,
+    RunExists,
+    SchemaMismatch,
+    UsageError,
+)
 from prefix_ledger.postgres import schema
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.runs import get_run
@@ -182,7 +189,7 @@ def test_python_and_the_database_each_refuse_a_run_that_is_still_needed(journal,
     ]
     call = "SELECT ledger_state.archive_run(1, 'host', '/file', %s, repeat('0', 64))"
     for obstacle, remedy in steps:
-        with pytest.raises(archiving.NotArchivable, match=obstacle):
+        with pytest.raises(NotArchivable, match=obstacle):
             archive(url, path)
         with pytest.raises(psycopg.errors.RaiseException, match=obstacle):
             sql.execute(call, [count_events(sql)])
@@ -199,7 +206,7 @@ def test_archive_trusts_neither_the_projections_nor_the_file(journal, url, sql, 
     c = crashed_run(journal)
     accepted(journal, c.finish(), c.release())
     sql.execute("DELETE FROM ledger_state.keys; DELETE FROM ledger_state.tombstones")
-    with pytest.raises(archiving.NotArchivable, match="by its events"):
+    with pytest.raises(NotArchivable, match="by its events"):
         archive(url, path)
     other = crashed_run(journal, "other")
     spend(journal, other)
@@ -210,7 +217,7 @@ def test_archive_trusts_neither_the_projections_nor_the_file(journal, url, sql, 
         prove(file, progress)
 
     monkeypatch.setattr(archiving, "_prove", spoil_then_prove)
-    with pytest.raises(archiving.NotArchivable, match="changed"):
+    with pytest.raises(NotArchivable, match="changed"):
         archive(url, path.with_name("spoiled"), "other")
     monkeypatch.setattr(archiving, "_prove", lambda *given: (prove(*given), journal.apply([other.condemn("late")])))
     with pytest.raises(DatabaseRefused, match="cannot be archived"):
@@ -224,7 +231,7 @@ def test_archive_waits_for_packs_that_no_event_names(journal, url, path, tmp_pat
     with Database(url) as database:
         folder.claim(get_run(database, "run").uid, may_mark=True, must_hold_data=False)
     [key] = folder.write("chunk", Writer(1, "s0", 1), [b"written just before a crash"])
-    with pytest.raises(archiving.NotArchivable, match="still has packs"):
+    with pytest.raises(NotArchivable, match="still has packs"):
         archive(url, path)
     folder.delete_packs([key.partition("#")[0]])
     assert archive(url, path).events == 21

@@ -4,6 +4,8 @@ import ast
 
 import pytest
 
+from prefix_ledger import errors
+from prefix_ledger.core import errors as core_errors
 from tests.support.processes import ROOT
 
 PUBLIC_API = {"", "errors"}
@@ -51,3 +53,16 @@ def test_a_folder_imports_only_what_lies_below_it(folder):
 def test_the_core_has_no_io_clock_or_randomness():
     used = {name.partition(".")[0] for path in (ROOT / "ledger/core").glob("*.py") for name in imported(path)}
     assert not used & {"os", "io", "pathlib", "socket", "time", "datetime", "random", "secrets", "uuid", "psycopg"}
+
+
+def test_every_error_has_one_home_and_those_of_the_python_api_are_exported():
+    kinds = {name for name, kind in vars(core_errors).items() if isinstance(kind, type) and issubclass(kind, Exception)}
+    assert kinds - set(errors.__all__) == {"NameTaken", "NotArchivable", "NotRecorded"}  # of the command line alone
+    homes = {
+        path.relative_to(ROOT).as_posix()
+        for folder in ("ledger", "gc", "cli")
+        for path in (ROOT / folder).rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        if isinstance(node, ast.ClassDef) and kinds & {ast.unparse(base).rpartition(".")[2] for base in node.bases}
+    }
+    assert homes == {"ledger/core/errors.py"}
