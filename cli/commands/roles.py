@@ -12,4 +12,4 @@ def roles() -> None:
     """Print the SQL that sets up the auditor's, writer's and collector's roles, where `migrate` could not."""
     from prefix_ledger.postgres.roles import setup_script
 
-    say(setup_script().rstrip())
+    say(*setup_script().splitlines())

@@ -9,6 +9,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from prefix_ledger.audit import events
 from prefix_ledger.postgres.console import psql_command
+from prefix_ledger.postgres.roles import setup_script
 from tests.support.commands import Commands
 from tests.support.operations import login, night_shift, operate, report, select, send
 from tests.support.processes import kill_group, run_cli, spawn_cli
@@ -165,3 +166,8 @@ def test_sql_opens_psql_with_the_password_out_of_its_arguments(tcp_url):
     assert conninfo_to_dict(tcp_url)["password"] not in " ".join(arguments)
     result = run_cli("sql", "--url", tcp_url, input="SELECT count(*) + 41 + 1 FROM ledger.runs;")
     assert (result.returncode, "42" in result.stdout) == (0, True), result
+
+
+def test_the_roles_script_keeps_its_lines(auditor):
+    """On one line, its first comment would swallow the rest, and psql would do nothing without a word."""
+    assert operate(auditor, "roles").stdout.splitlines() == setup_script().splitlines()
