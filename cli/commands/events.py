@@ -12,7 +12,7 @@ from prefix_ledger.cli.output import say, say_json
 
 app = typer.Typer()
 
-_LINE = "{:>9}  {:19}  {:>6}  {:9}  {}"  # fixed widths, because the rows are not all known at the start
+_LINE = "{:>9}  {:20}  {:>6}  {:9}  {}"  # fixed widths, because the rows are not all known at the start
 _LEFT_OUT = {"op", "code", "launch", "rollout", "call", "digest", "prefix_digest", "admission", "ok", "details"}
 _MOST_ITEMS = 3
 _LARGEST = 2**53

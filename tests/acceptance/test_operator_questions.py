@@ -3,6 +3,7 @@
 import json
 import signal
 import subprocess
+from datetime import datetime
 
 import pytest
 from psycopg.conninfo import conninfo_to_dict
@@ -171,3 +172,9 @@ def test_sql_opens_psql_with_the_password_out_of_its_arguments(tcp_url):
 def test_the_roles_script_keeps_its_lines(auditor):
     """On one line, its first comment would swallow the rest, and psql would do nothing without a word."""
     assert operate(auditor, "roles").stdout.splitlines() == setup_script().splitlines()
+
+
+def test_times_are_in_utc_whatever_the_operators_zone(auditor):
+    [first] = select(auditor, "SELECT at FROM ledger.events WHERE position = 1")
+    result = run_cli("events", RUN, "--url", auditor, env={"TZ": "JST-9"})
+    assert datetime.fromisoformat(result.stdout.splitlines()[1].split()[1]) == first["at"].replace(microsecond=0)
