@@ -52,10 +52,12 @@ def checkpoints(
 ) -> None:
     """List a run's checkpoints."""
     from prefix_ledger.audit.public_views import read_run
+    from prefix_ledger.postgres.archives import require_not_archived
     from prefix_ledger.postgres.database import Database
 
     with Database(url) as database:
         found = read_run(database, run, lambda views: views.checkpoints(retained_only=retained))
+        require_not_archived(database, run)
     if as_json:
         say_json(found)
     elif found:

@@ -10,6 +10,7 @@ from functools import partial
 from prefix_ledger.audit.public_views import Row, RunViews, read_run
 from prefix_ledger.core.commands import SHAPES
 from prefix_ledger.core.errors import HistoryRewound, UsageError
+from prefix_ledger.postgres.archives import require_not_archived
 from prefix_ledger.postgres.database import Database
 
 _PAGE = 2000
@@ -46,6 +47,7 @@ def read_events(
 ) -> Iterator[list[Row]]:
     """Pages of the matching events past position `after`, or of only the `last` so many of them."""
     reached = read_run(database, run, _position)
+    require_not_archived(database, run)
     if last is not None:
         first = reached + 1
         for page in _walk(database, run, wanted, "position", after, reached, backwards=True):

@@ -29,7 +29,7 @@ from prefix_ledger.stores.pack import Writer
 from prefix_ledger.stores.registry import open_store
 from tests.support.commands import accepted, refused
 from tests.support.journals import journal_on, shown
-from tests.support.operations import operate
+from tests.support.operations import login, operate
 from tests.support.processes import PROGRAM, kill_group, run, run_cli, spawn_cli, wait_until
 from tests.support.recorded_runs import amend, crashed_run, exported, random_commands, rewrite, spend, tamper
 
@@ -175,6 +175,9 @@ def test_archive_leaves_a_record_and_keeps_the_name(journal, url, sql, path):
     for reader in (lambda: verify("run", url), lambda: exported(url, path), lambda: archive(url, path.with_name("b"))):
         with pytest.raises(UsageError, match=f"archived to {path}"):
             reader()
+    for command in ("events", "checkpoints"):
+        result = operate(login(url, "auditor"), command, "run")
+        assert (result.returncode, f"archived to {path}" in result.stderr) == (2, True)
 
 
 def test_python_and_the_database_each_refuse_a_run_that_is_still_needed(journal, url, sql, path):
