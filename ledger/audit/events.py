@@ -9,7 +9,7 @@ from functools import partial
 
 from prefix_ledger.audit.public_views import Row, RunViews, read_run
 from prefix_ledger.core.commands import SHAPES
-from prefix_ledger.core.errors import HistoryRewound, UsageError
+from prefix_ledger.core.errors import REFUSALS, HistoryRewound, UsageError
 from prefix_ledger.postgres.archives import require_not_archived
 from prefix_ledger.postgres.database import Database
 
@@ -28,6 +28,8 @@ class EventFilter:
     def __post_init__(self) -> None:
         if unknown := set(self.types) - {*SHAPES, "refused"}:
             raise UsageError(f"no event has the type {min(unknown)!r}; there are {', '.join(SHAPES)} and refused")
+        if self.code is not None and self.code not in REFUSALS:
+            raise UsageError(f"no refusal has the code {self.code!r}; there are {', '.join(sorted(REFUSALS))}")
 
     def condition(self) -> tuple[str, Row]:
         """On `op` and `code`, which are indexed, and not on `type`."""

@@ -318,7 +318,7 @@ class NotCondemned(Refusal):
     advice = "Delete only what `condemn` has listed."
 
 
-_REFUSALS = {
+REFUSALS = {
     kind.code: kind
     for kind in list(globals().values())
     if isinstance(kind, type) and issubclass(kind, Refusal) and "code" in vars(kind)
@@ -327,7 +327,7 @@ _REFUSALS = {
 
 def refusal_from(answer: Mapping[str, Any]) -> Refusal:
     """The exception for an answer that is not ok."""
-    return _REFUSALS.get(answer["code"], Refusal)(answer["message"], answer["details"])
+    return REFUSALS.get(answer["code"], Refusal)(answer["message"], answer["details"])
 
 
 def answer_from(refusal: Refusal) -> dict[str, Any]:

@@ -89,6 +89,7 @@ def test_a_mistyped_run_suggests_the_near_ones(auditor, command):
         (["why", RUN, "\udcff"], 2, "UTF-8"),
         (["status", "\udcff"], 2, "UTF-8"),
         (["events", RUN, "--type", "cuts"], 2, "no event has the type 'cuts'"),
+        (["events", RUN, "--code", "missing_fragment"], 2, "no refusal has the code 'missing_fragment'"),
         (["sql", "SELECT nothing FROM runs"], 2, 'column "nothing" does not exist'),
         (["sql", "SELECT 1; SELECT 2"], 2, "multiple commands"),
         (["sql", ""], 2, "one statement"),

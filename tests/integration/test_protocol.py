@@ -8,10 +8,10 @@ import psycopg
 import pytest
 
 from prefix_ledger.core.commands import SHAPES
+from prefix_ledger.core.errors import REFUSALS
 from tests.support.commands import ADMISSION, Commands, accepted, digest, entry, refused
 from tests.support.journals import journal_on, shown
 from tests.support.processes import ROOT
-from tests.support.refusal_codes import CODES
 
 _names = count()
 
@@ -463,4 +463,4 @@ class TestCollection:
 def test_the_reference_names_every_command_field_and_code():
     named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs/protocol.md").read_text()))))
     fields = {name for shape in SHAPES.values() for name in shape.__annotations__}
-    assert {*SHAPES, *fields, *CODES} - named == set()
+    assert {*SHAPES, *fields, *set(REFUSALS)} - named == set()

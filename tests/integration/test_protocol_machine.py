@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from prefix_ledger.core import effects, views
+from prefix_ledger.core.errors import REFUSALS
 from prefix_ledger.core.state import RunState
 from prefix_ledger.postgres import log
 from prefix_ledger.postgres.database import Database
@@ -21,7 +22,6 @@ from prefix_ledger.postgres.projections import PROJECTIONS, RUN_COLUMNS, run_row
 from tests.support.command_source import CommandSource
 from tests.support.commands import Commands
 from tests.support.oracle import Oracle, keys_of
-from tests.support.refusal_codes import CODES
 
 EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", "14"))
 RIGHTWARDS = ("protected", "collectable", "condemned", "deleted")
@@ -177,4 +177,4 @@ def test_postgres_agrees_with_the_oracle_and_with_replay(url):
     hard_cases = ["commit", "rollback", "revived keys", "released by keep", "moves", "condemn", "kept", "retried"]
     assert {case: reached[case] for case in hard_cases if reached[case] < 5} == {}
     # Which rare codes come up depends on Hypothesis's version. Each has a test of its own as well.
-    assert len(CODES - reached.keys()) <= 4, CODES - reached.keys()
+    assert len(set(REFUSALS) - reached.keys()) <= 4, set(REFUSALS) - reached.keys()
