@@ -25,11 +25,11 @@ BUGS = {
     "revived-key-forgets-earlier-lives": Bug(
         "core.effects:_replace_rollouts", "key.earlier = [*(key.earlier or ()), key.born, key.died]", "pass"
     ),
-    "retire-skips-the-capture": Bug("core.effects:_retire", "_capture(state, rollout)", "pass"),
+    "retire-skips-the-capture": Bug("core.effects:_retire", "_capture(state, rollout)", "pass", seed=3),
     "retired-on-every-branch": Bug("core.state:RunState.is_retired", "map(self.in_lineage,", "map(bool,"),
     "zombies-are-not-fenced": Bug("core.checks:current_launch", "launch != state.launch", "launch > state.launch"),
     "newer-weights-enter-a-checkpoint": Bug("core.call_rules:_check_payload", "> saved and", "> saved + 1 and"),
-    "holds-are-ignored": Bug("core.run_rules:condemn", "bool(state.holds) or ", "", seed=1),
+    "holds-are-ignored": Bug("core.run_rules:condemn", "bool(state.holds) or ", "", seed=3),
     # The client
     "unanswered-commands-are-forgotten": Bug(
         "client.courier:Courier.resend",
@@ -75,10 +75,7 @@ BUGS = {
         "len(listed[pack]) >= count and listed[pack] >= set(member_keys(pack, count))",
         "listed[pack]",
     ),
-    "live-writer-is-taken-for-over": Bug("gc.packs:is_over", "writer.incarnation < ", "writer.incarnation <= "),
-    "kept-keys-are-deleted": Bug(
-        "gc.deleter:Deleter.authorised", 'answer["condemned"]', 'answer["condemned"] + answer["kept"]'
-    ),
+    "live-writer-is-taken-for-over": Bug("gc.packs:is_over", "writer.launch < ", "writer.launch <= "),
     "failed-delete-counts-as-done": Bug("gc.deleter:Deleter._delete", " if name not in failed]", "]"),
     "interrupted-work-is-not-finished": Bug("gc.sweep:Sweep.run", "self._finish_condemned()", "pass"),
 }

@@ -39,6 +39,7 @@ _CHANCES = {
     "preemption": 0.05,
     "engine error": 0.01,
     "hold": 0.05,
+    "hold ahead of a condemn": 0.02,
     "stray file": 0.03,
 }
 KINDS = tuple(_CHANCES)

@@ -5,7 +5,7 @@ from prefix_ledger.core.decisions import submit
 from prefix_ledger.core.state import RunState
 from prefix_ledger.core.validation import validate
 from prefix_ledger.postgres.retry import Retry, retrying
-from tests.simulation.primitives import Lock
+from tests.simulation.primitives import Lock, sleep
 
 RUN = "job"
 
@@ -77,6 +77,10 @@ class SimulatedJournal:
                 faults.later(lambda: self._commit(batch))
             return self._commit(batch)
 
+        # Left to chance, a hold would hardly ever fall between a collector's search and its command.
+        if batch[0]["op"] == "condemn" and faults.strikes("hold ahead of a condemn"):
+            self._world.start_a_hold()
+            sleep(0.05)
         with self._turn:
             return self._database.ask(deliver)
 

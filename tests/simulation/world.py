@@ -87,7 +87,7 @@ class World:
         calm = now() + self.plan.storm_seconds
         while now() < calm and not self._job_is_over():
             if self.log.state.launch and self.faults.strikes("hold"):
-                self.scheduler.start("operator", self._hold)
+                self.start_a_hold()
             if self.log.store_marked and self.faults.strikes("stray file"):
                 self.objects[f"strays/{self.random.getrandbits(32):x}"] = b"from a writer in another language"
             self._tend()
@@ -137,6 +137,9 @@ class World:
         interval, min_age, run = choose([0.2, 0.7, 2]), choose([0, 0, 0, 1]), choose([RUN, None])
         with Collector("simulated") as collector:
             collector.watch(Event(), interval, run=run, min_age=min_age, on_report=self.judge.collected)
+
+    def start_a_hold(self):
+        self.scheduler.start("operator", self._hold)
 
     def _hold(self):
         ledger, name = Ledger.connect("simulated", retry=Retry(timeout=0)), f"hold-{self.random.getrandbits(32):x}"
