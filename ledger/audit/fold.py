@@ -5,22 +5,22 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from operator import attrgetter
 from typing import Any
 
-from prefix_ledger.audit.history import History, damage_at
+from prefix_ledger.audit.history import Event, History, damage_at
 from prefix_ledger.audit.settled import Settled
 from prefix_ledger.core import effects
 from prefix_ledger.core.errors import DamagedLog
-from prefix_ledger.core.events import Event
-from prefix_ledger.core.state import RunState, Tombstone
+from prefix_ledger.core.state import Checkpoint, RunState, Tombstone
 from prefix_ledger.postgres.projections import FRAGMENTS, RETIRED, TOMBSTONES, Projection, Row
 
 # What applying an event raises where its fields are not a command's, or name what the state does not have.
 MISFITS = (LookupError, TypeError, AttributeError, ValueError, OverflowError)
 
 _MAY_END_CHECKPOINTS = frozenset({"restore", "finish", "commit", "abort", "release"})
-_SETTLING = _MAY_END_CHECKPOINTS | {"retire", "condemn", "deleted"}
+_SETTLING = _MAY_END_CHECKPOINTS | {"prepare", "retire", "condemn", "deleted"}
 _tombstone_row = attrgetter(*TOMBSTONES.names)
 _fragment_row = attrgetter(*FRAGMENTS.names)
 
@@ -35,6 +35,8 @@ class Fold:
     def __init__(self) -> None:
         self.state = RunState()
         self.settled = Settled()
+        self.times: dict[int, datetime] = {}  # by position, of the events that open, commit and end checkpoints
+        self._ended_counts: dict[int, tuple[int, int]] = {}
 
     def apply(self, event: Event) -> None:
         try:
@@ -53,6 +55,11 @@ class Fold:
     def tombstone(self, key: str) -> Tombstone | None:
         return self.state.tombstones.get(key) or self.settled.tombstone(key)
 
+    def fragment_counts(self, checkpoint: Checkpoint) -> tuple[int, int]:
+        """Its shards, and those of them that sent no fragment."""
+        ended = self._ended_counts.get(checkpoint.checkpoint)
+        return ended or (len(checkpoint.fragments), len(checkpoint.missing_shards()))
+
     def rows(self, projection: Projection) -> Iterator[Row]:
         """All that the projection should hold, in the order of its primary key."""
         live = sorted(projection.rows(self.state), key=projection.identity)
@@ -64,12 +71,17 @@ class Fold:
             effects.apply(state, event)
             self.settled.add(RETIRED, RETIRED.rows(state))
             state.retired.clear()
+        elif op == "prepare":
+            effects.apply(state, event)
+            self.times[event.position] = event.at
         elif op in _MAY_END_CHECKPOINTS:
+            self.times[event.position] = event.at
             ending: list[Any] = [state.open, event.command.get("checkpoint"), *event.answer.get("released", ())]
             effects.apply(state, event)
             for checkpoint in filter(None, map(state.checkpoints.get, ending)):
                 if not checkpoint.retained:
                     self.settled.add(FRAGMENTS, map(_fragment_row, checkpoint.fragments.values()))
+                    self._ended_counts[checkpoint.checkpoint] = self.fragment_counts(checkpoint)
                     checkpoint.fragments = {}
         else:
             with self._with_tombstones(event.command["keys"]):

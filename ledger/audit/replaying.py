@@ -66,12 +66,18 @@ class State:
 
     def checkpoints(self) -> Iterator[Row]:
         for row, each in zip(views.checkpoints(self._state), self._state.checkpoints.values(), strict=True):
+            shards, missing = self._fold.fragment_counts(each)
+            moments = {"prepared_at": each.prepared, "committed_at": each.committed, "ended_at": each.ended}
             yield {
                 "run": self.run,
                 **row,
                 "launch": each.launch,
                 "head": each.checkpoint == self.head,
                 "meta": each.meta,
+                "retained": each.retained,
+                "shards": shards,
+                "missing_fragments": missing,
+                **{name: position and self._fold.times[position] for name, position in moments.items()},
             }
 
     def _deleted_row(self, gone: Tombstone) -> Row:

@@ -2,7 +2,7 @@
 
 import json
 import tracemalloc
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import pytest
 from psycopg.rows import dict_row
@@ -53,6 +53,8 @@ def test_random_runs_replay_verify_and_add_up(journal, url, sql, monkeypatch):
         for event, state in replay(run, url=url):
             assert views_of(state) == expected[event.position], (seed, event)
         assert state.position == max(expected)
+        query = "SELECT * FROM ledger.checkpoints WHERE run = %s ORDER BY checkpoint"
+        assert list(state.checkpoints()) == sql.cursor(row_factory=dict_row).execute(query, [run]).fetchall()
         assert verify(run, url).faults == []
         with Database(url) as database:
             assert rebuild.rebuild(database, run).corrected == {}
@@ -80,13 +82,11 @@ def test_json_has_the_views_rows_and_nothing_is_written(journal, sql, cli):
     crashed_run(journal)
     result = json.loads(cli("replay", "run", "--json", env={"PGOPTIONS": "-c default_transaction_read_only=on"}).stdout)
     assert (result["position"], result["launch"], result["head"]) == (17, 2, 1)
+    sql.execute("SET TimeZone = UTC")
     for view, names in COLUMNS.items():
-        assert result[view][0].keys() >= {"run", *names}
-        query = f"SELECT {', '.join(result[view][0])} FROM ledger.{view} ORDER BY 2"
-        assert (
-            sorted(result[view], key=lambda row: row[names[0]])
-            == sql.cursor(row_factory=dict_row).execute(query).fetchall()
-        )
+        rows = sql.cursor(row_factory=dict_row).execute(f"SELECT * FROM ledger.{view} ORDER BY 2").fetchall()
+        expected = json.loads(json.dumps(rows, default=datetime.isoformat))
+        assert sorted(result[view], key=lambda row: row[names[0]]) == expected
 
 
 def test_each_way_to_name_a_moment(journal, url, sql):
