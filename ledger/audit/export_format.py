@@ -13,6 +13,7 @@ from datetime import UTC
 from hashlib import sha256
 from importlib import import_module
 from io import BufferedReader
+from itertools import groupby, islice
 from operator import itemgetter
 from pathlib import Path
 from types import ModuleType
@@ -25,7 +26,7 @@ from typing_extensions import TypedDict
 from prefix_ledger.audit.history import DamagedLog, Event, History, Progress, damage_at, parse, unobserved
 from prefix_ledger.core.errors import SchemaMismatch, UsageError
 from prefix_ledger.core.fields import MAX_LINE_BYTES, Identifier, Number, Positive
-from prefix_ledger.core.validation import has_shape
+from prefix_ledger.core.validation import has_shape, has_too_many_values
 from prefix_ledger.postgres.raw_events import RawEvent, raw_event
 
 FORMAT = "prefix-ledger-export/1"
@@ -33,7 +34,10 @@ FORMAT = "prefix-ledger-export/1"
 _OPENING = b'{"format":"prefix-ledger-export/'
 _ENDING = b',"hash":"%s"}\n'
 _ENDING_BYTES = len(_ENDING % bytes(64))
+_HASH_IN_ENDING = slice(-67, -3)
 _LONGEST_LINE = 4 * MAX_LINE_BYTES  # a command and an answer, each escaped once more
+_PIECE_BYTES = 8 * 2**20  # far more than any one value, so a sound piece has a comma
+_LONGEST_FOREIGN_LINE = 2**20
 _SUFFIX_BY_MAGIC = {b"\x1f\x8b": ".gz", b"BZh": ".bz2", b"\xfd7zXZ": ".xz", b"\x28\xb5\x2f\xfd": ".zst"}
 # DuckDB takes a field that is null in the lines that it samples for null in all the others, and says nothing.
 _IN_PLACE_OF_NULL = {"code": "", "rollout": "", "call": "", "id": "", "role": "", "host": "", "pid": 0}
@@ -107,11 +111,15 @@ def _decompressed(file: BufferedReader) -> tuple[Any, tuple[type[Exception], ...
         case ".bz2":
             return bz2.BZ2File(file), (EOFError, OSError)
         case ".xz":
-            return lzma.LZMAFile(file), (EOFError, OSError, lzma.LZMAError)
+            return lzma.LZMAFile(file), (EOFError, OSError, lzma.LZMAError, MemoryError)  # a header may ask for 4 GiB
         case ".zst":
             zstandard = _zstandard()
             return BufferedReader(zstandard.open(file, "rb")), (OSError, zstandard.ZstdError)
     return file, (OSError,)
+
+
+def _goes_on(piece: bytes) -> bool:
+    return len(piece) == _PIECE_BYTES and not piece.endswith(b"\n")
 
 
 def write_lines(history: History, file: IO[bytes]) -> str:
@@ -168,18 +176,50 @@ class FileHistory(History):
     def _lines(self) -> Generator[dict[str, Any], None, None]:
         running = b""
         for number, line in enumerate(self._raw_lines(), 1):
-            if number == 1:
-                self._require_our_format(line)
             running = sha256(running + line[:-_ENDING_BYTES]).hexdigest().encode()
             if line[-_ENDING_BYTES:] != _ENDING % running:
-                whole = line.endswith(b"\n")
-                raise self._damage(number, "does not match its hash: the file was altered" if whole else "is cut short")
+                raise self._unlike_its_hash(number, line)
             try:
-                yield _parse_line(line)
+                fields = _parse_line(line) if len(line) < _PIECE_BYTES else self._parse_long_line(number, line)
             except ValueError:
                 raise self._damage(number, "is not an event") from None
+            yield fields
+
+    def _parse_long_line(self, number: int, line: bytes) -> Any:
+        if not has_too_many_values(line):
+            fields = _parse_line(line)
+            if not any(has_too_many_values(fields[name].encode()) for name in ("data", "answer")):
+                return fields
+        raise self._damage(number, "has more values than any event")
 
     def _raw_lines(self) -> Iterator[bytes]:
+        """A small compressed file can hold a huge line, so a long one is kept only after a second reader passed it."""
+        with closing(self._pieces()) as pieces, closing(self._pass_long_lines()) as passed:
+            for _, line in pieces:
+                if _goes_on(line):
+                    following = next(passed, 0)
+                    line = b"".join([line, *(piece for _, piece in islice(pieces, following))])
+                yield line
+
+    def _pass_long_lines(self) -> Generator[int, None, None]:
+        """How many pieces follow the first of each long line, once its size and hash are checked."""
+        ending = b""
+        for number, pieces in groupby(self._pieces(), itemgetter(0)):
+            running, size, ending = sha256(ending[_HASH_IN_ENDING]), 0, b""
+            for _, piece in pieces:
+                size += len(piece)
+                if size > _LONGEST_LINE or (_goes_on(piece) and b"," not in piece):
+                    raise self._damage(number, "is longer than any event, or has a value that is")
+                unhashed = ending + piece
+                running.update(memoryview(unhashed)[:-_ENDING_BYTES])
+                ending = unhashed[-_ENDING_BYTES:]
+            if ending != _ENDING % running.hexdigest().encode():
+                raise self._unlike_its_hash(number, ending)
+            if size > _PIECE_BYTES:
+                yield (size - 1) // _PIECE_BYTES
+
+    def _pieces(self) -> Generator[tuple[int, bytes], None, None]:
+        """Each with the number of its line."""
         try:
             if self.path.exists() and not self.path.is_file():
                 raise UsageError(f"{self.path} is not a regular file")
@@ -190,23 +230,30 @@ class FileHistory(History):
             reader, damage = _decompressed(file)
             number = 1
             try:
-                while line := reader.readline(_LONGEST_LINE):
-                    yield line
-                    number += 1
+                if piece := reader.readline(_PIECE_BYTES):
+                    self._require_our_format(piece)
+                while piece:
+                    yield number, piece
+                    number += piece.endswith(b"\n")
+                    piece = reader.readline(_PIECE_BYTES)
             except damage as error:
-                raise self._damage(number, f"cannot be read ({error})") from None
+                raise self._damage(number, f"cannot be read ({str(error) or type(error).__name__})") from None
 
     def _require_our_format(self, line: bytes) -> None:
         if line.startswith(_OPENING + b'1"'):
             return
         try:
-            found = from_json(line)["format"]
+            found = from_json(line[:_LONGEST_FOREIGN_LINE])["format"]
         except (ValueError, TypeError, KeyError):
             found = None
         if not (isinstance(found, str) and found.startswith("prefix-ledger-export/")):
             raise UsageError(f"{self.path} is not an export of prefix-ledger, or its first line is damaged")
         if found != FORMAT:
             raise SchemaMismatch(f"{self.path} has the format {found[:40]!r}, not {FORMAT!r}. Upgrade prefix-ledger.")
+
+    def _unlike_its_hash(self, number: int, line: bytes) -> DamagedLog:
+        whole = line.endswith(b"\n")
+        return self._damage(number, "does not match its hash: the file was altered" if whole else "is cut short")
 
     def _damage(self, number: int, what: str) -> DamagedLog:
         return damage_at(number, f"line {number} of {self.path} {what}")

@@ -97,7 +97,7 @@ def parse_line(line: bytes) -> object:
     """One line of JSON Lines, ready for `validate`."""
     if len(line) > MAX_LINE_BYTES:
         raise Invalid("a line must be at most 256 MiB")
-    if len(line) > _MOST_VALUES and _has_too_many_values(line):
+    if has_too_many_values(line):
         raise Invalid(f"a line must have no list of more than {MAX_ITEMS:,} items")
     try:
         sent = from_json(line)
@@ -109,8 +109,10 @@ def parse_line(line: bytes) -> object:
     return sent
 
 
-def _has_too_many_values(line: bytes) -> bool:
+def has_too_many_values(line: bytes) -> bool:
     """Without parsing, since a line of `[],[],[],…` would take twenty times its size in memory."""
+    if len(line) <= _MOST_VALUES:
+        return False
 
     def marks(text: bytes) -> int:
         return sum(map(text.count, (b"{", b"[", b",")))

@@ -160,6 +160,8 @@ def _decoded(text: str, start: int, line: int) -> tuple[Any, int]:
         raise _Fault(line, "an object has the same field twice") from None
     except (RecursionError, ValueError):
         raise _Fault(line, "its JSON is nested too deeply, or has a number that is too long") from None
+    except MemoryError:
+        raise _Fault(line, "it has more values than fit in memory") from None
 
 
 def _prompt(line: int, record: Any, default_id: int) -> Prompt:
