@@ -52,7 +52,7 @@ class Wire:
     def __init__(self, connection: Connection) -> None:
         # A pooler makes up the process id that it announces. Behind one, the next transaction may meet another server
         # process, so nothing is prepared there. Without one, planning would be most of a small batch's cost.
-        self._is_direct = next(connection.execute("SELECT pg_backend_pid()"))[0] == connection.info.backend_pid
+        self._is_direct = connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,)
         self.connection, self._pgconn = connection, connection.pgconn
         self._pgconn.enter_pipeline_mode()
         self._adapters = Transformer(connection)
