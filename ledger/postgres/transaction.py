@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import psycopg
+from psycopg.pq import ExecStatus
 from psycopg.rows import TupleRow
 
 from prefix_ledger.postgres import schema
@@ -54,15 +55,22 @@ class Transaction:
         deadline = time.monotonic() + patience
         while True:
             try:
-                rows = self.run([*opening, *then])
-                break
+                replies = [self.send(statement) for statement in (*opening, *then)]
+                self._wait_and_check_schema(replies[len(opening) - 1])
+                return [self._wire.rows(reply) for reply in replies[len(opening) :]]
             except psycopg.errors.LockNotAvailable:
                 self.run([("ROLLBACK", None)])
                 if time.monotonic() > deadline:
                     raise
                 self.run([(_END_STALLED, {"locks": locks})])
-        schema.require_current(next((version for (version,) in rows[len(opening) - 1]), None))
-        return rows[len(opening) :]
+
+    def _wait_and_check_schema(self, version: Reply) -> None:
+        """Another version is the cause to report, even if a statement after it has failed on the changed tables."""
+        try:
+            self._wire.wait()
+        finally:
+            if version.result is not None and version.result.status == ExecStatus.TUPLES_OK:
+                schema.require_current(next((found for (found,) in self._wire.rows(version)), None))
 
     def send(self, statement: Statement) -> Reply:
         """Without waiting. If it fails, the next wait raises its error. The server starts on a large one at once."""
