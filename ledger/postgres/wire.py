@@ -27,6 +27,8 @@ from prefix_ledger.postgres.connections import Connection
 _PLACEHOLDER = re.compile(r"%\((\w+)\)s|%%")
 _UNTYPED, _BIGINT = 0, 20
 _MOST_PREPARED = 200
+# Many versions of libpq can leave the end of a long TLS record in OpenSSL's buffer, which no poll of the socket sees.
+_READ_ANYWAY_MILLISECONDS = 50
 
 _Shape = tuple[bytes, tuple[int, ...]]  # a query and its parameters' types
 
@@ -133,7 +135,7 @@ class Wire:
         pgconn, poller = self._pgconn, select.poll()
         if events & select.POLLOUT or pgconn.is_busy():
             poller.register(pgconn.socket, events)
-            poller.poll()
+            poller.poll(_READ_ANYWAY_MILLISECONDS)
         try:
             pgconn.consume_input()
         except psycopg.OperationalError as lost:
