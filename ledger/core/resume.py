@@ -78,16 +78,19 @@ class Terms:
     prompt_digest: str
     max_tokens: int
     settings: dict[str, Any]
+    admission: str
 
     @classmethod
     def of(cls, prompt_tokens: int, prompt_digest: str, max_tokens: int, sampling: Mapping[str, Any]) -> Terms:
+        """Refuses all that is wrong here, in the caller's thread: later the call shares a transaction with others."""
+        if not all(isinstance(name, str) for name in sampling):
+            raise UsageError("the names of sampling settings must be text")
+        if not all(isinstance(sampling.get(name), int | float | None) for name in _MINIMUMS):
+            raise UsageError("min_tokens must be a number")
         if any(sampling.get(name) not in (None, max_tokens) for name in _BUDGETS):
             raise UsageError("the sampling settings have a token budget that differs from max_tokens")
-        return cls(prompt_tokens, prompt_digest, max_tokens, _normalised(sampling))
-
-    @property
-    def admission(self) -> str:
-        return _digest([self.prompt_digest, self.max_tokens, self.settings])
+        settings = _normalised(sampling)
+        return cls(prompt_tokens, prompt_digest, max_tokens, settings, _digest([prompt_digest, max_tokens, settings]))
 
     def fingerprints(self) -> dict[str, Any]:
         """Enough, in an event, to say later which setting differs. Text and token ids are there as digests only."""
