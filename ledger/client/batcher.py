@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import queue
 import secrets
@@ -11,7 +12,7 @@ from concurrent.futures import Future
 
 from prefix_ledger.client.steps import uncancellable
 from prefix_ledger.core.commands import Answer
-from prefix_ledger.core.errors import UsageError
+from prefix_ledger.core.errors import LedgerError, UsageError
 from prefix_ledger.core.fields import MAX_BATCH
 from prefix_ledger.postgres.journal import Journal
 
@@ -70,7 +71,8 @@ class Batcher:
             answers = iter(self._journal.apply([command for commands, _ in batch for command in commands]))
         except Exception as error:
             for _, future in batch:
-                future.set_exception(error)
+                # One each: a shared traceback would let one caller keep, or clear, the frames of another.
+                future.set_exception(copy.copy(error) if isinstance(error, LedgerError) else error)
         else:
             for commands, future in batch:
                 future.set_result(list(itertools.islice(answers, len(commands))))
