@@ -29,20 +29,22 @@ _WATCH_SECONDS = 0.02  # it reads what the shard's own thread last saw, and cost
 @dataclass(slots=True)
 class _Fragment:
     checkpoint: int
-    state: bytes | None
     held_since: float
+    state: bytes | None = None
+    given_up: bool = False  # calls may have begun since the state was taken
     contribution: Contribution | None = None
     error: errors.LedgerError | None = None
 
 
 def contribute(scribe: Scribe, checkpoint: int, state: StateSource) -> Steps[Contribution]:
-    held_since = time.monotonic()
+    fragment = _Fragment(checkpoint, time.monotonic())
     scribe.close_gate()
     try:
         yield from scribe.do(look, [])  # calls that were already on their way begin before the state is taken
-        fragment = _Fragment(checkpoint, (yield from _taken(state)), held_since)
+        fragment.state = yield from _taken(state)
         yield from outlasting_the_store(scribe.courier.run.link.retry, lambda: scribe.do(_send, [fragment]))
     finally:
+        fragment.given_up = True
         scribe.open_gate()
     if fragment.contribution is None:
         raise fragment.error or errors.LedgerError("the fragment has no answer")
@@ -65,7 +67,8 @@ def _taken(source: StateSource) -> Steps[bytes | None]:
 
 def _send(courier: Courier, fragments: list[_Fragment]) -> None:
     for fragment in fragments:
-        _send_one(courier, fragment)
+        if not fragment.given_up:
+            _send_one(courier, fragment)
     courier.condemn_refused()
 
 

@@ -1,10 +1,14 @@
 """What the client lets go of, and what it must not drop, when work ends or is given up."""
 
+import asyncio
 import threading
 from types import SimpleNamespace
 
-from prefix_ledger import errors
+import pytest
+
+from prefix_ledger import AsyncLedger, errors
 from prefix_ledger.client.batcher import Batcher
+from tests.support.job import ask
 
 
 def test_callers_in_one_failed_batch_share_no_exception():
@@ -22,3 +26,36 @@ def test_callers_in_one_failed_batch_share_no_exception():
     raised = [future.exception() for future in futures]
     assert len(set(map(id, raised))) == 3
     assert {(type(error), error.message) for error in raised} == {(errors.DatabaseUnreachable, "away")}
+
+
+def test_a_contribution_that_was_given_up_is_not_sent_after_a_call_has_begun(url, job):
+    busy, go_on = threading.Event(), threading.Event()
+
+    def stall(courier, _):
+        busy.set()
+        go_on.wait(60)
+
+    async def main():
+        async with await AsyncLedger.connect(url) as ledger:
+            run = await ledger.start_or_restore("job", ["w0"], job.store)
+            await run.admit("a", "w0")
+            shard = await ledger.join("job", "w0")
+            [rollout], checkpoint, asking = await shard.rollouts(), await run.prepare(0), []
+
+            async def state():
+                asking.append(asyncio.ensure_future(ask(rollout)))
+                await asyncio.sleep(0)
+                next(shard._scribe.do(stall, []))
+                busy.wait(60)
+                asyncio.get_running_loop().call_soon(contributing.cancel)
+                return b"no call has begun"
+
+            contributing = asyncio.ensure_future(shard.contribute(checkpoint, state=state))
+            with pytest.raises(asyncio.CancelledError):
+                await contributing
+            go_on.set()
+            await asking[0]
+            await shard.flush()
+            assert (await checkpoint.status()).missing == ["w0"]
+
+    asyncio.run(main())
