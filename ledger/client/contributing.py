@@ -41,6 +41,8 @@ def contribute(scribe: Scribe, checkpoint: int, state: StateSource) -> Steps[Con
     scribe.close_gate()
     try:
         yield from scribe.do(look, [])  # calls that were already on their way begin before the state is taken
+        if (due := scribe.courier.due) and due.last:
+            scribe.preempted = True  # or `draining` would turn false again with the fragment, perhaps unseen
         fragment.state = yield from _taken(state)
         yield from outlasting_the_store(scribe.courier.run.link.retry, lambda: scribe.do(_send, [fragment]))
     finally:

@@ -9,6 +9,17 @@ import pytest
 from prefix_ledger import AsyncLedger, errors
 from prefix_ledger.client.batcher import Batcher
 from tests.support.job import ask
+from tests.support.processes import wait_until
+
+
+def test_a_watching_shard_stays_draining_once_it_has_contributed_to_the_last_checkpoint(job):
+    shard, _ = job.start()
+    shard.watch()
+    job.run.prepare(0).commit()
+    assert not shard.draining
+    job.run.prepare(0, last=True).commit()
+    wait_until(lambda: shard.checkpoint_due is None)
+    assert shard.draining
 
 
 def test_callers_in_one_failed_batch_share_no_exception():
