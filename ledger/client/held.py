@@ -112,6 +112,7 @@ class Holdings:
         rollout.over = why
         for call in rollout.calls.values():
             self.drop(call)
-        rollout.calls, rollout.last_sealed = {}, None
+            call.handle = None  # no cycle is left, since many trainers switch the cycle collector off
+        rollout.calls, rollout.last_sealed, rollout.handle = {}, None, None
         if self.rollouts.get(rollout.name) is rollout:
             del self.rollouts[rollout.name]

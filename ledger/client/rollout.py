@@ -59,7 +59,7 @@ def open_calls(scribe: Scribe, requests: Sequence[CallRequest]) -> Steps[list[An
         for request, call in zip(requests, calls, strict=True):
             call.handle = call.handle or request.rollout._call_type(scribe, call)
             call.weight_version = max(call.weight_version, int(request.weight_version))
-    return [call.handle for call in calls]
+        return [call.handle for call in calls]
 
 
 class BaseRollout(Generic[CallT]):

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import signal
 import threading
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any, Generic, Self, TypeVar
@@ -100,10 +101,12 @@ class BaseShard(Generic[RolloutT, CallT]):
         Call it from the main thread. It is a promise to call `drain`, so `watch` leaves a last checkpoint to that.
         """
         previous = signal.getsignal(signal.SIGTERM)
+        alive = weakref.ref(self._scribe)  # the handler outlives the shard, and must not keep its tokens
 
         def on_notice(number: int, frame: FrameType | None) -> None:
-            self._scribe.preempted = True
-            self._scribe.wake()
+            if scribe := alive():
+                scribe.preempted = True
+                scribe.wake()
             if callable(previous):
                 previous(number, frame)
 
@@ -120,7 +123,7 @@ class BaseShard(Generic[RolloutT, CallT]):
             chosen = [held for held in self._scribe.holdings.rollouts.values() if not (only_new and held.handle)]
             for held in chosen:
                 held.handle = held.handle or self._rollout_type(self._scribe, held)
-        return [held.handle for held in chosen]
+            return [held.handle for held in chosen]
 
     def _own(self, handles: Iterable[BaseCall | BaseRollout[Any]]) -> None:
         if any(handle._scribe is not self._scribe for handle in handles):

@@ -1,15 +1,49 @@
 """What the client lets go of, and what it must not drop, when work ends or is given up."""
 
 import asyncio
+import gc
+import signal
 import threading
+import weakref
 from types import SimpleNamespace
 
 import pytest
 
 from prefix_ledger import AsyncLedger, errors
 from prefix_ledger.client.batcher import Batcher
-from tests.support.job import ask
+from tests.support.job import ask, generate
 from tests.support.processes import wait_until
+
+
+def test_a_complete_rollout_frees_its_tokens_where_the_cycle_collector_is_off(job):
+    shard, rollout = job.start()
+    gc.disable()  # as many trainers do
+    try:
+        call = generate(ask(rollout), 1)
+        call.seal("stop")
+        rollout.complete()
+        freed = [weakref.ref(call._held.tape.ids), weakref.ref(rollout)]
+        del call, rollout
+        assert shard.rollouts() == []
+        assert [each() for each in freed] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_the_sigterm_handler_keeps_no_closed_shard(job):
+    previous = signal.getsignal(signal.SIGTERM)
+    try:
+        shard, rollout = job.start()
+        shard.flush_on_sigterm()
+        tokens = weakref.ref(generate(ask(rollout), 1)._held.tape.ids)
+        shard.close()
+        shard._scribe._thread.join()
+        del shard, rollout
+        gc.collect()
+        assert tokens() is None
+        signal.raise_signal(signal.SIGTERM)
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def test_a_watching_shard_stays_draining_once_it_has_contributed_to_the_last_checkpoint(job):
