@@ -75,6 +75,8 @@ class BaseCall:
             raise errors.UsageError(f"{len(new_ids)} ids came with {len(new_logprobs)} log-probabilities")
         call, scribe, holdings = self._held, self._scribe, self._scribe.holdings
         version = call.weight_version if weight_version is None else values.number("weight_version", weight_version)
+        if arrays is not None:
+            values.require("arrays", arrays, Mapping, "a mapping from name to array")
         columns = {name: values.per_token_array(name, rows, len(new_ids)) for name, rows in (arrays or {}).items()}
         with holdings.lock:
             holdings.require_usable(call.rollout)

@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection
 from typing import Any, Generic, Self, TypeVar
 
-from prefix_ledger.client import snapshotting, witnessing
+from prefix_ledger.client import snapshotting, values, witnessing
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.results import CheckpointStatus, Contribution
 from prefix_ledger.client.steps import Steps, awaitable, blocking, offload, sleep
@@ -63,7 +63,7 @@ class BaseCheckpoint(Generic[CheckpointT]):
 
     def _wait(self, timeout: float = DEFAULT_TIMEOUT) -> Steps[CheckpointStatus]:
         """The status once every shard has contributed, the checkpoint is no longer open, or time is up."""
-        started, pause = time.monotonic(), _FIRST_POLL_SECONDS
+        timeout, started, pause = values.timeout(timeout), time.monotonic(), _FIRST_POLL_SECONDS
         while True:
             status = yield from self._status()
             waited = time.monotonic() - started

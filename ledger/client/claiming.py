@@ -152,6 +152,8 @@ def _ending(claim: Claim, call: HeldCall) -> Ending | None:
 
 def _ending_of(claim: Claim, tape: Tape) -> Ending | None:
     found = claim.find_ending(tape.ids.tolist()) if claim.find_ending else None
+    if found and not isinstance(found, Ending):
+        raise errors.UsageError(f"ending must return an Ending or None, not {type(found).__name__}")
     return found or claim.asked.terms.ending_of(tape.ids)
 
 

@@ -36,6 +36,13 @@ class _Fragment:
     error: errors.LedgerError | None = None
 
 
+def checked(state: StateSource) -> StateSource:
+    """Now, and not at the first checkpoint."""
+    if not callable(state) and not isinstance(state, State):
+        raise errors.UsageError(f"a shard's state must be bytes, None or a callback, not {type(state).__name__}")
+    return state
+
+
 def contribute(scribe: Scribe, checkpoint: int, state: StateSource) -> Steps[Contribution]:
     fragment = _Fragment(checkpoint, time.monotonic())
     scribe.close_gate()

@@ -39,6 +39,8 @@ def _seconds(name: str, value: float) -> float:
 
 
 def _link(url: str | None, retry: Retry | None, poll_seconds: float) -> Link:
+    values.require("url", url, str | None, "text")
+    values.require("retry", retry, Retry | None, "a Retry")
     if _seconds("poll_seconds", poll_seconds) == math.inf:
         raise UsageError("poll_seconds must be finite")
     return Link(url, retry or Retry(), poll_seconds)
@@ -75,6 +77,7 @@ class BaseLedger(Generic[RunT, ShardT]):
         It restores the head, or the `checkpoint` or `label` given, or with no head starts from scratch. `store`, `keep`
         and `meta` are fixed by the first start. The default store is a folder in PREFIX_LEDGER_HOME.
         """
+        values.require("store", store, str | os.PathLike | None, "a path or a URL")
         url = None if store is None else store_url(store)
         settings = {"shards": values.names(shards), "store": url, "keep": keep, "meta": values.as_json(meta)}
         start = validate({"op": "start", "run": run, **settings})
@@ -85,6 +88,7 @@ class BaseLedger(Generic[RunT, ShardT]):
 
     def _attach(self, run: str) -> Steps[RunT]:
         """A handle on the run's current launch. It fences nothing."""
+        values.require("run", run, str, "the run's name")
         record = yield from offload(get_run, self._link.database, run)
         return (yield from offload(self._run_handle, RunLink(self._link, record, record.launch), None))
 
@@ -101,6 +105,7 @@ class BaseLedger(Generic[RunT, ShardT]):
         Pass the trainer's `launch`: without it, a straggler from an old launch could join the current one. Calls are
         cut every `flush_seconds`, and sooner where one has `flush_tokens` uncut tokens or its weights change.
         """
+        values.require("run", run, str, "the run's name")
         pace = _seconds("flush_seconds", flush_seconds), values.number("flush_tokens", flush_tokens, least=1)
         record = yield from offload(get_run, self._link.database, run)
         link = RunLink(self._link, record, record.launch if launch is None else values.number("launch", launch))
@@ -114,6 +119,8 @@ class BaseLedger(Generic[RunT, ShardT]):
 
     def _apply(self, commands: Iterable[Mapping[str, Any]]) -> Steps[list[dict[str, Any]]]:
         """Sends commands of the protocol as they are, and returns their answers. Refusals are not raised."""
+        if isinstance(commands, Mapping | str) or not isinstance(commands, Iterable):
+            raise UsageError("commands must be a list, even of one")
         sent = [dict(command) if isinstance(command, Mapping) else command for command in commands]
         return (yield from wait(self._link.batcher.submit(sent)))
 

@@ -41,6 +41,8 @@ def _claim_for(request: CallRequest) -> Claim:
         raise UsageError(f"sampling must be a mapping of settings, not {type(request.sampling).__name__}")
     if not isinstance(request.name, str):
         raise UsageError("a call's name must be text")
+    if request.ending is not None and not callable(request.ending):
+        raise UsageError("ending must be a function of the ids")
     asked = HeldCall.asked(
         request.rollout._held,
         request.name,

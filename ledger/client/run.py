@@ -22,6 +22,7 @@ Rollouts = str | Trajectory | Iterable[str | Trajectory]
 
 def _attempts(rollouts: Rollouts) -> dict[str, int | None]:
     """A trajectory names its attempt too, so that what was done again since it was read is not taken for it."""
+    values.require("rollouts", rollouts, Trajectory | Iterable, "names or trajectories")
     listed = [rollouts] if isinstance(rollouts, str | Trajectory) else list(rollouts)
     names = values.names(each.name if isinstance(each, Trajectory) else each for each in listed)
     return {name: getattr(each, "attempt", None) for name, each in zip(names, listed, strict=True)}
@@ -71,6 +72,8 @@ class BaseRun(Generic[CheckpointT]):
         return new
 
     def _names(self, complete: bool | None, shard: str | None) -> list[str]:
+        if shard is not None:
+            values.names([shard])
         rows = self._link.queries.live(complete=complete, shard=shard)
         self._link.require_current()
         return [row.rollout for row in rows]
@@ -141,6 +144,7 @@ class BaseRun(Generic[CheckpointT]):
     def _reshard(self, shards: Iterable[str], moves: Mapping[str, str] | None = None) -> Steps[None]:
         """Replaces the shards. A leaving shard's rollouts go to one heir, unless `moves` sends them elsewhere."""
         names = values.names(shards)
+        values.require("moves", moves, Mapping | None, "a mapping from rollout to shard")
         if not names:
             raise errors.UsageError("a run needs at least one shard")
         yield from reshard(self._link, names, moves or {})

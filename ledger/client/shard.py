@@ -110,7 +110,10 @@ class BaseShard(Generic[RolloutT, CallT]):
             if callable(previous):
                 previous(number, frame)
 
-        signal.signal(signal.SIGTERM, on_notice)
+        try:
+            signal.signal(signal.SIGTERM, on_notice)
+        except ValueError:
+            raise errors.UsageError("flush_on_sigterm works only in the main thread") from None
         self._scribe.drains = True
 
     def _rollouts(self, *, only_new: bool = False) -> Steps[list[RolloutT]]:
@@ -125,27 +128,35 @@ class BaseShard(Generic[RolloutT, CallT]):
                 held.handle = held.handle or self._rollout_type(self._scribe, held)
             return [held.handle for held in chosen]
 
-    def _own(self, handles: Iterable[BaseCall | BaseRollout[Any]]) -> None:
-        if any(handle._scribe is not self._scribe for handle in handles):
-            raise errors.UsageError(f"shard {self.name!r} was given another shard's rollout or call")
+    def _own(self, handles: Iterable[BaseCall | BaseRollout[Any]], kind: type, what: str) -> None:
+        for handle in handles:
+            values.require(f"each {what}", handle, kind, "one that this shard gave")
+            if handle._scribe is not self._scribe:
+                raise errors.UsageError(f"shard {self.name!r} was given another shard's {what}")
 
     def _calls(self, requests: Iterable[CallRequest]) -> Steps[list[CallT]]:
         """`rollout.call` for many calls, in one transaction."""
+        values.require("requests", requests, Iterable, "a list")
         listed = list(requests)
-        self._own(request.rollout for request in listed)
+        for request in listed:
+            values.require("each request", request, CallRequest, "a CallRequest")
+        self._own((request.rollout for request in listed), BaseRollout, "rollout")
         return (yield from open_calls(self._scribe, listed))
 
     def _seal(self, endings: Mapping[CallT, str | Ending]) -> Steps[list[CallResult]]:
         """`call.seal` for many calls, each with its finish reason or `Ending`, in one pack and one transaction."""
-        self._own(endings)
+        values.require("endings", endings, Mapping, "a mapping from call to finish reason")
+        self._own(endings, BaseCall, "call")
         pairs = [(call._held, end if isinstance(end, Ending) else Ending(end)) for call, end in endings.items()]
         yield from sealing.seal(self._scribe, pairs)
         return [call.result for call in endings]
 
     def _complete(self, rollouts: Sequence[RolloutT] | Mapping[RolloutT, Mapping[str, Any] | None]) -> Steps[None]:
         """`rollout.complete` for many rollouts, in one transaction. A mapping gives each its `meta`."""
-        metas = rollouts if isinstance(rollouts, Mapping) else dict.fromkeys(rollouts)
-        self._own(metas)
+        values.require("rollouts", rollouts, Iterable, "a list or a mapping")
+        listed = list(rollouts)
+        self._own(listed, BaseRollout, "rollout")
+        metas = rollouts if isinstance(rollouts, Mapping) else dict.fromkeys(listed)
         yield from completing.complete(self._scribe, [each._completion(meta, None) for each, meta in metas.items()])
 
     def _flush(self) -> Steps[None]:
@@ -163,13 +174,14 @@ class BaseShard(Generic[RolloutT, CallT]):
     def _start_watching(self, state: StateSource) -> None:
         if self._scribe.watched:
             raise errors.UsageError("this shard is watching already")
-        self._scribe.watched, self._watched_state = True, state
+        self._scribe.watched, self._watched_state = True, contributing.checked(state)
 
     def _drain(self, timeout: float = 30.0, *, state: StateSource = None) -> Steps[bool]:
         """Call it once generation has stopped. Flushes, and contributes to checkpoints until the trainer's last.
 
         True if that one holds every token; False after `timeout` seconds without it. `state` is by default `watch`'s.
         """
+        timeout, state = values.timeout(timeout), contributing.checked(state)
         self._scribe.drains = True
         return (yield from contributing.drain(self._scribe, self._watched_state if state is None else state, timeout))
 

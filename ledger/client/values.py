@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from array import array
 from collections.abc import Iterable, Mapping
+from types import UnionType
 from typing import TYPE_CHECKING, Any
 
 from prefix_ledger.core.errors import UsageError
@@ -62,6 +64,17 @@ def number(name: str, value: Any, least: int = 0) -> int:
     raise UsageError(f"{name} must be an integer from {least} to 2^53")
 
 
+def require(name: str, value: object, kind: type | UnionType, described: str) -> None:
+    if not isinstance(value, kind):
+        raise UsageError(f"{name} must be {described}, not {type(value).__name__}")
+
+
+def timeout(value: Any) -> float:
+    if not isinstance(value, int | float) or math.isnan(value):
+        raise UsageError("timeout must be a number of seconds, which may be math.inf")
+    return value
+
+
 def as_json(value: Any, depth: int = 0) -> Any:
     """With tuples, NumPy values and tensors made plain. What is left that is not JSON, validation refuses."""
     if value is None or type(value) in (str, int, float, bool):
@@ -79,6 +92,7 @@ def as_json(value: Any, depth: int = 0) -> Any:
 
 def names(given: str | Iterable[str]) -> list[str]:
     """One name is not a list of its letters."""
+    require("names", given, Iterable, "text, or a list of text")
     listed = [given] if isinstance(given, str) else list(given)
     for name in listed:
         if not isinstance(name, str) or not _fits_a_query(name):
