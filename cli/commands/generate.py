@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,8 +11,10 @@ import typer
 
 from prefix_ledger.cli.options import AsJson, Url
 from prefix_ledger.cli.output import note, progress, say, say_json
+from prefix_ledger.core.errors import UsageError
 
 if TYPE_CHECKING:
+    from prefix_ledger.jobs.crew import Crew
     from prefix_ledger.jobs.generate import Outcome
 
 app = typer.Typer()
@@ -35,6 +38,7 @@ def generate(
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
     seed: Annotated[int, typer.Option(help="Of the sampling noise.")] = 0,
     checkpoint_every: Annotated[float, typer.Option(metavar="SECONDS", help="The work that a kill can cost.")] = 5.0,
+    ray: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run the shards on this Ray cluster.")] = None,
     url: Url = None,
     as_json: AsJson = False,
 ) -> None:
@@ -58,23 +62,32 @@ def generate(
         seed=seed,
         checkpoint_every=checkpoint_every,
     )
+    crew = None if ray is None else _ray_crew(ray, url)
     with progress("Results") as show:
-        outcome = jobs.generate(job, url, note=note, progress=show)
+        outcome = jobs.generate(job, url, crew=crew, note=note, progress=show)
     if as_json:
         say_json(asdict(outcome))
     else:
-        say(_summary(outcome))
+        say(*_summary(outcome))
     if outcome.signal:
         raise typer.Exit(128 + outcome.signal)
 
 
-def _summary(outcome: Outcome) -> str:
+def _ray_crew(address: str, url: str | None) -> Crew:
+    if find_spec("ray") is None:
+        raise UsageError("--ray needs the extra `ray`: pip install '.[ray]' in prefix-ledger's folder")
+    from prefix_ledger.integrations.ray_crew import RayCrew
+
+    return RayCrew(address, url)
+
+
+def _summary(outcome: Outcome) -> list[str]:
     if outcome.state == "stopped":
-        return (
-            f"Stopped with every token saved, and {outcome.results:,} of {outcome.total:,} results in {outcome.out}.\n"
-            f"The same command continues run {outcome.run}."
-        )
+        return [
+            f"Stopped with every token saved, and {outcome.results:,} of {outcome.total:,} results in {outcome.out}.",
+            f"The same command continues run {outcome.run}.",
+        ]
     results = f"{outcome.results:,} results ({outcome.tokens:,} tokens)"
     if outcome.state == "already_finished":
-        return f"Nothing to do: run {outcome.run} is already finished, and {outcome.out} has its {results}."
-    return f"Wrote {results} to {outcome.out}.\nTo empty the run's store: prefix-ledger gc {outcome.run}"
+        return [f"Nothing to do: run {outcome.run} is already finished, and {outcome.out} has its {results}."]
+    return [f"Wrote {results} to {outcome.out}.", f"To empty the run's store: prefix-ledger gc {outcome.run}"]

@@ -26,6 +26,8 @@ def connect_to_ray(address: str) -> None:
         try:
             if address != "auto":  # Ray itself would go on trying for many minutes
                 socket.create_connection((host.strip("[]"), int(port)), _SECONDS_TO_CONNECT).close()
+            # Even without log_to_driver, Ray prints a node's death to stdout, among the results. No option stops that.
+            ray._private.worker._worker_logs_enabled = False
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
         except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
             raise Unreachable(f"The Ray cluster at {address} cannot be joined: {error}") from error
