@@ -207,9 +207,9 @@ def _s3_settings(environment: Mapping[str, str]) -> dict[str, Any]:
     endpoints = (environment.get(name) for name in ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"))
     endpoint = next(filter(None, endpoints), None)
     profile, provider = _aws_profile(environment)
-    config = {}
-    if not endpoint and (endpoint := profile.get("endpoint_url")):
-        config["endpoint"] = endpoint
+    # Always passed on: obstore 0.8 does not know AWS_ENDPOINT_URL_S3, and would send the payloads to AWS instead.
+    endpoint = endpoint or profile.get("endpoint_url")
+    config = {"endpoint": endpoint} if endpoint else {}
     if "region" in profile and not (environment.get("AWS_REGION") or environment.get("AWS_DEFAULT_REGION")):
         config["region"] = profile["region"]
     if endpoint and not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", endpoint):

@@ -194,6 +194,14 @@ def test_a_profile_gives_keys_and_endpoint(seaweed, monkeypatch, tmp_path, name)
         _s3_settings(os.environ)
 
 
+@pytest.mark.parametrize("variable", ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"])
+def test_the_endpoint_is_not_left_for_obstore_to_find(seaweed, variable):
+    from prefix_ledger.stores.s3 import _s3_settings
+
+    environment = {"AWS_ACCESS_KEY_ID": "key", "AWS_ENDPOINT": f"{seaweed.endpoint}/last", variable: seaweed.endpoint}
+    assert _s3_settings(environment)["config"]["endpoint"] == seaweed.endpoint
+
+
 def test_a_forked_child_gets_an_error_rather_than_a_hang(seaweed, name):
     script = f"""
 import os
