@@ -86,6 +86,6 @@ def _store_class(scheme: str) -> Callable[[str, str], Store]:
     try:
         factory: Callable[[str, str], Store] = attrgetter(name)(import_module(module))
     except (ImportError, AttributeError) as error:
-        advice = f": pip install 'prefix-ledger[{extra}]'" if extra else ""
+        advice = f". Install the extra `{extra}`: pip install '.[{extra}]' in prefix-ledger's folder" if extra else ""
         raise UsageError(f"The store for {scheme}:// URLs could not be loaded ({error}){advice}") from error
     return factory

@@ -56,5 +56,5 @@ def test_a_run_is_one_folder(run, tmp_path):
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
     monkeypatch.delitem(sys.modules, "prefix_ledger.stores.s3", raising=False)
-    with pytest.raises(UsageError, match=r"prefix-ledger\[s3\]"):
+    with pytest.raises(UsageError, match=r"pip install '\.\[s3\]'"):
         open_store("s3://bucket", "run")
