@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, TypeVar
@@ -17,7 +18,11 @@ Row = dict[str, Any]
 
 
 def plain(value: Any) -> Any:
-    """SQL's sums are `numeric`, which JSON should show as a number."""
+    """A value for JSON. SQL's sums are `numeric`, and should show as numbers; NaN and bytes can only be text."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(Decimal(value))
+    if isinstance(value, bytes):
+        return f"\\x{value.hex()}"
     if isinstance(value, Decimal) and value.is_finite():
         return int(value) if value == value.to_integral_value() else float(value)
     return [plain(item) for item in value] if isinstance(value, list) else value

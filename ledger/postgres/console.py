@@ -9,7 +9,7 @@ from typing import Any
 import psycopg
 
 from prefix_ledger.core.errors import DatabaseUnreachable, UsageError
-from prefix_ledger.postgres import binaries
+from prefix_ledger.postgres import binaries, schema
 from prefix_ledger.postgres.connections import connect, translated_errors
 from prefix_ledger.postgres.urls import parameters_of, public_url
 
@@ -32,6 +32,9 @@ def run_query(url: str, query: str) -> tuple[list[str], list[tuple[Any, ...]]]:
         except psycopg.errors.ReadOnlySqlTransaction:
             raise UsageError("the query may only read") from None
         except _FAULT_OF_THE_QUERY as error:
+            if isinstance(error, psycopg.errors.UndefinedTable):  # the view may be of another version, or of none
+                with connect(url) as other:
+                    schema.require_current(schema.read_version(other))
             hint = f". {error.diag.message_hint}" if error.diag.message_hint else ""
             raise UsageError(f"the query is wrong: {error.diag.message_primary or error}{hint}") from None
 

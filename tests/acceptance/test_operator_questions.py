@@ -179,3 +179,11 @@ def test_times_are_in_utc_whatever_the_operators_zone(auditor):
     [first] = select(auditor, "SELECT at FROM ledger.events WHERE position = 1")
     result = run_cli("events", RUN, "--url", auditor, env={"TZ": "JST-9"})
     assert datetime.fromisoformat(result.stdout.splitlines()[1].split()[1]) == first["at"].replace(microsecond=0)
+
+
+def test_sql_gives_valid_json_and_knows_an_unmigrated_database(auditor, empty_url):
+    query = "SELECT 'NaN'::float AS a, ARRAY['-Infinity'::float] AS b, 'hi'::bytea AS c"
+    assert report(auditor, "sql", query) == [{"a": "NaN", "b": ["-Infinity"], "c": "\\x6869"}]
+    assert operate(auditor, "sql", "TABLE nothing").returncode == 2
+    result = operate(empty_url, "sql", "TABLE runs")
+    assert (result.returncode, "prefix-ledger migrate" in result.stderr) == (1, True)
