@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-import os
+import shlex
+import shutil
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -43,12 +45,12 @@ def drill(
     if as_json:
         say_json(asdict(report))
     else:
-        _say_report(report, url)
+        _say_report(report)
     if not report.passed:
         raise typer.Exit(EXIT_FAULT)
 
 
-def _say_report(report: DrillReport, url: str | None) -> None:
+def _say_report(report: DrillReport) -> None:
     say()
     if report.keys_leaked is not None:
         say_table([], _rows(report))
@@ -57,16 +59,19 @@ def _say_report(report: DrillReport, url: str | None) -> None:
         say(f"FAILED: {failure}")
     if report.passed:
         say(f"PASSED in {report.seconds:.0f} s: nothing differed, nothing was lost and nothing leaked.")
-    if url:
-        database, flag = "URL", " --url URL"
-    else:
-        database, flag = (
-            '"$PREFIX_LEDGER_URL"' if os.environ.get("PREFIX_LEDGER_URL") else '"$(prefix-ledger db url)"',
-            "",
-        )
-    say("", f"The events stay in the ledger, as run {report.run}:")
-    say(f"  psql {database} -c \"SELECT type, count(*) FROM ledger.events WHERE run = '{report.run}' GROUP BY 1\"")
-    say(f"  prefix-ledger report {report.run} -o report.html{flag}")
+    say("", f"The events stay in the ledger, as run {report.run}:", *_next_commands(report.run))
+
+
+def _next_commands(run: str) -> list[str]:
+    """As they can be typed here: the machine may have no psql, and `make drill` does not put the program on PATH."""
+    program = "prefix-ledger"
+    if shutil.which(program) is None and Path(sys.argv[0]).name == program:
+        program = shlex.quote(sys.argv[0])
+    flag = " --url URL" if any(argument.partition("=")[0] == "--url" for argument in sys.argv) else ""
+    return [
+        f"  {program} sql \"SELECT type, count(*) FROM ledger.events WHERE run = '{run}' GROUP BY 1\"{flag}",
+        f"  {program} report {run} -o report.html{flag}",
+    ]
 
 
 def _rows(report: DrillReport) -> list[list[str]]:
