@@ -1,11 +1,13 @@
 """The imports of each folder, against the table in docs/architecture.md."""
 
 import ast
+import re
 
 import pytest
 
 from prefix_ledger import errors
 from prefix_ledger.core import errors as core_errors
+from prefix_ledger.postgres.tables import metadata
 from tests.support.processes import ROOT
 
 PUBLIC_API = {"", "errors"}
@@ -66,3 +68,12 @@ def test_every_error_has_one_home_and_those_of_the_python_api_are_exported():
         if isinstance(node, ast.ClassDef) and kinds & {ast.unparse(base).rpartition(".")[2] for base in node.bases}
     }
     assert homes == {"ledger/core/errors.py"}
+
+
+def test_the_architecture_page_has_these_layers_and_every_table():
+    page = (ROOT / "docs/architecture.md").read_text()
+    rows = [line.strip("|").split("|") for line in page.splitlines() if line.startswith("| `")]
+    names = {row[0].strip(" `"): [set(re.findall(r"`(\w+)`", cell)) for cell in row] for row in rows}
+    assert {folder: names[folder][2] for folder in MAY_IMPORT} == {f: may - PUBLIC_API for f, may in MAY_IMPORT.items()}
+    assert {files.partition("/")[2][:-1]: row[1] for files, row in names.items() if files.endswith("*")} == EXCEPTIONS
+    assert [table.name for table in metadata.tables.values() if f"`{table.name}`" not in page] == []
