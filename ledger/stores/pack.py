@@ -19,7 +19,6 @@ PackKind = Literal["chunk", "terminal", "state"]
 MAX_MEMBERS = 65_536
 
 _LETTERS: dict[PackKind, str] = {"chunk": "c", "terminal": "t", "state": "s"}
-_KINDS = {letter: kind for kind, letter in _LETTERS.items()}
 _NUMBER = "(0|[1-9][0-9]{0,15})"
 _NAME = re.compile(rf"([cts])-{_NUMBER}-{_NUMBER}-[0-9a-f]{{16}}-([A-Za-z0-9][A-Za-z0-9._-]{{0,127}})")
 _MEMBER = re.compile("0|[1-9][0-9]{0,8}")
@@ -57,10 +56,6 @@ def pack_writer(name: str) -> Writer | None:
     """Who wrote the pack of this name, or None if it is not a pack's name."""
     match = _NAME.fullmatch(name)
     return Writer(int(match[2]), match[4], int(match[3])) if match else None
-
-
-def pack_kind(name: str) -> PackKind | None:
-    return _KINDS[name[0]] if pack_writer(name) else None
 
 
 def member_keys(name: str, count: int) -> list[str]:

@@ -36,10 +36,6 @@ class Proxy:
             _shut(each)
             each.close()
 
-    def cut_all(self):
-        for each in self._sockets:
-            _shut(each)
-
     def _accept(self):
         with suppress(OSError):
             while True:

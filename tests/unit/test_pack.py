@@ -4,7 +4,7 @@ from zlib import crc32
 import pytest
 
 from prefix_ledger.core.errors import PayloadCorrupt, UsageError
-from prefix_ledger.stores.pack import Writer, decode_index, encode_pack, pack_kind, pack_name, pack_writer, split_key
+from prefix_ledger.stores.pack import Writer, decode_index, encode_pack, pack_name, pack_writer, split_key
 
 NAME = "c-1-2-0123456789abcdef-w0"
 
@@ -24,7 +24,7 @@ def test_the_bytes_are_the_documented_ones():
 def test_a_name_tells_its_writer(kind, shard):
     writer = Writer(2**53, shard, 7)
     name = pack_name(kind, writer, bytes(8))
-    assert (pack_writer(name), pack_kind(name), split_key(f"{name}#10")) == (writer, kind, (name, 10))
+    assert (pack_writer(name), name[0], split_key(f"{name}#10")) == (writer, kind[0], (name, 10))
 
 
 @pytest.mark.parametrize("writer", [Writer(1, "../x", 1), Writer(-1, "w", 1), Writer(1, "", 1), Writer("1", "w", 1)])
