@@ -31,7 +31,7 @@ _CHANCES = {
     "unconfirmed delete": 0.05,
     "late delete": 0.05,
     "rollback": 0.3,
-    "restore from scratch": 0.04,
+    "restore from scratch": 0.12,
     "restore with other shards": 0.3,
     "reshard": 0.01,
     "supersede": 0.02,

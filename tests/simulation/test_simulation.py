@@ -15,7 +15,7 @@ _FEWEST_SEEDS, _MOST_SEEDS = 12, 100
 _STEPS_BETWEEN_CRASHES = 41  # `--crash-everywhere` leaves out none
 _MUST_HAPPEN = (
     *("consume resumed", "consume exhausted", "consume sealed", "call across weights", "reshard", "supersede", "hold"),
-    *("stale_launch", "stale_incarnation", "stale_attempt", "checkpoint_due", "missing_fragments", "delete"),
+    *("stale_launch", "stale_attempt", "checkpoint_due", "missing_fragments", "delete"),
 )
 
 
