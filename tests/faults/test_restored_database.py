@@ -3,7 +3,6 @@
 import json
 import os
 
-import psycopg
 import pytest
 
 from prefix_ledger import errors
@@ -14,28 +13,10 @@ from prefix_ledger.stores.directory import DirectoryStore
 from tests.support.collected_job import jobs
 from tests.support.journals import journal_on
 from tests.support.operations import login
-from tests.support.processes import run, wait_until
+from tests.support.processes import wait_until
+from tests.support.servers import Backup
 from tests.support.steady_job import SteadyJob
 from tests.support.steady_roles import RUN
-
-
-class Backup:
-    """A dump of the test's database as it is now, which `restore` puts in its place."""
-
-    def __init__(self, server, database, file):
-        self._server, self._database, self._file = server, database, file
-        self._run("pg_dump", "--format=custom", f"--file={file}", server.url(database))
-
-    def _run(self, program, *args):
-        result = run(self._server.programs() / program, *args)
-        assert result.returncode == 0, result.stderr
-
-    def restore(self):
-        with psycopg.connect(self._server.url(), autocommit=True) as admin:
-            admin.execute(f"CREATE DATABASE {self._database}_old")
-            self._run("pg_restore", "--exit-on-error", "-d", self._server.url(f"{self._database}_old"), self._file)
-            admin.execute(f"DROP DATABASE {self._database} WITH (FORCE)")
-            admin.execute(f"ALTER DATABASE {self._database}_old RENAME TO {self._database}")
 
 
 @pytest.fixture
