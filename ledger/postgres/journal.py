@@ -7,7 +7,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple, Self
@@ -21,6 +21,7 @@ from prefix_ledger.core.validation import validate
 from prefix_ledger.postgres import log
 from prefix_ledger.postgres.connections import connect, translated_errors
 from prefix_ledger.postgres.contacts import Contacts, senders
+from prefix_ledger.postgres.cycles import no_cycle_search
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.needs import Needs
 from prefix_ledger.postgres.projector import LockedRun, Segment, segments
@@ -195,21 +196,27 @@ class Journal:
         """Decides the entries, and sends their writes without waiting for them."""
         for part in segments(entries, attrgetter("command")):
             needs = Needs.of(entry.command for entry in part)
-            with transaction.pinging() if needs.may_be_large else nullcontext():
-                segment = Segment(transaction, run, needs)
-                events: list[Event] = []
-                data: list[str] = []
-                for entry in part:
-                    entry.answer, event = submit(segment.state, entry.command, segment.by_id)
-                    if event is not None:
-                        events.append(event)
-                        data.append(entry.data)
-                if events:
-                    transaction.send(log.append(run.id, self._writer.id, events, data))
-                    for statement in segment.writes(events):
-                        transaction.send(statement)
-                    for statement in self._contacts.note(run.id, senders(segment.state, events)):
-                        transaction.send(statement)
+            if needs.may_be_large:
+                with transaction.pinging(), no_cycle_search():
+                    self._append_segment(transaction, run, part, needs)
+            else:
+                self._append_segment(transaction, run, part, needs)
+
+    def _append_segment(self, transaction: Transaction, run: LockedRun, part: Sequence[_Entry], needs: Needs) -> None:
+        segment = Segment(transaction, run, needs)
+        events: list[Event] = []
+        data: list[str] = []
+        for entry in part:
+            entry.answer, event = submit(segment.state, entry.command, segment.by_id)
+            if event is not None:
+                events.append(event)
+                data.append(entry.data)
+        if events:
+            transaction.send(log.append(run.id, self._writer.id, events, data))
+            for statement in segment.writes(events):
+                transaction.send(statement)
+            for statement in self._contacts.note(run.id, senders(segment.state, events)):
+                transaction.send(statement)
 
 
 def _entry_for(sent: object) -> _Entry:

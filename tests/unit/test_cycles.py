@@ -1,0 +1,33 @@
+import gc
+import os
+
+import pytest
+
+from prefix_ledger.postgres.cycles import no_cycle_search
+
+
+def test_the_search_resumes_after_an_error():
+    with pytest.raises(ZeroDivisionError), no_cycle_search():
+        with no_cycle_search():
+            pass
+        assert not gc.isenabled()
+        raise ZeroDivisionError
+    assert gc.isenabled()
+
+
+def test_a_caller_that_switched_it_off_keeps_it_off():
+    gc.disable()
+    try:
+        with no_cycle_search():
+            pass
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_forked_meanwhile_searches_again():
+    with no_cycle_search():
+        if (child := os.fork()) == 0:
+            os._exit(0 if gc.isenabled() else 1)
+    assert os.waitpid(child, 0)[1] == 0
