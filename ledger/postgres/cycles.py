@@ -6,12 +6,13 @@ third of the batch's time, with every other writer of the run waiting.
 
 from __future__ import annotations
 
-import gc
 import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
+gc = import_module("gc")  # by name, because type checkers would take this project's folder gc/ for it
 _pausing = threading.Lock()
 
 
