@@ -68,6 +68,25 @@ class _Line(TypedDict):
     hash: str
 
 
+@with_config(ConfigDict(strict=True))
+class _Answer(TypedDict, total=False):
+    """The fields, of any op's answer, that readers of the log rely on."""
+
+    launch: Number
+    incarnation: Number
+    attempt: Number
+    checkpoint: Number | None
+    tokens: Number
+    declined_tokens: Number
+    digest: str | None
+    message: str
+    shards: list[str]
+    keys: list[str]
+    condemned: list[str]
+    released: list[Number]
+
+
+_is_answer = TypeAdapter(_Answer).validator.isinstance_python
 _parse_line = TypeAdapter(_Line).validator.validate_json
 _fields_of = itemgetter(*RawEvent._fields)
 
@@ -155,8 +174,8 @@ class FileHistory(History):
     def event_of(self, raw: RawEvent) -> Event:
         """Anyone can compute the hashes, so they do not show that the ledger ever checked this command."""
         event = parse(self.run, raw)
-        if not has_shape(event.command):
-            raise self._damage(raw.position, f"does not have the fields of a {raw.op} command")
+        if not (has_shape(event.command) and _is_answer(event.answer)):
+            raise self._damage(raw.position, f"does not have the fields of a {raw.op} command and its answer")
         return event
 
     def _read(self, after: int) -> Iterator[RawEvent]:

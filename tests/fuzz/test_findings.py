@@ -26,6 +26,12 @@ def test_a_command_of_another_shape_is_damage(tmp_path, op, fields):
         list(replay(file=with_fields(tmp_path, op, "data", **fields)))
 
 
+@pytest.mark.parametrize(("op", "fields"), [("condemn", {"condemned": ["k2", 7]}), ("join", {"incarnation": "1"})])
+def test_so_is_an_answer_of_another_shape(tmp_path, op, fields):
+    with pytest.raises(DamagedLog, match="and its answer"):
+        list(replay(file=with_fields(tmp_path, op, "answer", **fields)))
+
+
 def test_text_that_a_later_release_would_refuse_still_reads(tmp_path):
     path = with_fields(tmp_path, "start", "data", store="s3://user:word@bucket")
     assert len(list(replay(file=path))) == len(json.loads(export.SOUND))

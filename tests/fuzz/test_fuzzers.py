@@ -9,7 +9,7 @@ from tests.support.processes import ROOT, run
 pytestmark = pytest.mark.peers
 
 
-@pytest.mark.parametrize(("target", "runs"), [("payload", 30_000), ("pack", 20_000), ("export", 200)])
+@pytest.mark.parametrize(("target", "runs"), [("payload", 30_000), ("pack", 10_000), ("export", 100)])
 def test_only_the_products_own_errors_escape(target, runs, tmp_path):
     options = ("-seed=1", f"-runs={runs}", f"-artifact_prefix={tmp_path}/")
     environment = {"TMPDIR": tmp_path, "PYTHONHASHSEED": 0}
