@@ -52,7 +52,7 @@ def _live_one_life(url: str, traffic: Traffic, calls: int) -> None:
 
 def _age(url: str, events: int) -> int:
     with psycopg.connect(url, autocommit=True) as sql:
-        end = position = next(sql.execute("SELECT max(position) FROM ledger_state.events"))[0]
+        end = position = sql.execute("SELECT max(position) FROM ledger_state.events").fetchall()[0][0]
         saves = 0
         while position < events:
             saves += _SAVES_PER_LIFE

@@ -78,7 +78,7 @@ def run(bench: Bench) -> None:
                     rows.write_row((next(positions), record))
 
         def sizes() -> list[float]:
-            return [next(raw.execute(_LEDGER_BYTES, [[table]]))[0] for table in ("events", "keys")]
+            return [raw.execute(_LEDGER_BYTES, [[table]]).fetchall()[0][0] for table in ("events", "keys")]
 
         before = sizes()
         with _apply_process(url) as send:

@@ -79,7 +79,9 @@ def run(bench: Bench) -> None:
             seconds = timed(job.checkpoint)
             collector.collect()
             sql.execute(_AS_AUTOVACUUM_WOULD)
-            protected, projections = (next(rows)[0] for rows in map(sql.execute, (_PROTECTED_BYTES, _PROJECTION_BYTES)))
+            protected, projections = (
+                rows.fetchall()[0][0] for rows in map(sql.execute, (_PROTECTED_BYTES, _PROJECTION_BYTES))
+            )
             samples.append((seconds, _bytes_in(store), protected, projections))
     latency, stored, protected, projections = zip(*samples, strict=True)
     _report_level("Store size", stored, "MiB", 2**-20)

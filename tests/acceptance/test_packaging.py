@@ -53,7 +53,11 @@ def installed(request, source, tmp_path_factory):
     target = request.getfixturevalue("wheel") if request.param == "wheel" else f"git+{source.as_uri()}"
     environment = tmp_path_factory.mktemp("environment")
     succeed(sys.executable, "-m", "venv", "--without-pip", environment)
-    succeed(sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "--no-compile", target)
+    # The write path drives libpq through psycopg's lower layer, so one of the two takes the oldest that we claim.
+    oldest = ["psycopg[binary]==3.2.1"] if request.param == "git" and sys.version_info < (3, 13) else []
+    succeed(
+        sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "--no-compile", target, *oldest
+    )
     yield environment / "bin"
     shutil.rmtree(environment)
 
