@@ -107,9 +107,11 @@ class Sweep:
 
     def _collect_candidates(self) -> None:
         packs: defaultdict[str, set[str]] = defaultdict(set)
+        after = ""
         for page in self.candidates():
             self._step()
-            sizes = {candidate.key: candidate.bytes for candidate in self._with_terminal_rows(page)}
+            sizes = {candidate.key: candidate.bytes for candidate in self._with_terminal_rows(page, after)}
+            after = page[-1].key
             listed = self._deleter.condemn(sizes)
             plain: dict[str, int | None] = {}
             for key in filter(listed.__contains__, sizes):
@@ -122,17 +124,19 @@ class Sweep:
             self._settle({pack: packs.pop(pack) for pack in list(packs) if pack != unfinished})
         self._settle(packs)
 
-    def _with_terminal_rows(self, page: Sequence[Candidate]) -> Sequence[Candidate]:
+    def _with_terminal_rows(self, page: Sequence[Candidate], after: str) -> Sequence[Candidate]:
         """Leaves out the chunks that are all that the store has left of a live call."""
         terminals = {candidate.terminal for candidate in page if candidate.terminal is not None}
         missing = terminals - self._folder.present(terminals) if terminals else set()
         if not missing:
             return page
-        safe = [candidate for candidate in page if candidate.terminal not in missing]
-        message = f"the store lacks the terminal row {min(missing)!r}, so the chunks that it replaced are kept"
-        add_problem(self._report, "terminal_missing", message, len(page) - len(safe))
-        add_kept(self._report, "terminal_missing", len(page) - len(safe))
-        return safe
+        # Since the page was read, a rollout may have ended and another collector taken its rows. That is no loss.
+        again = self._queries.collectable(self._horizon, after, PAGE)
+        if lost := [row for candidate in again if (row := candidate.terminal) is not None and row in missing]:
+            message = f"the store lacks the terminal row {min(lost)!r}, so the chunks that it replaced are kept"
+            add_problem(self._report, "terminal_missing", message, len(lost))
+            add_kept(self._report, "terminal_missing", len(lost))
+        return [candidate for candidate in page if candidate.terminal not in missing]
 
     def _collect_orphans_if_due(self, always_list: bool) -> None:
         listing, report, standing = self._memory.listing, self._report, self._standing

@@ -13,6 +13,7 @@ from prefix_ledger.gc.sweep import Sweep
 from prefix_ledger.postgres.collection import Candidate
 from prefix_ledger.postgres.journal import Journal
 from prefix_ledger.stores.directory import DirectoryStore
+from prefix_ledger.stores.folder import RunFolder
 from prefix_ledger.stores.pack import Writer
 from tests.support.collected_job import jobs, pack_file
 
@@ -110,6 +111,20 @@ def test_chunks_stay_while_their_terminal_row_is_missing(job, gc, sql, packed):
     job.send("supersede", rollout=rollout, attempt=1, carry=True)  # the seal is no longer the only ground
     assert gc().keys_freed == 2
     assert sql.execute("SELECT terminal_missing, error FROM ledger.collectors").fetchall() == [(0, None)]
+
+
+def test_a_terminal_row_that_another_collector_has_just_freed_is_no_loss(job, gc, monkeypatch):
+    rollout = job.sealed(job.files("1", "2"), *job.files("terminal"))
+
+    def overtaken(folder, keys):
+        monkeypatch.setattr(RunFolder, "present", present)
+        job.retire(rollout)
+        assert gc().keys_freed == 3
+        return present(folder, keys)
+
+    present = RunFolder.present
+    monkeypatch.setattr(RunFolder, "present", overtaken)
+    assert (gc().kept, job.stored()) == ({}, set())
 
 
 def test_a_pack_waits_for_its_last_member_without_events_or_reads(job, gc, monkeypatch):
