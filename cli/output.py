@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import io
 import json
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 
+from prefix_ledger.core.errors import LedgerError
 from prefix_ledger.core.text import printable
 
 EXIT_FAULT = 1
@@ -18,9 +21,26 @@ EXIT_UNREACHABLE = 3
 _SECONDS_BETWEEN_LOGGED_STEPS = 5.0
 
 
+def write(pieces: Iterable[str]) -> None:
+    """To stdout, at once. The parser ends the program quietly on a BrokenPipeError."""
+    if sys.stdout is None:
+        return
+    try:
+        if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors != "backslashreplace":
+            sys.stdout.reconfigure(errors="backslashreplace")  # the locale's encoding may lack a character of a name
+        sys.stdout.writelines(pieces)
+        sys.stdout.flush()
+    except OSError as error:
+        with open(os.devnull, "w") as nowhere:  # or Python would try the rest again at exit
+            os.dup2(nowhere.fileno(), sys.stdout.fileno())
+        if isinstance(error, BrokenPipeError):
+            raise
+        raise LedgerError(f"cannot write to standard output: {error.strerror}") from None
+
+
 def say(*lines: str) -> None:
     """A newline within a line is escaped like any control character, so that no text can forge a line."""
-    print("\n".join(map(printable, lines)), flush=True)
+    write(["\n".join(map(printable, lines)) + "\n"])
 
 
 def note(text: str) -> None:
@@ -34,7 +54,7 @@ def _as_json(value: object) -> object:
 
 
 def say_json(value: object) -> None:
-    print(json.dumps(value, default=_as_json), flush=True)
+    write([json.dumps(value, default=_as_json) + "\n"])
 
 
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

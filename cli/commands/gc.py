@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import logging
 import re
+from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from prefix_ledger.cli.cells import counted
 from prefix_ledger.cli.options import AsJson, Url
 from prefix_ledger.cli.output import EXIT_FAULT, EXIT_UNREACHABLE, note, progress, say, say_json, say_table, size
-from prefix_ledger.core.errors import UsageError
+from prefix_ledger.core.errors import LedgerError, UsageError
 
 if TYPE_CHECKING:
     from prefix_ledger.gc import Report
@@ -90,12 +92,12 @@ def _log_as_json_lines() -> None:
 def _say_work(report: Report, as_json: bool) -> None:
     if not (report.keys_freed or report.bytes_freed):
         return
-    if as_json:
-        say_json(asdict(report))
-    else:
-        verb = "would free" if report.dry_run else "freed"
-        noun = "key" if report.keys_freed == 1 else "keys"
-        say(f"{report.run}: {verb} {report.keys_freed:,} {noun}, {size(report.bytes_freed)}")
+    with suppress(BrokenPipeError, LedgerError):  # collecting goes on without a reader, and the log has the same
+        if as_json:
+            say_json(asdict(report))
+        else:
+            verb = "would free" if report.dry_run else "freed"
+            say(f"{report.run}: {verb} {counted(report.keys_freed, 'key')}, {size(report.bytes_freed)}")
 
 
 def _say_reports(reports: list[Report], as_json: bool) -> None:

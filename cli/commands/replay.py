@@ -1,7 +1,6 @@
 from __future__ import annotations
 
 import json
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -12,7 +11,7 @@ import typer
 
 from prefix_ledger.cli.audit_options import ExportFile, RunOrFile
 from prefix_ledger.cli.options import AsJson, Url
-from prefix_ledger.cli.output import progress, say, say_table, size
+from prefix_ledger.cli.output import progress, say, say_table, size, write
 
 if TYPE_CHECKING:
     from prefix_ledger.audit.inquiry import Inquiry
@@ -22,7 +21,7 @@ app = typer.Typer()
 
 _ROWS_SHOWN = 20
 _COLUMNS = {
-    "checkpoints": ("checkpoint", "label", "weight_version", "parent", "pinned", "head", "state"),
+    "checkpoints": ("checkpoint", "label", "weight_version", "parent", "pinned", "head", "state", "missing_fragments"),
     "rollouts": ("rollout", "shard", "attempt", "complete"),
     "calls": ("rollout", "call", "state", "tokens"),
     "protection": ("key", "kind", "state", "reason"),
@@ -50,7 +49,7 @@ def replay(
     with progress("Replaying") as report, open_history(run, url, file, report) as history:
         inquiry = Inquiry(history, moment, since, rollout)
     if as_json:
-        sys.stdout.writelines(_json_pieces(_as_json(inquiry)))
+        write(_json_pieces(_as_json(inquiry)))
         say()
         return
     _say_heading(inquiry, history.last)

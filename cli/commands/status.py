@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import sys
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,7 +12,7 @@ import typer
 
 from prefix_ledger.cli.cells import ago, moment
 from prefix_ledger.cli.options import AsJson, RunName, Url
-from prefix_ledger.cli.output import say, say_json, say_table, size
+from prefix_ledger.cli.output import say, say_json, say_table, size, write
 
 app = typer.Typer()
 
@@ -83,7 +83,7 @@ def status(
             started = time.monotonic()
             found = read_run(database, run, audit.status)
             if watch and not as_json:
-                print("\x1b[H\x1b[J" if sys.stdout.isatty() else "\n", end="")
+                write(["\x1b[H\x1b[J" if os.isatty(1) else "\n"])
             (say_json if as_json else _say_status)(found)
             if not watch:
                 return
