@@ -16,6 +16,7 @@ from prefix_ledger.stores.contract import StoreContract
 from prefix_ledger.stores.folder import RunFolder
 from prefix_ledger.stores.pack import Writer
 from prefix_ledger.stores.registry import open_store
+from prefix_ledger.stores.s3_settings import s3_settings
 from tests.support.processes import ROOT, run
 
 pytestmark = pytest.mark.peers
@@ -178,9 +179,7 @@ def test_a_profile_gives_keys_and_endpoint(seaweed, monkeypatch, tmp_path, name)
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
     monkeypatch.setenv("AWS_PROFILE", "lab")
     # The settings are looked at before they are used, so that a slip here cannot send a request to AWS.
-    from prefix_ledger.stores.s3 import _s3_settings
-
-    settings = _s3_settings({"AWS_PROFILE": "lab"})
+    settings = s3_settings({"AWS_PROFILE": "lab"})
     assert settings["config"] == {"endpoint": seaweed.endpoint, "region": "us-east-1"}
     assert settings["credential_provider"]()["access_key_id"] == key
     monkeypatch.delenv("AWS_ENDPOINT_URL")
@@ -188,18 +187,16 @@ def test_a_profile_gives_keys_and_endpoint(seaweed, monkeypatch, tmp_path, name)
 
     monkeypatch.setenv("AWS_PROFILE", "absent")
     with pytest.raises(UsageError, match="ProfileNotFound"):
-        _s3_settings(os.environ)
+        s3_settings(os.environ)
     monkeypatch.setitem(sys.modules, "botocore", None)
     with pytest.raises(UsageError, match="pip install boto3"):
-        _s3_settings(os.environ)
+        s3_settings(os.environ)
 
 
 @pytest.mark.parametrize("variable", ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"])
 def test_the_endpoint_is_not_left_for_obstore_to_find(seaweed, variable):
-    from prefix_ledger.stores.s3 import _s3_settings
-
     environment = {"AWS_ACCESS_KEY_ID": "key", "AWS_ENDPOINT": f"{seaweed.endpoint}/last", variable: seaweed.endpoint}
-    assert _s3_settings(environment)["config"]["endpoint"] == seaweed.endpoint
+    assert s3_settings(environment)["config"]["endpoint"] == seaweed.endpoint
 
 
 def test_a_forked_child_gets_an_error_rather_than_a_hang(seaweed, name):
