@@ -14,6 +14,7 @@ from prefix_ledger.core.errors import DamagedLog
 from prefix_ledger.postgres import raw_events
 from prefix_ledger.postgres.archives import require_not_archived
 from prefix_ledger.postgres.database import Database
+from prefix_ledger.postgres.log import command_from
 from prefix_ledger.postgres.projections import Row
 from prefix_ledger.postgres.raw_events import RawEvent
 
@@ -42,19 +43,12 @@ def parse(run: str, raw: RawEvent) -> Event:
     position, version, launch, op, code, rollout, call, command_id, at, role, host, pid, data, answer_text = raw
     events.require_readable(position, op, version)
     try:
-        command, answer = from_json(data), from_json(answer_text)
-        command["op"], command["run"] = op, run
+        command, answer = command_from(from_json(data), run, op, rollout, call, command_id), from_json(answer_text)
         sound = answer["ok"] is (code is None) and answer.get("code") == code
     except (ValueError, TypeError, KeyError):
         sound = False
     if not sound:
         raise damage_at(position, f"event {position} does not hold a command and its answer")
-    if rollout is not None:
-        command["rollout"] = rollout
-    if call is not None:
-        command["call"] = call
-    if command_id is not None:
-        command["id"] = command_id
     return Event(position, launch, command, answer, at, role, host, pid)
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from prefix_ledger.core.errors import LedgerError, UsageError
+from prefix_ledger.stores.syncing import sync
 
 
 def holds_something(path: Path) -> bool:
@@ -21,15 +22,6 @@ def holds_something(path: Path) -> bool:
         return path.exists() and path.stat().st_size > 0
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}") from None
-
-
-def sync(path: Path) -> None:
-    """Makes a file or a folder's list of names durable."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _take_draft(draft: Path, path: Path) -> IO[bytes]:

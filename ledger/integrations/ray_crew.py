@@ -13,7 +13,7 @@ from typing import Any
 import ray
 
 from prefix_ledger.errors import UsageError
-from prefix_ledger.jobs.crew import Crew, Ended, News, Orders, Work
+from prefix_ledger.jobs.crew import Crew, Ended, News, Orders, Work, all_waiting
 from prefix_ledger.jobs.job import Job
 from prefix_ledger.jobs.worker import engine_for, work
 from prefix_ledger.postgres.urls import parameters_of, resolve_url
@@ -45,7 +45,7 @@ class _GenerateActor:
         self._inbox.put(given)
 
     def report(self) -> list[News]:
-        return [self._news.get(), *(self._news.get() for _ in range(self._news.qsize()))]
+        return all_waiting(self._news, None)
 
 
 class RayCrew(Crew):
@@ -93,10 +93,7 @@ class RayCrew(Crew):
         self._actors[shard].take.remote(work)
 
     def news(self, timeout: float) -> list[tuple[str, News]]:
-        try:
-            return [self._news.get(timeout=timeout), *(self._news.get() for _ in range(self._news.qsize()))]
-        except queue.Empty:
-            return []
+        return all_waiting(self._news, timeout)
 
     def kill(self, shard: str) -> None:
         ray.kill(self._actors[shard])

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import queue
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import TypeVar
 
 from prefix_ledger.errors import LedgerError
 from prefix_ledger.jobs.job import Job
+
+T = TypeVar("T")
 
 Work = dict[str, list[int]]
 """The prompt ids of rollouts that a shard has been given. They travel this way because the ledger holds no token."""
@@ -52,6 +56,14 @@ class Ended:
 
 
 News = Ready | Advanced | Failed | Ended
+
+
+def all_waiting(items: queue.SimpleQueue[T], timeout: float | None) -> list[T]:
+    """Waits up to `timeout` seconds for the first. It is for the queue's only reader."""
+    try:
+        return [items.get(timeout=timeout), *(items.get() for _ in range(items.qsize()))]
+    except queue.Empty:
+        return []
 
 
 class Crew(ABC):

@@ -12,7 +12,7 @@ import threading
 from contextlib import suppress
 from typing import IO
 
-from prefix_ledger.jobs.crew import Crew, Ended, News, Orders, Work
+from prefix_ledger.jobs.crew import Crew, Ended, News, Orders, Work, all_waiting
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -39,10 +39,7 @@ class ProcessCrew(Crew):
         self._children[shard].outbox.put(work)
 
     def news(self, timeout: float) -> list[tuple[str, News]]:
-        try:
-            return [self._news.get(timeout=timeout), *(self._news.get() for _ in range(self._news.qsize()))]
-        except queue.Empty:
-            return []
+        return all_waiting(self._news, timeout)
 
     def kill(self, shard: str) -> None:
         self._children[shard].process.kill()

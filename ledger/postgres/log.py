@@ -46,11 +46,18 @@ def event_from(run: str, row: Sequence[Any]) -> Event:
     """From a row that begins with EVENT_COLUMNS."""
     position, version, launch, op, rollout, call, command_id, data, answer, *_ = row
     require_readable(position, op, version)
-    command = {"op": op, "run": run, **data}
+    return Event(position, launch, command_from(dict(data), run, op, rollout, call, command_id), answer)
+
+
+def command_from(
+    data: dict[str, Any], run: str, op: str, rollout: str | None, call: str | None, command_id: str | None
+) -> Command:
+    """Undoes `data_of`, in place."""
+    data["op"], data["run"] = op, run
     if rollout is not None:
-        command["rollout"] = rollout
+        data["rollout"] = rollout
     if call is not None:
-        command["call"] = call
+        data["call"] = call
     if command_id is not None:
-        command["id"] = command_id
-    return Event(position, launch, command, answer)
+        data["id"] = command_id
+    return data

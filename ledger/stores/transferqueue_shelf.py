@@ -16,17 +16,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from prefix_ledger.core.errors import PayloadCorrupt, PayloadMissing, StoreUnreachable
+from prefix_ledger.stores.syncing import sync
 
 _MANIFEST = "prefix-ledger.json"
 _SNAPSHOT_OR_DRAFT = re.compile(r"([1-9][0-9]*)(\.[0-9a-f]{16}\.partial(\.tmp)?)?")
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _digests(folder: Path) -> dict[str, str]:
@@ -54,7 +47,7 @@ class Shelf:
             new = [folder for folder in (self._folder, *self._folder.parents) if not folder.exists()]
             self._folder.mkdir(parents=True, exist_ok=True)
             for folder in new:
-                _sync(folder.parent)
+                sync(folder.parent)
 
     def path(self, checkpoint: int) -> Path:
         return self._folder / str(checkpoint)
@@ -77,13 +70,13 @@ class Shelf:
         with self._reachable():
             (draft / _MANIFEST).write_text(json.dumps({"units": units, "sha256": _digests(draft)}))
             for path in (*draft.rglob("*"), draft):
-                _sync(path)
+                sync(path)
             try:
                 draft.rename(self.path(checkpoint))
             except OSError:
                 if not self.has(checkpoint):  # else a rival's is there, and as good
                     raise
-            _sync(self._folder)
+            sync(self._folder)
 
     def verify(self, checkpoint: int) -> int:
         """Gives the number of storage units that it was saved from."""

@@ -3,7 +3,6 @@
 import json
 import os
 import secrets
-import socket
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import botocore.config
 import botocore.exceptions
 import botocore.session
 
-from tests.support.processes import spawn, wait_until
+from tests.support.processes import free_ports, spawn, wait_until
 from tests.support.tools import tool
 
 BUCKET = "ledger"
@@ -27,7 +26,7 @@ class Seaweed:
     def __init__(self, folder):
         self.folder = Path(folder)
         self.keys = {name: (name, secrets.token_hex(16)) for name in ("admin", "reader")}
-        self._ports = dict(zip(_PORTS, _free_ports(len(_PORTS)), strict=True))
+        self._ports = dict(zip(_PORTS, free_ports(len(_PORTS)), strict=True))
         self.port = self._ports["s3.port"]
         self.endpoint = f"http://127.0.0.1:{self.port}"
         self._running = ExitStack()
@@ -141,8 +140,3 @@ class Seaweed:
         except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
             return False
         return True
-
-
-def _free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
