@@ -6,13 +6,23 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 from typer.core import TyperGroup
 
+from prefix_ledger.core.errors import UsageError
 from prefix_ledger.core.text import printable
 
 _PASSWORD = re.compile(r"://[^/:@]*:(?P<in_url>.+)@|password=[^&\s]+")
+_DATABASE_URL = re.compile(r"postgres(ql)?(\+\w+)?://[^/:@]*:.+@")
+
+
+def refuse_misplaced_url() -> None:
+    """Taken for a name, it would be sent to another database, whose log or events might keep the password."""
+    for before, argument in pairwise(sys.argv):
+        if _DATABASE_URL.match(argument) and before not in ("--url", "--collector-url"):
+            raise UsageError("an argument is a database's URL. Give that with --url, or in PREFIX_LEDGER_URL")
 
 
 def without_passwords(message: str) -> str:

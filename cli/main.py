@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import importlib
 import os
 import pkgutil
@@ -12,7 +11,7 @@ from typing import Annotated
 import typer
 
 from prefix_ledger.cli import commands
-from prefix_ledger.cli.echoes import CarefulGroup, without_passwords
+from prefix_ledger.cli.echoes import CarefulGroup, refuse_misplaced_url, without_passwords
 from prefix_ledger.cli.output import EXIT_FAULT, EXIT_UNREACHABLE, EXIT_USAGE, note
 from prefix_ledger.core.errors import LedgerError, Unreachable, UsageError
 
@@ -41,10 +40,10 @@ def _program(
 
 
 def main() -> None:
-    gc.set_threshold(
-        100_000
-    )  # a batch makes that many objects and no cycles, and Python would search them over and over
+    # A batch makes this many objects and no cycle, and Python would search them over and over.
+    importlib.import_module("gc").set_threshold(100_000)
     try:
+        refuse_misplaced_url()
         app(prog_name="prefix-ledger")
     except LedgerError as error:
         note(without_passwords(f"error ({error.code}): {error}"))
