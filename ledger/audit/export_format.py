@@ -23,8 +23,8 @@ from pydantic import AwareDatetime, ConfigDict, Field, StringConstraints, TypeAd
 from pydantic_core import from_json, to_json
 from typing_extensions import TypedDict
 
-from prefix_ledger.audit.history import DamagedLog, Event, History, Progress, damage_at, parse, unobserved
-from prefix_ledger.core.errors import SchemaMismatch, UsageError
+from prefix_ledger.audit.history import Event, History, Progress, damage_at, parse, unobserved
+from prefix_ledger.core.errors import DamagedLog, SchemaMismatch, UsageError
 from prefix_ledger.core.fields import MAX_LINE_BYTES, Identifier, Number, Positive
 from prefix_ledger.core.validation import has_shape, has_too_many_values
 from prefix_ledger.postgres.raw_events import RawEvent, raw_event

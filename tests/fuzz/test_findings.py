@@ -5,7 +5,7 @@ import json
 import pytest
 
 from prefix_ledger.audit import replay
-from prefix_ledger.audit.history import DamagedLog
+from prefix_ledger.core.errors import DamagedLog
 from tests.fuzz import export
 from tests.support.recorded_runs import amend, rewrite
 
