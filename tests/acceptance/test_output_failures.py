@@ -1,9 +1,12 @@
 """A standard output that is full, closed, unread or not UTF-8 gives no traceback."""
 
 import os
+import sys
 
 import pytest
 
+from prefix_ledger.cli.commands.gc import _say_work
+from prefix_ledger.gc import Report
 from tests.support.commands import Commands
 from tests.support.operations import send
 from tests.support.processes import PROGRAM, run
@@ -38,3 +41,10 @@ def test_a_closed_output_is_no_fault(url):
 
 def test_what_the_locale_cannot_show_is_escaped(cli):
     assert "rollout=\\u96ea" in cli("events", "run", env={"PYTHONIOENCODING": "latin-1"}).stdout
+
+
+def test_a_watching_collector_goes_on_without_its_output(monkeypatch):
+    with open("/dev/full", "w") as full:
+        monkeypatch.setattr(sys, "stdout", full)
+        _say_work(Report("run", dry_run=False, keys_freed=1), as_json=True)
+        assert os.path.samestat(os.fstat(full.fileno()), os.stat(os.devnull))
