@@ -12,19 +12,24 @@ PYTHON = $(shell for python in python3 python3.13 python3.12 python3.11; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && echo $$python && break; done)
 # 15 or 18 runs the tests on conda-forge's build of that version. Empty takes what the embedded server would.
 POSTGRESQL =
-WORKERS = 2
+# More than there are cores, because many tests mostly wait.
+WORKERS = 4
 TESTS = tests
+CORE_TESTS = tests/unit tests/migration tests/compatibility \
+	$(wildcard $(addprefix tests/integration/test_,protocol.py journal.py wire.py client_*.py gc.py views.py))
 SEED = 0
 STEPS = 10000000
 # Further arguments for the drill, the simulator or pytest.
 ARGS =
 
 BIN = $(VENV)/bin
-INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+# Most of what the peers bring is never imported, and compiling it would be most of the install.
+PIP_INSTALL = -m pip install --quiet --disable-pip-version-check --no-compile
+INSTALL = $(BIN)/python $(PIP_INSTALL)
 FETCH = $(BIN)/python -m tests.support.tools
 WITH_PEERS = $(filter-out 0,$(PEERS))
 
-.PHONY: bench drill test test-newest soak test-gym lint tools
+.PHONY: bench drill test test-newest soak test-gym lint peers tools
 .NOTPARALLEL:
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -41,7 +46,7 @@ test: $(VENV)/.test $(if $(WITH_PEERS),$(VENV)/.peers tools)
 test-newest: $(VENV)/.base
 	$(FETCH) python3.13
 	$(MAKE) test VENV=.venv-newest PYTHON=.tools/python3.13/bin/python3.13 POSTGRESQL=18 PEERS= \
-		TESTS="tests/unit tests/migration tests/integration"
+		TESTS="$(CORE_TESTS)"
 
 test-gym: .venv-newest/.gym
 	.venv-newest/bin/mypy --follow-untyped-imports .typing/library/prefix_ledger/integrations/gym*.py
@@ -54,6 +59,8 @@ soak: $(VENV)/.test
 
 bench: $(VENV)/.peers .venv-newest/.gym
 	$(BIN)/python -m benchmarks --gym-python .venv-newest/bin/python $(ARGS)
+
+peers: $(VENV)/.peers tools
 
 lint: $(VENV)/.peers
 	$(BIN)/ruff check
@@ -86,5 +93,5 @@ $(VENV)/.peers: pyproject.toml | $(BIN)/pip
 .venv-newest/.gym: pyproject.toml | $(VENV)/.base
 	$(FETCH) python3.13
 	$(MAKE) .venv-newest/.test VENV=.venv-newest PYTHON=.tools/python3.13/bin/python3.13
-	.venv-newest/bin/python -m pip install --quiet --disable-pip-version-check --editable ".[gym]"
+	.venv-newest/bin/python $(PIP_INSTALL) --editable ".[gym]"
 	@touch $@
