@@ -23,13 +23,13 @@ STEPS = 10000000
 ARGS =
 
 BIN = $(VENV)/bin
-# Most of what the peers bring is never imported, and compiling it would be most of the install.
-PIP_INSTALL = -m pip install --quiet --disable-pip-version-check --no-compile
-INSTALL = $(BIN)/python $(PIP_INSTALL)
+INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-compile
+# pip takes minutes over the peers' hundreds of packages.
+INSTALL_MANY = $(INSTALL) uv && $(BIN)/uv pip install --quiet --python $(BIN)/python
 FETCH = $(BIN)/python -m tests.support.tools
 WITH_PEERS = $(filter-out 0,$(PEERS))
 
-.PHONY: bench drill test test-newest soak test-gym lint peers tools
+.PHONY: bench drill test test-newest soak test-gym lint newest peers tools
 .NOTPARALLEL:
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -43,12 +43,14 @@ test: $(VENV)/.test $(if $(WITH_PEERS),$(VENV)/.peers tools)
 	PATH="$$(cd $(BIN) && pwd):$$PATH" \
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(if $(WITH_PEERS),,-m "not peers") $(ARGS) $(TESTS)
 
-test-newest: $(VENV)/.base
+newest: $(VENV)/.base
 	$(FETCH) python3.13
-	$(MAKE) test VENV=.venv-newest PYTHON=.tools/python3.13/bin/python3.13 POSTGRESQL=18 PEERS= \
-		TESTS="$(CORE_TESTS)"
+	$(MAKE) .venv-newest/.gym VENV=.venv-newest PYTHON=.tools/python3.13/bin/python3.13
 
-test-gym: .venv-newest/.gym
+test-newest: newest
+	$(MAKE) test VENV=.venv-newest POSTGRESQL=18 PEERS= TESTS="$(CORE_TESTS)"
+
+test-gym: newest
 	.venv-newest/bin/mypy --follow-untyped-imports .typing/library/prefix_ledger/integrations/gym*.py
 	$(MAKE) test VENV=.venv-newest POSTGRESQL=18 PEERS= TESTS=tests/integration/gym
 	.venv-newest/bin/python -m benchmarks --tiny sealing
@@ -57,7 +59,7 @@ soak: $(VENV)/.test
 	$(BIN)/python -m tests.simulation --seed $(SEED) --steps $(STEPS) $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $(SEED) --crash-everywhere $(ARGS)
 
-bench: $(VENV)/.peers .venv-newest/.gym
+bench: $(VENV)/.peers newest
 	$(BIN)/python -m benchmarks --gym-python .venv-newest/bin/python $(ARGS)
 
 peers: $(VENV)/.peers tools
@@ -85,13 +87,11 @@ $(VENV)/.test: pyproject.toml | $(BIN)/pip
 
 # torch goes first and by its exact version, or the extras would pull in whichever is newest.
 $(VENV)/.peers: pyproject.toml | $(BIN)/pip
-	$(INSTALL) torch==2.13.0
-	$(INSTALL) --editable ".[embedded,dev,s3,served,transformers,ray,transferqueue,peers]"
+	$(INSTALL) --no-deps torch==2.13.0
+	$(INSTALL_MANY) --editable ".[embedded,dev,s3,served,transformers,ray,transferqueue,peers]"
 	@touch $(VENV)/.base $(VENV)/.test $@
 
 # Gym goes in beside the base install, so this fails if their version ranges do not meet.
-.venv-newest/.gym: pyproject.toml | $(VENV)/.base
-	$(FETCH) python3.13
-	$(MAKE) .venv-newest/.test VENV=.venv-newest PYTHON=.tools/python3.13/bin/python3.13
-	.venv-newest/bin/python $(PIP_INSTALL) --editable ".[gym]"
-	@touch $@
+$(VENV)/.gym: pyproject.toml | $(BIN)/pip
+	$(INSTALL_MANY) --editable ".[embedded,dev,s3,served,gym]"
+	@touch $(VENV)/.base $(VENV)/.test $@
