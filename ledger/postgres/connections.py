@@ -27,6 +27,8 @@ _DEFAULTS = {
 }
 # A failover can leave a writer on a server that is, or has become, a standby.
 _PASSING = (psycopg.OperationalError, psycopg.InterfaceError, psycopg.errors.ReadOnlySqlTransaction)
+# Raised by the driver itself, with no SQLSTATE, when the end of a session leaves it more answers than it asked for.
+_OUT_OF_STEP = (psycopg.InternalError, psycopg.DatabaseError)
 _SESSION_TIMED_OUT = ("25P03", "25P04")
 _PAST_A_LIMIT = "54"
 
@@ -60,6 +62,7 @@ def translated_errors(url: str) -> Iterator[None]:
         error = raised.orig if isinstance(raised, sqlalchemy.exc.DBAPIError) else raised
         state = getattr(error, "sqlstate", None) or ""
         cause = str(error).strip().partition("\n")[0]
-        if (isinstance(error, _PASSING) and not state.startswith(_PAST_A_LIMIT)) or state in _SESSION_TIMED_OUT:
+        passing = isinstance(error, _PASSING) or (not state and type(error) in _OUT_OF_STEP)
+        if (passing and not state.startswith(_PAST_A_LIMIT)) or state in _SESSION_TIMED_OUT:
             raise DatabaseUnreachable(f"cannot reach {public_url(url)}: {cause}", {"sqlstate": state}) from None
         raise DatabaseRefused(f"{public_url(url)} answered: {cause}", {"sqlstate": state}) from None

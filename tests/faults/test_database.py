@@ -11,6 +11,7 @@ from psycopg.conninfo import make_conninfo
 
 from prefix_ledger.audit.doctor import examine
 from prefix_ledger.postgres import schema
+from prefix_ledger.postgres.database import Database
 from tests.support.pgbouncer import pgbouncer
 from tests.support.proxy import Proxy
 from tests.support.servers import own_server, signal_server
@@ -52,6 +53,22 @@ def test_connections_cut_before_during_and_after_commit(postgres_server, tcp_url
         job.start()
         job.until(lambda: min(cuts[moment] for moment in moments) >= (60 if LONG else 10))
         job.ends_well()
+
+
+def test_a_session_ended_just_after_a_reads_last_answer_is_tried_again(postgres_server, tcp_url):
+    fatal, cuts = b"SFATAL\0C57P01\0Mterminating connection\0\0", []
+
+    def end_the_session(data):
+        answer, rollback, ready = data.partition(b"ROLLBACK\0")
+        if rollback and not cuts:
+            cuts.append(data)
+            raise Proxy.Cut(answer + rollback + b"E" + (4 + len(fatal)).to_bytes(4) + fatal + ready)
+
+    with Proxy(postgres_server.port) as proxy, Database(proxy.url(tcp_url)) as database:
+        database.rows("SELECT")
+        proxy.on_receive = end_the_session
+        assert database.read(lambda sql: sql.exec_driver_sql("SELECT 7").scalar()) == 7
+    assert cuts
 
 
 def test_the_database_away_first_stopped_and_then_frozen(server, tmp_path):
