@@ -128,15 +128,18 @@ def _arrivals(descriptor: int) -> Iterator[bytes]:
     block_bytes = _BLOCK_BYTES if stat.S_ISREG(os.fstat(descriptor).st_mode) else _PIPE_BLOCK_BYTES
     blocks: queue.Queue[bytes | OSError] = queue.Queue(_GATHER_BYTES // block_bytes)
 
-    def read() -> None:
+    def read(own: int) -> None:
         try:
-            while block := _read_block(descriptor):
+            while block := _read_block(own):
                 blocks.put(block)
             blocks.put(b"")
         except OSError as error:
             blocks.put(error)
+        finally:
+            os.close(own)
 
-    threading.Thread(target=read, daemon=True).start()
+    # The thread may outlive the caller's descriptor, whose number could by then be another file's.
+    threading.Thread(target=read, args=[os.dup(descriptor)], daemon=True).start()
     arrived = bytearray()
     patience: float | None = None
     while True:
