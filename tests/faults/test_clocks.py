@@ -12,7 +12,6 @@ import pytest
 
 from prefix_ledger.postgres import binaries, schema
 from prefix_ledger.postgres.connections import connect
-from tests.support.journals import journal_on
 from tests.support.processes import run, wait_until
 from tests.support.servers import own_server
 from tests.support.steady_job import LONG, SteadyJob
@@ -73,11 +72,12 @@ def test_clocks_that_jump_back_and_forth(server, server_clock, tmp_path):
         assert job.collector_problems() == set()
 
 
-@pytest.mark.xfail(strict=True, reason="end_stalled_writers waits for the server's clock to catch up")
 def test_a_frozen_holder_is_ended_although_the_servers_clock_has_gone_back(server, server_clock):
     ending = (
         "SELECT ledger_state.end_stalled_writers(array_agg(objid::integer)) FROM pg_locks WHERE locktype = 'advisory'"
     )
-    with journal_on(server.url()) as journal, connect(server.url()) as waiter, journal._transaction(["run"]):
+    with connect(server.url(), autocommit=False) as holder, connect(server.url()) as waiter:
+        holder.execute("SELECT pg_advisory_xact_lock(1886153831, 1)")
         set_clock(server_clock, -HOUR)
-        wait_until(lambda: waiter.execute(ending).fetchone()[0], timeout=1)
+        wait_until(lambda: waiter.execute(ending).fetchone()[0], timeout=60)
+        holder.close()

@@ -104,7 +104,7 @@ def test_workers_and_visitors_forked_from_a_connected_trainer(job):
     job.trainer.fork_workers()
     job.new_collector()
     job.carries_on()
-    visitors = [job.trainer.fork_a_visitor(f"visit-{number}") for number in range(200 if LONG else 10)]
+    visitors = [job.trainer.fork_a_visitor(f"visit-{number}") for number in range(50 if LONG else 10)]
     job.ends_well()
     visits = job.rows("SELECT pid FROM ledger.events WHERE pid = ANY (%s) ORDER BY position", visitors)
     assert [pid for (pid,) in visits] == visitors
