@@ -43,9 +43,9 @@ def start_or_restore(link: Link, start: Command, target: Command) -> Steps[tuple
 
 
 def _default_store() -> str:
-    from prefix_ledger.postgres.embedded import home
+    from prefix_ledger.postgres.embedded import default_store
 
-    return store_url(home() / "store")
+    return store_url(default_store())
 
 
 def _start(link: Link, start: Command) -> Steps[bool]:

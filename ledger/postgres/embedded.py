@@ -22,13 +22,19 @@ def server() -> Server:
     return Server(home() / "postgres")
 
 
+def default_store() -> Path:
+    """Made closed to other users, because it has the tokens and the home may be open."""
+    private.own_folder(home())
+    with suppress(FileExistsError):
+        (home() / "store").mkdir(0o700)
+    return home() / "store"
+
+
 def start() -> str:
     """The server's URL, once it is running and migrated."""
     from prefix_ledger.postgres import schema
 
-    private.own_folder(home())
-    with suppress(FileExistsError):  # The default store has the tokens, and the home may be open to others.
-        (home() / "store").mkdir(0o700)
+    default_store()
     own = server()
     own.start()
     if not schema.is_current(own.url()):

@@ -28,7 +28,8 @@ BEGIN
         WHERE held.locktype = 'advisory' AND held.granted AND held.objsubid = 2
           AND held.classid = 1886153831 AND held.objid::bigint = ANY (lock_ids)
           AND holder.datname = current_database() AND holder.wait_event_type = 'Client'
-          AND holder.state_change < clock_timestamp() - interval '3 seconds'
+          -- A time in the future means that the clock has gone back, and must not make the others wait for it.
+          AND holder.state_change NOT BETWEEN clock_timestamp() - interval '3 seconds' AND clock_timestamp()
           AND (look = 1 OR holder.pid = ANY (stalled));
         IF stalled IS NULL THEN
             RETURN false;

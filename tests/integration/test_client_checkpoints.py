@@ -300,3 +300,8 @@ def test_a_machine_without_the_store_fences_nobody(url, job):
                 fencing()
     assert not job.store.exists()
     assert shard.rollouts() == [rollout]
+
+
+def test_the_default_store_is_closed_to_other_users(job, ledger_home):
+    assert job.ledger.start_or_restore("job", ["w0"]).store == (ledger_home / "store").as_uri()
+    assert (ledger_home / "store").stat().st_mode & 0o077 == 0
