@@ -49,7 +49,12 @@ def server(tmp_path, monkeypatch, server_clock):
         schema.migrate(server.url())
         monkeypatch.setattr(binaries, "process_options", lambda: options)
         server.restart()
+        mapped = Path(f"/proc/{server.pid()}/maps").read_text().split()
+        shared = [Path(name) for name in mapped if name.startswith("/dev/shm/faketime_shm_")]
         yield server
+    for file in shared:  # libfaketime tidies up only after a clean exit
+        file.unlink(missing_ok=True)
+        file.with_name("sem." + file.name.replace("shm", "sem")).unlink(missing_ok=True)
 
 
 def test_clocks_that_jump_back_and_forth(server, server_clock, tmp_path):
