@@ -3,7 +3,7 @@
 # make test PEERS=1   all the tests, with the real torch, Ray, SeaweedFS and the rest
 # make test-newest    the core tests on the newest Python and PostgreSQL
 # make test-gym       the NeMo Gym adapter, on the same Python, with the real Gym
-# make soak           the simulator: ten million steps, then a crash at each step of a job; SEED=... for others
+# make soak           ten million simulated steps (SEED=... for others), a crash at each step, and the long real faults
 # make bench          the benchmarks, against their peers
 # make lint           ruff and mypy
 
@@ -58,6 +58,7 @@ test-gym: newest
 soak: $(VENV)/.test
 	$(BIN)/python -m tests.simulation --seed $(SEED) --steps $(STEPS) $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $(SEED) --crash-everywhere $(ARGS)
+	FAULTS_LONG=1 $(MAKE) test TESTS=tests/faults ARGS=--timeout=3600
 
 bench: $(VENV)/.peers newest
 	$(BIN)/python -m benchmarks --gym-python .venv-newest/bin/python $(ARGS)
