@@ -15,8 +15,8 @@ POSTGRESQL =
 # More than there are cores, because many tests mostly wait.
 WORKERS = 4
 TESTS = tests
-CORE_TESTS = tests/unit tests/migration tests/compatibility \
-	$(wildcard $(addprefix tests/integration/test_,protocol.py journal.py wire.py client_*.py gc.py views.py))
+CORE_TESTS = tests/migration tests/compatibility $(addprefix tests/unit/test_,payload.py pack.py resume.py) \
+	$(addprefix tests/integration/test_,protocol.py journal.py wire.py client_calls.py client_concurrency.py gc.py views.py)
 SEED = 0
 STEPS = 10000000
 # Further arguments for the drill, the simulator or pytest.
@@ -37,11 +37,13 @@ unexport PYTHONDONTWRITEBYTECODE
 drill: $(VENV)/.base
 	$(BIN)/prefix-ledger drill $(ARGS)
 
+# OpenMP's threads would spin on cores that the other workers need.
 test: $(VENV)/.test $(if $(WITH_PEERS),$(VENV)/.peers tools)
 	$(if $(POSTGRESQL),$(FETCH) postgresql-$(POSTGRESQL))
 	$(if $(POSTGRESQL),PREFIX_LEDGER_PG_BIN="$$PWD/.tools/postgresql-$(POSTGRESQL)/bin") \
-	PATH="$$(cd $(BIN) && pwd):$$PATH" \
-	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile $(if $(WITH_PEERS),,-m "not peers") $(ARGS) $(TESTS)
+	PATH="$$(cd $(BIN) && pwd):$$PATH" OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder \
+		$(if $(WITH_PEERS),,-m "not peers") $(ARGS) $(TESTS)
 
 newest: $(VENV)/.base
 	$(FETCH) python3.13

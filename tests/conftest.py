@@ -23,6 +23,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 _ALL_PEERS = re.compile(rb"^pytestmark = (\[[^]]*)?pytest\.mark\.peers\b", re.MULTILINE)
+_LONGEST_FILES = [
+    "transferqueue",
+    "train",
+    "jobs_with_peers",
+    "ray",
+    "database",
+    "processes",
+    "packaging",
+    "benchmarks",
+]
 _numbers = itertools.count()
 
 
@@ -35,6 +45,12 @@ def pytest_ignore_collect(collection_path, config):
     if config.getoption("markexpr") == "not peers" and collection_path.match("test_*.py"):
         return bool(_ALL_PEERS.search(collection_path.read_bytes())) or None
     return None
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker starts one while the others are finishing."""
+    places = {f"test_{name}.py": place for place, name in enumerate(_LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 @contextmanager

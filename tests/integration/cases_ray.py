@@ -1,4 +1,4 @@
-"""Shards as actors on two nodes. test_ray_clusters.py runs this file, cut off from the network."""
+"""Shards as actors on two nodes. test_ray.py runs this file, cut off from the network."""
 
 import json
 import os

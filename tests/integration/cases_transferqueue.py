@@ -1,4 +1,4 @@
-"""The tq:// store on a real TransferQueue. test_ray_clusters.py runs this file, cut off from the network."""
+"""The tq:// store on a real TransferQueue. test_transferqueue.py runs this file, cut off from the network."""
 
 import json
 import os

@@ -9,6 +9,5 @@ from tests.support.ray_cluster import run_isolated
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(1600)]
 
 
-@pytest.mark.parametrize("cases", ["cases_transferqueue.py", "cases_ray.py"])
-def test_cases(cases, tmp_path):
-    assert run_isolated(Path(__file__).with_name(cases), tmp_path).returncode == 0
+def test_cases(tmp_path):
+    assert run_isolated(Path(__file__).with_name("cases_transferqueue.py"), tmp_path).returncode == 0
