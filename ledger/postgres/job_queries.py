@@ -89,8 +89,9 @@ _FRAGMENTS = (
     .where(fragments.c.run == _RUN, fragments.c.checkpoint == _CHECKPOINT)
     .order_by(fragments.c.shard)
 )
+# The `+ 0` rules out the index by checkpoint, with which each rollout would read all of the checkpoint's captures.
 _FORMER_HOME = select(captures.c.shard).where(
-    captures.c.run == _RUN, captures.c.rollout == rollouts.c.rollout, captures.c.checkpoint == _CHECKPOINT
+    captures.c.run == _RUN, captures.c.rollout == rollouts.c.rollout, captures.c.checkpoint + 0 == _CHECKPOINT
 )
 
 
