@@ -140,7 +140,8 @@ def test_kills_and_preemption_change_nothing_that_is_trained(unbroken, training)
     [(recovered,)] = job.rows("SELECT tokens_recovered FROM ledger.recoveries WHERE run = %s AND launch = 3")
     assert recovered > 0
 
-    launch = job.to_the_end(4, dies=("unanswered", 3))
+    # With no checkpoint in mid-generation, the next launch has to generate before it can save these weights again.
+    launch = job.to_the_end(4, "--checkpoint-seconds", 3600, dies=("unanswered", 3))
     assert launch.events("restored")[0]["step"] == 2  # the label committed it
     assert job.saved_versions()[-1] == 3
 
