@@ -3,7 +3,7 @@
 # make test PEERS=1   all the tests, with the real torch, Ray, SeaweedFS and the rest
 # make test-newest    the core tests on the newest Python and PostgreSQL
 # make test-gym       the NeMo Gym adapter, on the same Python, with the real Gym
-# make soak           ten million simulated steps (SEED=... for others), a crash at each step, and the long real faults
+# make soak           ten million simulated steps (SEED=... for others), a crash at each step, and all tests at length
 # make bench          the benchmarks, against their peers
 # make lint           ruff and mypy
 
@@ -53,14 +53,14 @@ test-newest: newest
 	$(MAKE) test VENV=.venv-newest POSTGRESQL=18 PEERS= TESTS="$(CORE_TESTS)"
 
 test-gym: newest
-	.venv-newest/bin/mypy --follow-untyped-imports .typing/library/prefix_ledger/integrations/gym*.py
 	$(MAKE) test VENV=.venv-newest POSTGRESQL=18 PEERS= TESTS=tests/integration/gym
 	.venv-newest/bin/python -m benchmarks --tiny sealing
 
-soak: $(VENV)/.test
+soak: $(VENV)/.test newest
 	$(BIN)/python -m tests.simulation --seed $(SEED) --steps $(STEPS) $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $(SEED) --crash-everywhere $(ARGS)
-	FAULTS_LONG=1 $(MAKE) test TESTS=tests/faults ARGS=--timeout=3600
+	SOAK=1 $(MAKE) test PEERS=1 ARGS=--timeout=3600
+	.venv-newest/bin/mypy --follow-untyped-imports .typing/library/prefix_ledger/integrations/gym*.py
 
 bench: $(VENV)/.peers newest
 	$(BIN)/python -m benchmarks --gym-python .venv-newest/bin/python $(ARGS)

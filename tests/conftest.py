@@ -1,6 +1,7 @@
 """A real PostgreSQL for each test process, and a database of its own for each test."""
 
 import itertools
+import os
 import re
 import secrets
 import shutil
@@ -38,6 +39,7 @@ _numbers = itertools.count()
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "peers: needs what only `make test PEERS=1` installs")
+    config.addinivalue_line("markers", "soak: does not fit in CI's time, and runs only with SOAK=1, as in `make soak`")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -47,8 +49,11 @@ def pytest_ignore_collect(collection_path, config):
     return None
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """The longest files go first, so that no worker starts one while the others are finishing."""
+    if not os.environ.get("SOAK"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("soak")])
+        items[:] = [item for item in items if not item.get_closest_marker("soak")]
     places = {f"test_{name}.py": place for place, name in enumerate(_LONGEST_FILES)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
 

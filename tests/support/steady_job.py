@@ -1,6 +1,6 @@
 """A trainer, workers and collectors that keep going by themselves, for a test to inflict faults on.
 
-With FAULTS_LONG=1, faults last as long and come as often as they might in production.
+With SOAK=1, faults last as long and come as often as they might in production.
 """
 
 import json
@@ -16,7 +16,7 @@ from tests.support.processes import wait_until
 from tests.support.puppets import Puppet
 from tests.support.steady_roles import RUN, Collector, Trainer, Worker, unbroken
 
-LONG = os.environ.get("FAULTS_LONG", "") not in ("", "0")
+LONG = os.environ.get("SOAK", "") not in ("", "0")
 OUTAGE_SECONDS = 60 if LONG else 1.5
 
 
