@@ -23,9 +23,12 @@ _COPY_THE_PAST = (
         %(tag)s || id, data, answer
     FROM ledger_state.events WHERE position BETWEEN 3 AND %(end)s""",
     """INSERT INTO ledger_state.tombstones
-    SELECT run, overlay(key PLACING %(tag)s FROM 7), kind, ground, condemned - 2 + %(shift)s, deleted - 2 + %(shift)s,
+    SELECT run, overlay(key PLACING %(tag)s FROM 7), kind, ground, condemned - 2 + %(shift)s,
         %(tag)s || rollout, call, checkpoint, bytes, recorded - 2 + %(shift)s, died - 2 + %(shift)s
     FROM ledger_state.tombstones WHERE condemned <= %(end)s""",
+    """INSERT INTO ledger_state.deletions
+    SELECT run, overlay(stem PLACING %(tag)s FROM 7), position - 2 + %(shift)s, bitmap
+    FROM ledger_state.deletions WHERE position <= %(end)s""",
     """INSERT INTO ledger_state.retired
     SELECT run, %(tag)s || rollout, position - 2 + %(shift)s FROM ledger_state.retired WHERE position <= %(end)s""",
     """INSERT INTO ledger_state.checkpoints

@@ -43,7 +43,7 @@ class Traffic:
         self.seconds = 0.0  # spent in the ledger, and not in making commands
         self.rollouts: list[str] = []
         self._ends: dict[str, int] = {}
-        self._ids = (f"{prefix}.{n:x}" for prefix in [secrets.token_urlsafe(9)] for n in itertools.count())
+        self._ids = (f"{prefix}.{n:08x}" for prefix in [secrets.token_urlsafe(9)] for n in itertools.count())
         self._prompts = itertools.count()
         self.send([{"op": "start", "run": run, "shards": ["w0"], "store": store_url(store)}, self._join()])
         self._folder = RunFolder(open_store(store, run))

@@ -17,6 +17,7 @@ from itertools import chain, islice
 from prefix_ledger.core.errors import Invalid, UsageError
 from prefix_ledger.core.fields import MAX_BATCH, MAX_LINE_BYTES
 from prefix_ledger.core.validation import parse_line
+from prefix_ledger.postgres.cycles import no_cycle_search
 
 _BLOCK_BYTES = 2**20
 _PIPE_BLOCK_BYTES = 2**16
@@ -57,7 +58,8 @@ def read_batches(descriptor: int) -> Iterator[tuple[list[int], list[object]]]:
         numbered = ((number, line) for number, line in enumerate(bare, count + 1) if not _is_blank(line))
         count += len(lines)
         while batch := list(islice(numbered, MAX_BATCH)):
-            values = [_parsed(line) for _, line in batch]
+            with no_cycle_search():
+                values = [_parsed(line) for _, line in batch]
             if not begun:
                 _refuse_spread_array(*batch[0], values[0])
                 begun = True

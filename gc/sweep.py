@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import PurePosixPath
 from typing import TypeVar
 
+from prefix_ledger.core.key_sets import keys_in
 from prefix_ledger.gc.deleter import PAGE, Deleter
 from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.packs import PACKS_AT_ONCE, Packs, is_over
@@ -17,7 +18,7 @@ from prefix_ledger.gc.witness import Witness
 from prefix_ledger.postgres.collection import NO_HORIZON, Candidate, CollectionQueries
 from prefix_ledger.postgres.journal import Journal
 from prefix_ledger.stores.folder import MARK, RunFolder, StoredObject
-from prefix_ledger.stores.pack import split_key
+from prefix_ledger.stores.pack import pack_writer, split_key
 
 T = TypeVar("T")
 
@@ -77,16 +78,20 @@ class Sweep:
 
     def _finish_condemned(self) -> None:
         after = ""
-        while page := self._queries.condemned(after, PAGE):
+        while page := self._queries.undeleted(after, PAGE):
             self._step()
-            after = page[-1].cursor
+            after = page[-1].stem
             plain: dict[str, int | None] = {}
             packs: dict[str, set[str]] = {}
             for row in page:
-                if (member := split_key(row.key)) is None:
-                    plain[row.key] = row.bytes
-                elif not row.pack_in_use:
-                    packs[member[0]] = set()
+                of_a_pack = row.bitmap & ~1 if pack_writer(row.stem) else 0
+                if of_a_pack and not row.in_use:
+                    packs[row.stem] = set()
+                for key in keys_in({row.stem: row.bitmap & ~of_a_pack}):
+                    if member := split_key(key):  # with a number that no pack reaches
+                        packs[member[0]] = set()
+                    else:
+                        plain[key] = row.bytes if key == row.stem else None
             stuck = self._memory.stuck_keys & plain.keys()
             listed = stuck | self._deleter.authorised([key for key in plain if key not in stuck])
             self._deleter.delete_keys({key: size for key, size in plain.items() if key in listed})

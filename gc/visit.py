@@ -84,7 +84,7 @@ class Visit:
         if record.store_marked:
             folder.check(record.uid)
             return
-        must_hold_data = record.has_keys or bool(self.queries.condemned("", 1))
+        must_hold_data = record.has_keys or bool(self.queries.undeleted("", 1))
         if not self._terms.dry_run:
             folder.claim(record.uid, may_mark=True, must_hold_data=must_hold_data)
             note_store_marked(self._database, record)

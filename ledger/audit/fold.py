@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import heapq
 from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import datetime
 from operator import attrgetter
 from typing import Any
@@ -14,14 +13,13 @@ from prefix_ledger.audit.settled import Settled
 from prefix_ledger.core import effects
 from prefix_ledger.core.errors import DamagedLog
 from prefix_ledger.core.state import Checkpoint, RunState, Tombstone
-from prefix_ledger.postgres.projections import FRAGMENTS, RETIRED, TOMBSTONES, Projection, Row
+from prefix_ledger.postgres.projections import DELETIONS, FRAGMENTS, RETIRED, Projection, Row
 
 # What applying an event raises where its fields are not a command's, or name what the state does not have.
 MISFITS = (LookupError, TypeError, AttributeError, ValueError, OverflowError)
 
 _MAY_END_CHECKPOINTS = frozenset({"restore", "finish", "commit", "abort", "release"})
 _SETTLING = _MAY_END_CHECKPOINTS | {"prepare", "retire", "condemn", "deleted"}
-_tombstone_row = attrgetter(*TOMBSTONES.names)
 _fragment_row = attrgetter(*FRAGMENTS.names)
 
 
@@ -83,17 +81,27 @@ class Fold:
                     self.settled.add(FRAGMENTS, map(_fragment_row, checkpoint.fragments.values()))
                     self._ended_counts[checkpoint.checkpoint] = self.fragment_counts(checkpoint)
                     checkpoint.fragments = {}
+        elif op == "condemn":
+            self._condemn(event)
         else:
-            with self._with_tombstones(event.command["keys"]):
-                effects.apply(state, event)
+            self._settle_deleted(event)
 
-    @contextmanager
-    def _with_tombstones(self, keys: list[str]) -> Iterator[None]:
-        """Lends the state those of these keys that were deleted before, and takes all the deleted ones out after."""
+    def _condemn(self, event: Event) -> None:
+        """Lends the state the tombstones of those of its keys that were deleted before."""
         live, tombstones = self.state.keys, self.state.tombstones
-        for key in keys:
-            if key not in live and key not in tombstones and (earlier := self.settled.tombstone(key)):
-                tombstones[key] = earlier
-        yield
-        deleted = [tombstones.pop(key) for key in keys if key in tombstones and tombstones[key].deleted is not None]
-        self.settled.add(TOMBSTONES, map(_tombstone_row, deleted))
+        unknown = (key for key in event.answer["condemned"] if key not in live and key not in tombstones)
+        lent = {earlier.key: earlier for earlier in map(self.settled.tombstone, unknown) if earlier}
+        tombstones.update(lent)
+        effects.apply(self.state, event)
+        for key in lent:
+            del tombstones[key]
+
+    def _settle_deleted(self, event: Event) -> None:
+        state, keys = self.state, event.command["keys"]
+        if not all(self.settled.tombstone(key) for key in keys if key not in state.tombstones):
+            raise misfit(event)
+        effects.apply(state, event)
+        gone = [state.tombstones.pop(key) for key in keys if key in state.tombstones]
+        self.settled.add_tombstones(gone, event.position)
+        self.settled.add(DELETIONS, DELETIONS.rows(state))
+        state.deletions.clear()

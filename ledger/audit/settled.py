@@ -5,10 +5,17 @@ from __future__ import annotations
 import sqlite3
 import weakref
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 
 from prefix_ledger.core.errors import LedgerError
 from prefix_ledger.core.state import Tombstone
-from prefix_ledger.postgres.projections import FRAGMENTS, RETIRED, TOMBSTONES, Projection, Row
+from prefix_ledger.postgres.projections import DELETIONS, FRAGMENTS, RETIRED, TOMBSTONES, Projection, Row
+
+_tombstone_row = attrgetter(*TOMBSTONES.names)
+
+
+def _select(projection: Projection) -> str:
+    return f"SELECT {', '.join(projection.names)} FROM {projection.table.name}"
 
 
 def _key_of(projection: Projection) -> str:
@@ -21,7 +28,7 @@ class Settled:
     SQLite holds them in a few MiB of cache, and past that in a nameless temporary file that goes with the process.
     """
 
-    PROJECTIONS = (TOMBSTONES, RETIRED, FRAGMENTS)
+    PROJECTIONS = (TOMBSTONES, DELETIONS, RETIRED, FRAGMENTS)
 
     def __init__(self) -> None:
         self._scratch = sqlite3.connect("", check_same_thread=False)
@@ -29,7 +36,7 @@ class Settled:
         self._scratch.executescript("PRAGMA journal_mode = OFF; PRAGMA cache_size = -8192")
         self._inserts: dict[Projection, str] = {}
         for projection in self.PROJECTIONS:
-            name, columns = projection.table.name, projection.names
+            name, columns = projection.table.name, [*projection.names, *["deleted"] * (projection is TOMBSTONES)]
             self._scratch.execute(
                 f"CREATE TABLE {name} ({', '.join(columns)}, PRIMARY KEY ({_key_of(projection)})) WITHOUT ROWID"
             )
@@ -41,16 +48,19 @@ class Settled:
         except sqlite3.OperationalError as error:
             raise LedgerError(f"cannot write replay's temporary file ({error}). Point TMPDIR at more space.") from None
 
+    def add_tombstones(self, tombstones: Iterable[Tombstone], deleted: int) -> None:
+        self.add(TOMBSTONES, [(*row, deleted) for row in map(_tombstone_row, tombstones)])
+
     def rows(self, projection: Projection) -> Iterator[Row]:
         """In the order of the primary key. Bytes of UTF-8 sort alike in SQLite, PostgreSQL's "C" and Python."""
         if projection not in self._inserts:
             return iter(())
-        return self._scratch.execute(f"SELECT * FROM {projection.table.name} ORDER BY {_key_of(projection)}")
+        return self._scratch.execute(f"{_select(projection)} ORDER BY {_key_of(projection)}")
 
     def tombstone(self, key: str) -> Tombstone | None:
-        row = self._scratch.execute("SELECT * FROM tombstones WHERE key = ?", (key,)).fetchone()
+        row = self._scratch.execute(f"{_select(TOMBSTONES)} WHERE key = ?", (key,)).fetchone()
         return None if row is None else Tombstone(*row)
 
     def tombstones(self, deleted_after: int = 0) -> Iterator[Tombstone]:
-        rows = self._scratch.execute("SELECT * FROM tombstones WHERE deleted > ? ORDER BY key", (deleted_after,))
+        rows = self._scratch.execute(f"{_select(TOMBSTONES)} WHERE deleted > ? ORDER BY key", (deleted_after,))
         return (Tombstone(*row) for row in rows)

@@ -27,14 +27,14 @@ class Batcher:
         self._groups: queue.SimpleQueue[_Group | None] = queue.SimpleQueue()
         self._closing = threading.Lock()
         self._closed = False
-        # Ids that rise keep to a few pages of their index.
+        # Ids that rise keep to a few pages of their index, and one look-up shows that a batch's are all new.
         self._id_prefix = secrets.token_urlsafe(9)
         self._id_numbers = itertools.count()
         self._thread = threading.Thread(target=self._serve, name="prefix-ledger-batcher", daemon=True)
         self._thread.start()
 
     def new_id(self) -> str:
-        return f"{self._id_prefix}.{next(self._id_numbers):x}"
+        return f"{self._id_prefix}.{next(self._id_numbers):08x}"
 
     def submit(self, commands: Sequence[object]) -> Future[list[Answer]]:
         future: Future[list[Answer]] = uncancellable()

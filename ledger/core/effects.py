@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from operator import attrgetter
 
 from prefix_ledger.core.events import Event
+from prefix_ledger.core.key_sets import add_keys, key_set
 from prefix_ledger.core.state import (
     Call,
     Capture,
@@ -276,20 +277,24 @@ def _release(state: RunState, event: Event) -> None:
 
 
 def _condemn(state: RunState, event: Event) -> None:
-    now = event.position
-    for name in event.answer["condemned"]:
-        if (key := state.keys.pop(name, None)) is not None:
+    now, keys, tombstones = event.position, state.keys, state.tombstones
+    new = [name for name in event.answer["condemned"] if name not in tombstones]
+    for name in new:
+        if (key := keys.pop(name, None)) is None:
+            tombstones[name] = Tombstone(name, "orphan", "orphan", now)
+        else:
             origin = (key.rollout, key.call, key.checkpoint, key.bytes, key.recorded, key.died)
-            state.tombstones[name] = Tombstone(name, key.kind, key.ground, now, None, *origin)
-        elif name not in state.tombstones:
-            state.tombstones[name] = Tombstone(name, "orphan", "orphan", now)
+            tombstones[name] = Tombstone(name, key.kind, key.ground, now, *origin)
+    add_keys(state.undeleted, key_set(new))
 
 
 def _deleted(state: RunState, event: Event) -> None:
-    for name in event.command["keys"]:
-        tombstone = state.tombstones[name]
-        if tombstone.deleted is None:
-            tombstone.deleted = event.position
+    for stem, named in key_set(event.command["keys"]).items():
+        if gone := named & state.undeleted.get(stem, 0):
+            state.deletions.setdefault(event.position, {})[stem] = gone
+            state.undeleted[stem] ^= gone
+            if not state.undeleted[stem]:
+                del state.undeleted[stem]
 
 
 def _hold(state: RunState, event: Event) -> None:

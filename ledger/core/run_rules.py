@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from prefix_ledger.core import checks, commands, errors
 from prefix_ledger.core.commands import Answer
+from prefix_ledger.core.key_sets import key_set, keys_in, without
 from prefix_ledger.core.state import Checkpoint, RunState
 
 NAMED_IN_A_REFUSAL = 10
@@ -112,17 +113,18 @@ def retire(state: RunState, command: commands.Retire) -> Answer:
 
 
 def condemn(state: RunState, command: commands.OnKeys) -> Answer:
-    condemned: list[str] = []
-    kept: list[str] = []
-    for name in command["keys"]:
-        key = state.keys.get(name)
-        needed = name not in state.tombstones and (bool(state.holds) or (key is not None and state.is_protected(key)))
-        (kept if needed else condemned).append(name)
-    return {"condemned": condemned, "kept": kept}
+    names, keys = command["keys"], state.keys
+    if state.holds:
+        kept = [name for name in names if name not in state.tombstones]
+    else:
+        kept = [name for name in names if name in keys and state.is_protected(keys[name])]
+    needed = set(kept)
+    return {"condemned": [name for name in names if name not in needed], "kept": kept}
 
 
 def deleted(state: RunState, command: commands.OnKeys) -> Answer:
-    if strays := [key for key in command["keys"] if key not in state.tombstones]:
+    unexpected = keys_in(without(key_set(command["keys"]), state.undeleted))
+    if strays := sorted(key for key in unexpected if key not in state.tombstones):
         raise errors.NotCondemned(
             f"{len(strays)} of the keys are not condemned, such as {strays[0]!r}", {"keys": strays[:NAMED_IN_A_REFUSAL]}
         )

@@ -14,6 +14,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from prefix_ledger.core.key_sets import KeySet
+
 Kind = Literal["chunk", "terminal", "state", "orphan"]
 CheckpointState = Literal["open", "committed", "aborted", "released"]
 # Why no call holds a key any more.
@@ -54,13 +56,12 @@ class Key:
 
 @dataclass(slots=True)
 class Tombstone:
-    """A condemned key. It stays for ever, so that a slow delete can never hit new data."""
+    """A condemned key. It stays for ever, unchanged, so that a slow delete can never hit new data."""
 
     key: str
     kind: Kind
     ground: Ground | None
     condemned: int
-    deleted: int | None = None
     rollout: str | None = None
     call: str | None = None
     checkpoint: int | None = None
@@ -188,6 +189,8 @@ class RunState:
     retired: dict[str, list[int]] = field(default_factory=dict)
     keys: dict[str, Key] = field(default_factory=dict)
     tombstones: dict[str, Tombstone] = field(default_factory=dict)
+    undeleted: KeySet = field(default_factory=dict)  # of the condemned keys
+    deletions: dict[int, KeySet] = field(default_factory=dict)  # by the position that first recorded them
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
     captures: dict[str, dict[int, Capture]] = field(default_factory=dict)  # of retained checkpoints, by rollout
     holds: dict[str, int] = field(default_factory=dict)  # where each was set

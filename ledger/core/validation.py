@@ -95,12 +95,12 @@ def _explain(op: str, error: ErrorDetails) -> Invalid:
 
 def parse_line(line: bytes) -> object:
     """One line of JSON Lines, ready for `validate`."""
-    if len(line) > MAX_LINE_BYTES:
+    if (size := len(line)) > MAX_LINE_BYTES:
         raise Invalid("a line must be at most 256 MiB")
-    if has_too_many_values(line):
+    if size > _MOST_VALUES and has_too_many_values(line):
         raise Invalid(f"a line must have no list of more than {MAX_ITEMS:,} items")
     try:
-        sent = from_json(line)
+        sent = from_json(line, cache_strings="keys")
     except ValueError as error:
         # The parser's message has a cause and a column, and none of the input.
         raise Invalid(f"not valid JSON: {str(error).replace('at line 1 column', 'at column')}") from None

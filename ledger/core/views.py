@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from prefix_ledger.core.key_sets import has_key
 from prefix_ledger.core.state import Key, RunState
 
 Row = dict[str, Any]
@@ -21,7 +22,7 @@ def protection(state: RunState) -> Iterator[Row]:
         standing, reason = _standing(state, key)
         yield {"key": key.key, "kind": key.kind, "bytes": key.bytes, "state": standing, "reason": reason}
     for gone in state.tombstones.values():
-        standing = "condemned" if gone.deleted is None else "deleted"
+        standing = "condemned" if has_key(state.undeleted, gone.key) else "deleted"
         yield {"key": gone.key, "kind": gone.kind, "bytes": gone.bytes, "state": standing, "reason": gone.ground}
 
 

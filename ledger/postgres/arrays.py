@@ -16,5 +16,10 @@ def array_literal(values: Collection[object]) -> str:
     return "{" + to_json(values)[1:-1].decode() + "}"
 
 
+def unnested(name: str, kind: str) -> str:
+    """The values of the parameter `name`, a row each. Arrays among them must be literals already."""
+    return f"unnest(%({name})s::text[])::{kind}" if kind.endswith("[]") else f"unnest(%({name})s::{kind}[])"
+
+
 def json_text(value: object) -> str:
     return to_json(value).decode()

@@ -10,8 +10,11 @@ from typing import Any, NamedTuple
 import sqlalchemy
 from sqlalchemy.dialects.postgresql import insert
 
+from prefix_ledger.core import key_sets
 from prefix_ledger.postgres.arrays import array_literal
+from prefix_ledger.postgres.condemning import is_collectable
 from prefix_ledger.postgres.database import Database
+from prefix_ledger.postgres.lookups import by_index
 from prefix_ledger.postgres.tables import collectors
 
 # Statistics that lag behind a burst of writes must not turn each page into a scan and a sort of the whole run.
@@ -21,7 +24,7 @@ SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan'
 """
 # Captures go when their checkpoint ends. What is left to tell is that it was open at some time in the key's life.
 _COULD_HAVE_HELD = "c.prepared <= k.died AND coalesce(c.committed, c.ended) >= k.recorded"
-_IS_COLLECTABLE = "k.run = :run AND k.died IS NOT NULL AND NOT k.protected"
+_IS_COLLECTABLE = is_collectable(":run")
 _ENDED_LATELY = """
 WITH ended_lately AS MATERIALIZED (
     SELECT prepared, committed, ended FROM ledger_state.checkpoints WHERE run = :run AND ended > :horizon)
@@ -38,40 +41,39 @@ FROM ledger_state.judged_keys AS k
 WHERE {_IS_COLLECTABLE} AND {_IS_OLD} AND k.key > :after
 ORDER BY k.key LIMIT :limit
 """
-_UNDELETED = "FROM ledger_state.tombstones AS t WHERE t.run = :run AND t.deleted IS NULL"
-_PACK_OF_KEY = "CASE WHEN t.key ~ :member THEN split_part(t.key, '#', 1) END"
-_MEMBER = "^[cts]-[0-9]+-[0-9]+-[0-9a-f]+-[^#/]+#[0-9]+$"
 # ':' follows '9'. The range alone would also take in a plain key that only begins like a member.
 _IN_PACK = "t.run = :run AND t.key >= w.pack || '#0' AND t.key < w.pack || '#:' AND t.key ~ '#[0-9]+$'"
-# One step for each pack, however many of its members wait.
-_CONDEMNED = f"""
-WITH RECURSIVE w (key, bytes, pack) AS (
-    (SELECT t.key, t.bytes, {_PACK_OF_KEY} {_UNDELETED} AND t.key > :after ORDER BY t.key LIMIT 1)
-    UNION ALL
-    SELECT next.* FROM w, LATERAL (
-        SELECT t.key, t.bytes, {_PACK_OF_KEY} {_UNDELETED} AND t.key > coalesce(w.pack || '#:', w.key)
-        ORDER BY t.key LIMIT 1) AS next)
-SELECT w.key, w.bytes, coalesce(w.pack || '#:', w.key),
-    w.pack IS NOT NULL AND EXISTS (SELECT FROM ledger_state.keys AS t WHERE {_IN_PACK} OFFSET 0)
-FROM w LIMIT :limit
+_UNDELETED = f"""
+SELECT w.pack, w.bitmap, (SELECT bytes FROM ledger_state.tombstones WHERE run = :run AND {by_index("key", "w.pack")}),
+    EXISTS (SELECT FROM ledger_state.keys AS t WHERE {_IN_PACK} OFFSET 0)
+FROM (
+    SELECT stem AS pack, bitmap FROM ledger_state.undeleted
+    WHERE run = :run AND stem > :after ORDER BY stem LIMIT :limit
+) AS w
 """
+_COUNT_UNDELETED = "SELECT coalesce(sum(bit_count(bitmap)), 0) FROM ledger_state.undeleted WHERE run = :run"
 _EACH_PACK = "unnest(CAST(:names AS text[])) AS w (pack)"
 _UNCONDEMNED_MEMBERS = (
     f"SELECT w.pack, (SELECT count(*) FROM ledger_state.keys AS t WHERE {_IN_PACK}) FROM {_EACH_PACK}"
 )
 _CONDEMNED_MEMBERS = f"""
-SELECT w.pack, t.key, t.deleted IS NOT NULL
-FROM {_EACH_PACK}, LATERAL (SELECT key, deleted FROM ledger_state.tombstones AS t WHERE {_IN_PACK} OFFSET 0) AS t
+SELECT w.pack, ARRAY(SELECT key FROM ledger_state.tombstones AS t WHERE {_IN_PACK}), u.*
+FROM {_EACH_PACK}, LATERAL (
+    SELECT array_agg(stem), array_agg(bitmap) FROM ledger_state.undeleted
+    WHERE run = :run AND stem >= w.pack AND stem < w.pack || '#:') AS u
 """
 _UNTRACKED_PACKS = f"""
 SELECT w.pack FROM {_EACH_PACK}
 WHERE NOT EXISTS (SELECT FROM ledger_state.keys AS t WHERE {_IN_PACK} OFFSET 0)
-  AND NOT EXISTS (SELECT FROM ledger_state.tombstones AS t WHERE {_IN_PACK} AND t.deleted IS NULL OFFSET 0)
+  AND NOT EXISTS (
+    SELECT FROM ledger_state.undeleted
+    WHERE run = :run AND stem = w.pack AND bit_count(bitmap) > get_bit(bitmap, 0) OFFSET 0)
 """
-_UNTRACKED_KEYS = """
+_UNTRACKED_KEYS = f"""
 SELECT w.key, t.deleted IS NOT NULL
 FROM unnest(CAST(:names AS text[])) AS w (key) LEFT JOIN LATERAL (
-    SELECT key, deleted FROM ledger_state.tombstones WHERE run = :run AND key = w.key OFFSET 0) AS t ON true
+    SELECT key, deleted FROM ledger_state.condemned_keys WHERE run = :run AND {by_index("key", "w.key")} OFFSET 0
+) AS t ON true
 WHERE (t.key IS NULL OR t.deleted IS NOT NULL)
   AND NOT EXISTS (SELECT FROM ledger_state.keys WHERE run = :run AND key = w.key OFFSET 0)
 """
@@ -98,10 +100,10 @@ SELECT r.mode = 'live', EXISTS (SELECT FROM ledger_state.holds WHERE run = :run)
      WHERE run = :run AND incarnation > 1 AND joined <= :horizon)
 FROM ledger_state.runs AS r WHERE r.id = :run
 """
-_AMOUNTS = f"""
+_AMOUNTS = """
 SELECT CASE WHEN protected THEN 'protected' ELSE 'collectable' END, count(*), coalesce(sum(bytes), 0)
 FROM ledger_state.judged_keys WHERE run = :run GROUP BY 1
-UNION ALL SELECT 'condemned', count(*), coalesce(sum(bytes), 0) {_UNDELETED}
+UNION ALL SELECT 'condemned', count(*), coalesce(sum(bytes), 0) FROM ledger_state.undeleted_keys WHERE run = :run
 """
 _AGE_OF = """(
     SELECT CAST(extract(epoch FROM statement_timestamp() - at) AS float)
@@ -129,13 +131,13 @@ class Candidate(NamedTuple):
     terminal: str | None = None  # the terminal row that is the only ground for letting this chunk go
 
 
-class Condemned(NamedTuple):
-    """A plain key that awaits deletion, or the first such member of a pack."""
+class Undeleted(NamedTuple):
+    """The condemned keys of one stem that await deletion, as in `core.key_sets`."""
 
-    key: str
-    bytes: int | None
-    cursor: str  # where the next page begins
-    pack_in_use: bool  # it has a recorded member that is not condemned
+    stem: str
+    bitmap: int
+    bytes: int | None  # of the key that is the stem itself
+    in_use: bool  # it has a recorded member that is not condemned
 
 
 class Standing(NamedTuple):
@@ -192,11 +194,13 @@ class CollectionQueries:
     def count_young(self, horizon: int) -> int:
         return int(self._rows(_COUNT_YOUNG, horizon=horizon)[0][0])
 
-    def condemned(self, after: str, limit: int) -> list[Condemned]:
-        return list(map(Condemned._make, self._rows(_CONDEMNED, member=_MEMBER, after=after, limit=limit)))
+    def undeleted(self, after: str, limit: int) -> list[Undeleted]:
+        """A page of `limit` stems, in their order."""
+        rows = self._rows(_UNDELETED, after=after, limit=limit)
+        return [Undeleted(stem, key_sets.from_bytes(bitmap), *rest) for stem, bitmap, *rest in rows]
 
     def count_condemned(self) -> int:
-        return int(self._rows(f"SELECT count(*) {_UNDELETED}")[0][0])
+        return int(self._rows(_COUNT_UNDELETED)[0][0])
 
     def uncondemned_members(self, packs: Collection[str]) -> dict[str, int]:
         """How many of each pack's keys are recorded and not condemned."""
@@ -205,8 +209,10 @@ class CollectionQueries:
     def condemned_members(self, packs: Collection[str]) -> dict[str, dict[str, bool]]:
         """Each pack's condemned keys, and whether each is deleted too."""
         found: dict[str, dict[str, bool]] = {pack: {} for pack in packs}
-        for pack, key, deleted in self._for_each(_CONDEMNED_MEMBERS, packs):
-            found[pack][key] = deleted
+        for pack, keys, stems, bitmaps in self._for_each(_CONDEMNED_MEMBERS, packs):
+            undeleted = dict(zip(stems or (), map(key_sets.from_bytes, bitmaps or ()), strict=True))
+            waiting = set(key_sets.keys_in(undeleted))
+            found[pack] = {key: key not in waiting for key in keys}
         return found
 
     def untracked_packs(self, packs: Collection[str]) -> list[str]:

@@ -7,24 +7,22 @@ import secrets
 import socket
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from operator import attrgetter
-from typing import NamedTuple, Self
+from contextlib import contextmanager, nullcontext
+from typing import Self
 
 from prefix_ledger.core import errors
-from prefix_ledger.core.commands import Answer, Command
-from prefix_ledger.core.decisions import submit, unknown_run
-from prefix_ledger.core.events import Event
+from prefix_ledger.core.commands import Answer
+from prefix_ledger.core.decisions import unknown_run
 from prefix_ledger.core.fields import MAX_BATCH
 from prefix_ledger.core.validation import validate
 from prefix_ledger.postgres import log
+from prefix_ledger.postgres.appending import SLICE, Appender, Entry, is_small
 from prefix_ledger.postgres.connections import connect, translated_errors
-from prefix_ledger.postgres.contacts import Contacts, senders
+from prefix_ledger.postgres.contacts import Contacts
 from prefix_ledger.postgres.cycles import no_cycle_search
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.needs import Needs
-from prefix_ledger.postgres.projector import LockedRun, Segment, segments
+from prefix_ledger.postgres.projector import LockedRun, Segment
 from prefix_ledger.postgres.retry import retrying
 from prefix_ledger.postgres.transaction import COMMIT, Statement, Transaction
 from prefix_ledger.postgres.wire import Wire
@@ -39,21 +37,6 @@ _WROTE = "SELECT FROM ledger_state.events WHERE run = %(run)s AND position = %(p
 # An answer may rest on a commit that no synchronous standby has yet, and only a transaction that writes waits for one.
 # This writes to PostgreSQL's own log alone, and needs no grant.
 _AWAIT_STANDBY: Statement = ("SELECT pg_logical_emit_message(true, 'prefix-ledger', '')", None)
-
-
-@dataclass(slots=True)
-class _Entry:
-    command: Command
-    data: str
-    answer: Answer
-
-
-class _Reached(NamedTuple):
-    """A run's last event, when this journal last saw it."""
-
-    uid: str
-    position: int
-    writer: int | None
 
 
 class _Writer:
@@ -80,7 +63,7 @@ class Journal:
         self._writers: dict[int, _Writer] = {}  # by process id
         self._patience = max(database.retry.timeout, _LEAST_LOCK_PATIENCE)
         self._contacts = Contacts()
-        self._reached: dict[str, _Reached] = {}  # by the run's name
+        self._reached: dict[str, LockedRun] = {}  # each run, as this journal last saw it
 
     def __enter__(self) -> Self:
         return self
@@ -103,7 +86,8 @@ class Journal:
         A lost connection is retried, and repeats nothing. After `DatabaseUnreachable` a batch may or may not have been
         committed, and only commands with an `id` are safe to send again.
         """
-        entries = [_entry_for(sent) for sent in commands]
+        with no_cycle_search() if len(commands) > SLICE else nullcontext():
+            entries = [_entry_for(sent) for sent in commands]
         with self._writer.turn:
             for batch in _batches([entry for entry in entries if not entry.answer]):
                 self._commit(batch)
@@ -129,15 +113,21 @@ class Journal:
                 writer.disconnect()  # rolls back, whatever state the connection is in
                 raise
 
-    def _commit(self, batch: dict[str, list[_Entry]]) -> None:
+    def _commit(self, batch: dict[str, list[Entry]]) -> None:
         writer = self._writer
         in_doubt: Statement | None = None  # finds the first event of a try whose COMMIT had no answer
         runs: list[LockedRun] = []
+        early: Segment | None = None
+
+        def reads() -> list[Statement]:
+            nonlocal early
+            early = self._early_segment(batch)
+            return [*map(LockedRun.query, batch), *(early.first_reads if early else ())]
 
         def attempt() -> None:
             nonlocal in_doubt
             with self._transaction() as transaction:
-                found = transaction.lock(batch, self._patience, then=[LockedRun.query(name) for name in batch])
+                found = transaction.lock(batch, self._patience, then=reads)
                 # With the lock held, that try is over. Only this writer's can have put its id at that position.
                 if in_doubt and transaction.run([in_doubt])[0]:
                     transaction.run([_AWAIT_STANDBY, COMMIT])
@@ -145,10 +135,13 @@ class Journal:
                 in_doubt = first_event = None
                 runs.clear()
                 unsent: list[Statement] = []
-                for (name, entries), rows in zip(batch.items(), found, strict=True):
+                for (name, entries), rows in zip(batch.items(), found, strict=False):
                     if run := self._open(transaction, name, LockedRun.from_rows(name, rows), entries):
-                        before = run.position
-                        self._append(transaction, run, entries)
+                        before, appender = run.position, Appender(transaction, run, writer.id, self._contacts)
+                        if early and early.run == run.id:
+                            appender.append_segment(entries, early, found[1:])
+                        else:
+                            appender.append(entries)
                         runs.append(run)
                         if run.position > before:
                             run.last_writer = writer.id
@@ -164,10 +157,18 @@ class Journal:
                 writer.registered |= first_event is not None
 
         retrying(self._database.retry, attempt)
-        self._reached.update((run.name, _Reached(run.uid, run.position, run.last_writer)) for run in runs)
+        for run in runs:
+            self._reached[run.name] = run
+
+    def _early_segment(self, batch: dict[str, list[Entry]]) -> Segment | None:
+        """A small batch for a known run reads in the round trip that takes the lock, and so holds that for one."""
+        [(name, entries), *others] = batch.items()
+        if others or (run := self._reached.get(name)) is None or not is_small(entries):
+            return None
+        return Segment(run.id, name, Needs.of([entry.command for entry in entries]), run.hints)
 
     def _open(
-        self, transaction: Transaction, name: str, run: LockedRun | None, entries: list[_Entry]
+        self, transaction: Transaction, name: str, run: LockedRun | None, entries: list[Entry]
     ) -> LockedRun | None:
         """The run, if it can take commands. Otherwise its entries get their answer here."""
         if run is None and any(entry.command["op"] == "start" for entry in entries):
@@ -177,62 +178,41 @@ class Journal:
             for entry in entries:
                 entry.answer = errors.answer_from(refusal)
             return None
-        self._refuse_if_rewound(transaction, run)
+        if (reached := self._reached.get(name)) and reached.uid == run.uid:
+            self._refuse_if_rewound(transaction, run, reached)
+            run.hints = reached.hints
         return run
 
-    def _refuse_if_rewound(self, transaction: Transaction, run: LockedRun) -> None:
-        reached = self._reached.get(run.name)
-        if reached is None or reached.uid != run.uid or reached == (run.uid, run.position, run.last_writer):
+    def _refuse_if_rewound(self, transaction: Transaction, run: LockedRun, reached: LockedRun) -> None:
+        if (reached.position, reached.last_writer) == (run.position, run.last_writer):
             return
         # Other writers may already have filled the lost positions again.
-        same_event = (_WROTE, {"run": run.id, "position": reached.position, "writer": reached.writer})
+        same_event = (_WROTE, {"run": run.id, "position": reached.position, "writer": reached.last_writer})
         if not transaction.run([same_event])[0]:
             raise errors.HistoryRewound(
                 f"run {run.name!r} has lost the event that it had at position {reached.position}",
                 {"expected": reached.position, "actual": run.position},
             )
 
-    def _append(self, transaction: Transaction, run: LockedRun, entries: list[_Entry]) -> None:
-        """Decides the entries, and sends their writes without waiting for them."""
-        for part in segments(entries, attrgetter("command")):
-            needs = Needs.of(entry.command for entry in part)
-            if needs.may_be_large:
-                with transaction.pinging(), no_cycle_search():
-                    self._append_segment(transaction, run, part, needs)
-            else:
-                self._append_segment(transaction, run, part, needs)
 
-    def _append_segment(self, transaction: Transaction, run: LockedRun, part: Sequence[_Entry], needs: Needs) -> None:
-        segment = Segment(transaction, run, needs)
-        events: list[Event] = []
-        data: list[str] = []
-        for entry in part:
-            entry.answer, event = submit(segment.state, entry.command, segment.by_id)
-            if event is not None:
-                events.append(event)
-                data.append(entry.data)
-        if events:
-            transaction.send(log.append(run.id, self._writer.id, events, data))
-            for statement in segment.writes(events):
-                transaction.send(statement)
-            for statement in self._contacts.note(run.id, senders(segment.state, events)):
-                transaction.send(statement)
-
-
-def _entry_for(sent: object) -> _Entry:
-    """Validates and serialises before any lock is taken."""
+def _entry_for(sent: object) -> Entry:
+    """Validates and serialises before any lock is taken. Cuts are small, and are serialised while the server works."""
+    if isinstance(sent, errors.Invalid):
+        return Entry({}, "", errors.answer_from(sent))
     try:
-        command = sent if isinstance(sent, errors.Invalid) else validate(sent)
+        command = validate(sent)
     except errors.Invalid as invalid:
-        command = invalid
-    if isinstance(command, errors.Invalid):
-        return _Entry({}, "", errors.answer_from(command))
-    return _Entry(command, log.data_of(command), {})
+        return Entry({}, "", errors.answer_from(invalid))
+    return Entry(command, "" if command["op"] == "cut" else log.data_of(command), {})
 
 
-def _batches(entries: list[_Entry]) -> Iterator[dict[str, list[_Entry]]]:
+def _batches(entries: list[Entry]) -> Iterator[dict[str, list[Entry]]]:
     """Each fits one transaction. Runs are independent, so only the order within a run matters."""
-    batch: dict[str, list[_Entry]] = {}
+    runs, sizes = {entry.command["run"] for entry in entries}, [len(entry.data) for entry in entries]
+    if len(runs) == 1 and len(entries) <= MAX_BATCH and sum(sizes) <= _MAX_BATCH_BYTES:
+        yield {runs.pop(): entries}
+        return
+    batch: dict[str, list[Entry]] = {}
     count = size = 0
     for entry in entries:
         run = entry.command["run"]

@@ -1,162 +1,156 @@
-"""Loading the part of a run's state that a batch needs, in a fixed number of statements."""
+"""Loading the part of a run's state that some commands need, in a few round trips."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
-from operator import attrgetter, itemgetter
-from typing import Any
+from collections.abc import Callable, Iterable, Set
+from operator import attrgetter
+from typing import Any, NamedTuple
 
+from prefix_ledger.core import key_sets
 from prefix_ledger.core.events import Event
 from prefix_ledger.core.run_rules import newest_bearer
 from prefix_ledger.core.state import Call, Capture, Checkpoint, Fragment, Key, Rollout, RunState, Shard, Tombstone
-from prefix_ledger.postgres import log
+from prefix_ledger.postgres import log, reads
 from prefix_ledger.postgres import projections as p
 from prefix_ledger.postgres.arrays import array_literal
-from prefix_ledger.postgres.lookups import by_index
 from prefix_ledger.postgres.needs import CallName, Needs
 from prefix_ledger.postgres.projections import Projection, Row
+from prefix_ledger.postgres.screening import screen
 from prefix_ledger.postgres.transaction import Statement, Transaction
 
 Take = Callable[[list[Row]], None]
 
-
-def _select(projection: Projection, condition: str = "true") -> str:
-    return f"SELECT {projection.columns('t')} FROM {projection.table} AS t WHERE t.run = %(run)s AND {condition}"
-
-
-def _for_each_name(query: str) -> str:
-    # OFFSET 0 stops the planner from turning one index look-up per name into a join over the whole run.
-    return f"SELECT found.* FROM unnest(%(names)s::text[]) AS w (name), LATERAL ({query} OFFSET 0) AS found"
+_NAMES_A_STATEMENT = 1024  # Python takes one statement's rows while the server finds the next one's
+_CLAIM_AT = len(p.ROLLOUTS.names)
+_KEY_AT = _CLAIM_AT + len(p.CLAIMS.names)
 
 
-def _for_each_call(query: str) -> str:
-    wanted = "unnest(%(rollouts)s::text[], %(calls)s::text[]) AS w (rollout, call)"
-    return f"SELECT found.* FROM {wanted}, LATERAL ({query} OFFSET 0) AS found"
+class Hints(NamedTuple):
+    """What the commands before these needed. A right guess saves a round trip, and a wrong one does no harm."""
 
-
-_THIS_ROLLOUT = by_index("t.rollout", "w.name")
-_THIS_CALL = "t.rollout = w.rollout AND t.call = w.call"
-_EVENTS_BY_ID = _for_each_name(
-    f"SELECT {', '.join(log.EVENT_COLUMNS)} FROM ledger_state.events WHERE run = %(run)s AND {by_index('id', 'w.name')}"
-)
-_ROLLOUTS = _for_each_name(_select(p.ROLLOUTS, _THIS_ROLLOUT))
-_ROLLOUTS_OF_SHARDS = _for_each_name(_select(p.ROLLOUTS, by_index("t.shard", "w.name")))
-_RETIRED = _for_each_name(_select(p.RETIRED, "t.rollout = w.name"))
-_KEYS = _for_each_name(_select(p.KEYS, by_index("t.key", "w.name")))
-_TOMBSTONES = _for_each_name(_select(p.TOMBSTONES, "t.key = w.name"))
-_CAPTURES = _for_each_name(_select(p.CAPTURES, _THIS_ROLLOUT))
-_SHARDS = _for_each_name(_select(p.SHARDS, "t.shard = w.name"))
-_CLAIMS = _for_each_call(_select(p.CLAIMS, _THIS_CALL))
-_CLAIMS_OF_ROLLOUTS = _for_each_name(_select(p.CLAIMS, "t.rollout = w.name"))
-_KEYS_OF_CALLS = _for_each_call(_select(p.KEYS, f"{_THIS_CALL} AND t.died IS NULL ORDER BY t.recorded"))
-_ENDS_OF_CALLS = _for_each_call(_select(p.KEYS, f"{_THIS_CALL} AND t.died IS NULL ORDER BY t.recorded DESC LIMIT 1"))
-_KEYS_OF_ROLLOUTS = _for_each_name(_select(p.KEYS, f"t.died IS NULL AND {_THIS_ROLLOUT}"))
-_CHECKPOINTS = _select(p.CHECKPOINTS, "t.checkpoint = ANY (%(numbers)s::bigint[])")
-_ALL_FRAGMENTS = _select(p.FRAGMENTS, "t.checkpoint = ANY (%(numbers)s::bigint[])")
-_FRAGMENTS = f"{_ALL_FRAGMENTS} AND t.shard = ANY (%(names)s::text[])"
-_RUNNING_CALLS = _for_each_name(f"""
-SELECT c.rollout, c.call FROM ledger_state.rollouts AS o, LATERAL (
-    SELECT rollout, call FROM ledger_state.claims
-    WHERE run = o.run AND rollout = o.rollout AND unsealed AND holder = o.attempt OFFSET 0) AS c
-WHERE o.run = %(run)s AND {by_index("o.shard", "w.name")}
-""")
-_CALLS_WITH_NEWER_WEIGHTS = """
-SELECT DISTINCT rollout, call FROM ledger_state.keys
-WHERE run = %(run)s AND died IS NULL AND weight_version > %(version)s
-"""
+    shards: Set[str] = frozenset()
+    open: int | None = None
 
 
 class Loader:
-    """Fills `state`, which comes with the run's own row, and remembers each row as it was loaded."""
+    """Fills `state`, and remembers each row as it was loaded.
 
-    def __init__(self, transaction: Transaction, run: int, name: str, state: RunState) -> None:
-        self._transaction, self._run, self._name, self._state = transaction, run, name, state
-        self._queued: list[tuple[Callable[[], Statement], Take]] = []
+    `first_reads` follow from the commands alone, so they can be sent ahead of time.
+    """
+
+    def __init__(self, run: int, name: str, needs: Needs, hints: Hints) -> None:
+        self._run, self._name, self._needs = run, name, needs
+        self._statements: list[Statement] = []
+        self._takes: list[Take] = []
+        self._asked: defaultdict[object, set[Any]] = defaultdict(set)
+        self.state = RunState()
         self.loaded: defaultdict[Projection, dict[Any, Row]] = defaultdict(dict)
         self.by_id: dict[str, Event] = {}
+        self._ask_for_what_is_named(hints)
+        self.first_reads, self._statements = self._statements, []
 
-    def load(self, needs: Needs) -> None:
-        self._find_unnamed_calls(needs)
-        self._load_what_is_named(needs)
-        self._load_what_that_leads_to(needs)
+    def load(self, transaction: Transaction, first_rows: Iterable[list[Row]]) -> None:
+        """`state` must have the run's own row by now."""
+        self._take(first_rows)
+        needs = self._needs
+        if needs.oldest_prepare is not None and needs.oldest_prepare < self.state.newest_weights:
+            self._ask(reads.CALLS_WITH_NEWER_WEIGHTS, needs.call_ends.update, version=needs.oldest_prepare)
+            self._fetch(transaction)
+        if needs.is_wide:
+            self._ask_for_rollouts_and_calls()
+            self._fetch(transaction)
+        self._ask_for_what_that_leads_to()
+        self._fetch(transaction)
         self._attach_calls()
-        self._load_prefixes_listed_short(needs)
+        if short := self._prefixes_listed_short():
+            self._ask_by_call(reads.WHOLE_CALLS, short, self._add_calls)
+            self._fetch(transaction)
+            self._attach_calls()
 
-    def _find_unnamed_calls(self, needs: Needs) -> None:
-        def add(calls: list[Row]) -> None:
-            needs.call_ends.update(calls)
-            needs.rollouts.update(rollout for rollout, _ in calls)
-
-        self._ask_by_name(_RUNNING_CALLS, needs.contributing_shards, add)
-        if needs.oldest_prepare is not None and needs.oldest_prepare < self._state.newest_weights:
-            self._ask(_CALLS_WITH_NEWER_WEIGHTS, add, version=needs.oldest_prepare)
-        self._fetch()
-
-    def _load_what_is_named(self, needs: Needs) -> None:
-        state = self._state
+    def _ask_for_what_is_named(self, hints: Hints) -> None:
+        needs = self._needs
         if needs.all_rollouts:
-            self._ask(_select(p.ROLLOUTS), self._add_rollouts)
-        elif needs.populated_shards:
-            self._ask_by_name(_ROLLOUTS_OF_SHARDS, needs.populated_shards, self._add_rollouts)
-            self._fetch()
-        if not needs.all_rollouts:
-            self._ask_by_name(_ROLLOUTS, needs.rollouts - state.rollouts.keys(), self._add_rollouts)
-        # Look-ups that mostly find nothing follow ones with many rows: the server does them while Python takes those.
-        self._ask_by_name(_EVENTS_BY_ID, needs.ids, self._add_events)
-        self._ask_by_name(_KEYS, needs.judged_keys, self._add_keys)
-        self._ask_by_name(_TOMBSTONES, needs.judged_keys | needs.deleted_keys, self._add_tombstones)
-        if needs.retained_checkpoints:
-            self._ask(_select(p.CHECKPOINTS, "t.ended IS NULL"), self._add_checkpoints)
-        needs.checkpoints.update(filter(None, [state.open, state.head if needs.populated_shards else None]))
-        if needs.checkpoints:
-            self._ask(_CHECKPOINTS, self._add_checkpoints, numbers=array_literal(needs.checkpoints))
-        if needs.holders:
-            self._ask(_select(p.HOLDS), lambda rows: state.holds.update(self._fresh(p.HOLDS, rows)))
-        self._fetch()
-
-    def _load_what_that_leads_to(self, needs: Needs) -> None:
-        state = self._state
-        self._ask_by_name(_RETIRED, needs.rollouts - state.rollouts.keys(), self._add_retired)
-        if needs.holders:
-            owners = {key.rollout for key in state.keys.values() if key.rollout is not None}
-            self._ask_by_name(_CAPTURES, owners, self._add_captures)
-
-        whole = needs.whole_rollouts & state.rollouts.keys()
-        partial = state.rollouts.keys() - whole
-        whole_calls = {call for call in needs.whole_calls if call[0] in partial}
-        ends = {call for call in needs.call_ends if call[0] in partial} - whole_calls
-        self._ask_by_name(_CLAIMS_OF_ROLLOUTS, whole, self._add_claims)
-        self._ask_by_name(_KEYS_OF_ROLLOUTS, whole, self._add_keys)
-        self._ask_by_call(_CLAIMS, whole_calls | ends, self._add_claims)
-        self._ask_by_name(_TOMBSTONES, needs.new_keys, self._add_tombstones)
-        self._ask_by_call(_KEYS_OF_CALLS, whole_calls, self._add_keys)
-        self._ask_by_call(_ENDS_OF_CALLS, ends, self._add_keys)
-        self._ask_by_name(_KEYS, needs.new_keys, self._add_keys)
-
-        chosen = {state.head, *needs.checkpoints, *(newest_bearer(state, label) for label in needs.labels)}
-        numbers = array_literal(chosen & state.checkpoints.keys())
-        shards = needs.shards | state.homes.keys()
-        if needs.all_shards:
-            self._ask(_select(p.SHARDS), self._add_shards)
-            self._ask(_ALL_FRAGMENTS, self._add_fragments, numbers=numbers)
+            self._ask(reads.ALL_ROLLOUTS, self._add_rollouts)
         else:
-            self._ask_by_name(_SHARDS, shards, self._add_shards)
-            if state.checkpoints:
-                self._ask_by_name(_FRAGMENTS, shards, self._add_fragments, numbers=numbers)
-        self._fetch()
+            self._ask_by_name(
+                reads.ROLLOUTS_OF_SHARDS, needs.populated_shards - needs.contributing_shards, self._add_rollouts
+            )
+        self._ask_by_name(reads.ENDS_OF_RUNNING_CALLS, needs.contributing_shards, self._add_running_calls)
+        if not needs.is_wide:  # else those may have brought most of them
+            self._ask_for_rollouts_and_calls()
+        self._ask_by_name(reads.RETIRED, needs.admitted, self._add_retired)
+        if needs.ids or needs.new_keys:
+            self._statements.append(screen(self._run, needs.ids, needs.new_keys))
+            self._takes.append(self._ask_for_what_may_be_used)
+        self._ask_by_name(reads.UNDELETED, needs.stems, self._add_undeleted)
+        if needs.retained_checkpoints:
+            self._ask(reads.RETAINED_CHECKPOINTS, self._add_checkpoints)
+        if needs.holds:
+            self._ask(reads.HOLDS, lambda rows: self.state.holds.update(self._fresh(p.HOLDS, rows)))
+        if needs.all_shards:
+            self._ask(reads.ALL_SHARDS, self._add_shards)
+        self._ask_by_name(reads.KEYS, needs.judged_keys, self._add_keys)
+        self._ask_by_name(reads.TOMBSTONES, needs.judged_keys, self._add_tombstones)
+        likely = hints.shards if needs.rollouts else frozenset()
+        self._ask_for_shards(needs.shards | likely, {hints.open, *needs.checkpoints})
 
-    def _load_prefixes_listed_short(self, needs: Needs) -> None:
+    def _ask_for_rollouts_and_calls(self) -> None:
+        needs = self._needs
+        whole_calls, ends = needs.whole_calls, needs.call_ends - needs.whole_calls
+        if whole := needs.whole_rollouts:
+            whole_calls, ends = ({call for call in calls if call[0] not in whole} for calls in (whole_calls, ends))
+        self._ask_by_call(reads.WHOLE_CALLS, whole_calls, self._add_calls)
+        self._ask_by_call(reads.ENDS_OF_CALLS, ends, self._add_ends)
+        if others := needs.rollouts - self.state.rollouts.keys():
+            others.difference_update([call[0] for calls in (whole_calls, ends) for call in calls])
+            self._ask_by_name(reads.ROLLOUTS, others, self._add_rollouts)
+        self._ask_by_name(reads.CLAIMS_OF_ROLLOUTS, whole, self._add_claims)
+        self._ask_by_name(reads.KEYS_OF_ROLLOUTS, whole, self._add_keys)
+
+    def _ask_for_what_may_be_used(self, screened: list[Row]) -> None:
+        [(some_id, some_key)] = screened
+        if some_id:
+            self._ask_by_name(reads.EVENTS_BY_ID, self._needs.ids, self._add_events)
+        if some_key:
+            self._ask_by_name(reads.KEYS, self._needs.new_keys, self._add_keys)
+            self._ask_by_name(reads.TOMBSTONES, self._needs.new_keys, self._add_tombstones)
+
+    def _ask_for_what_that_leads_to(self) -> None:
+        state, needs = self.state, self._needs
+        self._ask_by_name(reads.RETIRED, needs.rollouts - state.rollouts.keys(), self._add_retired)
+        if needs.judged_keys:
+            owners = {key.rollout for key in state.keys.values() if key.rollout}
+            self._ask_by_name(reads.CAPTURES, owners, self._add_captures)
+        if needs.deleted_keys:
+            # A key that is undeleted needs no tombstone to show that it is condemned, unless it is deleted twice here.
+            expected = state.undeleted if needs.deletes == 1 else {}
+            unexpected = key_sets.keys_in(key_sets.without(needs.deleted_keys, expected))
+            self._ask_by_name(reads.TOMBSTONES, set(unexpected), self._add_tombstones)
+        numbers = {state.open, *needs.checkpoints, *(newest_bearer(state, label) for label in needs.labels)}
+        if needs.populated_shards or (needs.all_shards and needs.retained_checkpoints):
+            numbers.add(state.head)
+        self._ask_for_shards(needs.shards | state.homes.keys(), numbers)
+
+    def _ask_for_shards(self, shards: Set[str], checkpoints: Set[int | None]) -> None:
+        """And for the checkpoints, with those shards' fragments."""
+        numbers = {number for number in checkpoints if number is not None}
+        self._ask_by_name(reads.CHECKPOINTS, numbers - self.state.checkpoints.keys(), self._add_checkpoints)
+        if self._needs.all_shards:
+            self._ask_by_name(reads.ALL_FRAGMENTS, numbers, self._add_fragments)
+            return
+        self._ask_by_name(reads.SHARDS, shards, self._add_shards)
+        for number in numbers:
+            self._ask_by_name(reads.FRAGMENTS, shards, self._add_fragments, checkpoint=number)
+
+    def _prefixes_listed_short(self) -> set[CallName]:
         """A fragment nearly always lists where a prefix ends. Only where it does not are the earlier chunks needed."""
-        short = set()
-        for (rollout, name), tokens in needs.listed_ends:
-            call = self._state.rollouts[rollout].calls.get(name) if rollout in self._state.rollouts else None
+        short, rollouts = set(), self.state.rollouts
+        for (rollout, name), tokens in self._needs.listed_ends:
+            call = rollouts[rollout].calls.get(name) if rollout in rollouts else None
             if call is not None and 0 < tokens < call.tokens:
                 short.add((rollout, name))
-        if short:
-            self._ask_by_call(_KEYS_OF_CALLS, short, self._add_keys)
-            self._fetch()
-            self._attach_calls()
+        return short
 
     def _attach_calls(self) -> None:
         """Gives each call its loaded live keys, oldest first.
@@ -164,39 +158,45 @@ class Loader:
         A key that was loaded by name may leave a gap in a prefix, or stand in a call that was not asked for. No rule
         reads either: whatever reads more than a call's end has asked for all of it.
         """
-        rollouts = self._state.rollouts
-        attached: set[CallName] = set()
-        for key in sorted(self._state.keys.values(), key=attrgetter("recorded")):
-            if key.died is not None or key.call is None or key.rollout not in rollouts:
-                continue
-            calls = rollouts[key.rollout].calls
-            call = calls.get(key.call) or calls.setdefault(key.call, Call.left_with(key))
-            if (key.rollout, key.call) in attached:
-                call.keys.append(key)
-            else:
-                attached.add((key.rollout, key.call))
-                call.keys = [key]
+        rollouts = self.state.rollouts
+        for rollout in rollouts.values():
+            for call in rollout.calls.values():
+                call.keys.clear()
+        for key in sorted(self.state.keys.values(), key=attrgetter("recorded")):
+            if key.died is None and key.call is not None and key.rollout in rollouts:
+                calls = rollouts[key.rollout].calls
+                (calls.get(key.call) or calls.setdefault(key.call, Call.left_with(key))).keys.append(key)
 
-    def _ask(self, query: str, take: Take, later: Callable[[], dict[str, str]] = dict, **parameters: object) -> None:
-        """`later` builds the large parameters when their turn comes, while the server is busy with earlier ones."""
-        self._queued.append((lambda: (query, {"run": self._run, **parameters, **later()}), take))
+    def _ask(self, query: str, take: Take, **parameters: object) -> None:
+        self._statements.append((query, {"run": self._run, **parameters}))
+        self._takes.append(take)
 
-    def _ask_by_name(self, query: str, names: Collection[str], take: Take, numbers: str = "") -> None:
-        if names:  # sorted, neighbours share index pages
-            self._ask(query, take, lambda: {"names": array_literal(sorted(names))}, numbers=numbers)
+    def _not_yet_asked(self, question: object, wanted: Set[Any]) -> list[list[Any]]:
+        """In parts for a statement each. Sorted, since neighbours share index pages."""
+        asked = self._asked[question]
+        new = sorted(wanted - asked)
+        asked.update(new)
+        return [new[start : start + _NAMES_A_STATEMENT] for start in range(0, len(new), _NAMES_A_STATEMENT)]
 
-    def _ask_by_call(self, query: str, calls: Collection[CallName], take: Take) -> None:
-        def arrays() -> dict[str, str]:
-            rollouts, names = zip(*sorted(calls, key=itemgetter(0)), strict=True)
-            return {"rollouts": array_literal(rollouts), "calls": array_literal(names)}
+    def _ask_by_name(self, query: str, names: Set[Any], take: Take, checkpoint: int | None = None) -> None:
+        if names:
+            for part in self._not_yet_asked((query, checkpoint), names):
+                self._ask(query, take, names=array_literal(part), checkpoint=checkpoint)
 
+    def _ask_by_call(self, query: str, calls: Set[CallName], take: Take) -> None:
         if calls:
-            self._ask(query, take, arrays)
+            for part in self._not_yet_asked(query, calls):
+                rollouts, names = zip(*part, strict=True)
+                self._ask(query, take, rollouts=array_literal(rollouts), calls=array_literal(names))
 
-    def _fetch(self) -> None:
-        queued, self._queued = self._queued, []
-        statements = (build() for build, _ in queued)
-        for (_, take), rows in zip(queued, self._transaction.stream(statements), strict=True):
+    def _fetch(self, transaction: Transaction) -> None:
+        if self._statements:
+            statements, self._statements = self._statements, []
+            self._take(transaction.stream(statements))
+
+    def _take(self, results: Iterable[list[Row]]) -> None:
+        takes, self._takes = self._takes, []
+        for take, rows in zip(takes, results, strict=True):
             take(rows)
 
     def _fresh(self, projection: Projection, rows: list[Row]) -> list[Row]:
@@ -204,38 +204,70 @@ class Loader:
         loaded, identity = self.loaded[projection], projection.identity
         return [row for row in rows if loaded.setdefault(identity(row), row) is row]
 
+    def _add_calls(self, rows: list[Row]) -> None:
+        self._add_rollouts([row[:_CLAIM_AT] for row in rows])
+        self._add_claims([row[_CLAIM_AT:_KEY_AT] for row in rows if row[_CLAIM_AT] is not None])
+        self._add_keys([row[_KEY_AT:] for row in rows if row[_KEY_AT] is not None])
+
+    def _add_ends(self, rows: list[Row]) -> None:
+        """Only an attempt that holds a call can cut it, and a seal would have let the chunk go. So these need no claim.
+
+        That leaves `consumed` unknown, but whatever reads or changes a claim has asked for the whole call.
+        """
+        self._add_calls(rows)
+        rollouts, keys = self.state.rollouts, self.state.keys
+        last = [keys[row[_KEY_AT]] for row in rows if row[_CLAIM_AT] is None and row[_KEY_AT] is not None]
+        self._add_claims(
+            [
+                (key.rollout, key.call, key.admission, key.prompt_tokens, key.max_tokens, key.attempt, None, True)
+                for key in last
+                if key.kind == "chunk" and key.attempt == rollouts[key.rollout or ""].attempt
+            ]
+        )
+
+    def _add_running_calls(self, rows: list[Row]) -> None:
+        self._add_calls(rows)
+        self._asked[reads.ENDS_OF_CALLS].update([row[_CLAIM_AT : _CLAIM_AT + 2] for row in rows])
+
     def _add_events(self, rows: list[Row]) -> None:
         events = (log.event_from(self._name, row) for row in rows)
         self.by_id.update((event.command["id"], event) for event in events)
 
     def _add_keys(self, rows: list[Row]) -> None:
-        self._state.keys.update((row[0], Key(*row)) for row in self._fresh(p.KEYS, rows))
+        self.state.keys.update({row[0]: Key(*row) for row in self._fresh(p.KEYS, rows)})
 
     def _add_tombstones(self, rows: list[Row]) -> None:
-        self._state.tombstones.update((row[0], Tombstone(*row)) for row in self._fresh(p.TOMBSTONES, rows))
+        self.state.tombstones.update({row[0]: Tombstone(*row) for row in self._fresh(p.TOMBSTONES, rows)})
+
+    def _add_undeleted(self, rows: list[Row]) -> None:
+        for stem, bitmap in self._fresh(p.UNDELETED, rows):
+            self.state.undeleted[stem] = key_sets.from_bytes(bitmap)
 
     def _add_shards(self, rows: list[Row]) -> None:
-        self._state.shards.update((row[0], Shard(*row)) for row in self._fresh(p.SHARDS, rows))
+        for row in self._fresh(p.SHARDS, rows):
+            self.state.shards[row[0]] = Shard(*row)
 
     def _add_checkpoints(self, rows: list[Row]) -> None:
-        self._state.checkpoints.update((row[0], Checkpoint(*row)) for row in self._fresh(p.CHECKPOINTS, rows))
+        for row in self._fresh(p.CHECKPOINTS, rows):
+            self.state.checkpoints[row[0]] = Checkpoint(*row)
 
     def _add_rollouts(self, rows: list[Row]) -> None:
         for row in self._fresh(p.ROLLOUTS, rows):
-            self._state.add_rollout(Rollout(*row))
+            self.state.add_rollout(Rollout(*row))
 
     def _add_retired(self, rows: list[Row]) -> None:
         for rollout, position in self._fresh(p.RETIRED, rows):
-            self._state.retired.setdefault(rollout, []).append(position)
+            self.state.retired.setdefault(rollout, []).append(position)
 
     def _add_claims(self, rows: list[Row]) -> None:
+        rollouts = self.state.rollouts
         for row in self._fresh(p.CLAIMS, rows):
-            self._state.rollouts[row[0]].calls[row[1]] = Call(*row)
+            rollouts[row[0]].calls[row[1]] = Call(*row)
 
     def _add_fragments(self, rows: list[Row]) -> None:
         for row in self._fresh(p.FRAGMENTS, rows):
-            self._state.checkpoints[row[0]].fragments[row[1]] = Fragment(*row)
+            self.state.checkpoints[row[0]].fragments[row[1]] = Fragment(*row)
 
     def _add_captures(self, rows: list[Row]) -> None:
         for row in self._fresh(p.CAPTURES, rows):
-            self._state.captures.setdefault(row[0], {})[row[1]] = Capture(*row)
+            self.state.captures.setdefault(row[0], {})[row[1]] = Capture(*row)

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
+
+from pydantic_core import to_json
 
 from prefix_ledger.core.commands import Command
 from prefix_ledger.core.events import EVENT_VERSION, Event, require_readable
-from prefix_ledger.postgres.arrays import array_literal, json_text
+from prefix_ledger.postgres.inserts import insert
 from prefix_ledger.postgres.transaction import Statement
 
 EVENT_COLUMNS = ("position", "version", "launch", "op", "rollout", "call", "id", "data", "answer")
 
 _OWN_COLUMN = ("run", "op", "rollout", "call", "id")
-_APPEND = """
-INSERT INTO ledger_state.events (run, version, writer, position, launch, op, code, rollout, call, id, data, answer)
-SELECT %(run)s, %(version)s, %(writer)s, unnest(%(position)s::bigint[]), unnest(%(launch)s::bigint[]),
-    unnest(%(op)s::text[]), unnest(%(code)s::text[]), unnest(%(rollout)s::text[]), unnest(%(call)s::text[]),
-    unnest(%(id)s::text[]), unnest(%(data)s::json[]), unnest(%(answer)s::json[])
-"""
 
 
 def data_of(command: Command) -> str:
@@ -26,20 +22,20 @@ def data_of(command: Command) -> str:
     data = command.copy()
     for name in _OWN_COLUMN:
         data.pop(name, None)
-    return json_text(data)
+    return to_json(data).decode()
 
 
 def append(run: int, writer: int, events: Sequence[Event], data: Sequence[str]) -> Statement:
-    columns: Mapping[str, Sequence[object]] = {
-        "position": [event.position for event in events],
-        "launch": [event.launch for event in events],
-        "code": [event.answer.get("code") for event in events],
-        "data": data,
-        "answer": [json_text(event.answer) for event in events],
-        **{name: [event.command.get(name) for event in events] for name in ("op", "rollout", "call", "id")},
-    }
-    arrays = {name: array_literal(values) for name, values in columns.items()}
-    return _APPEND, {"run": run, "version": EVENT_VERSION, "writer": writer, **arrays}
+    commands, answers = [event.command for event in events], [event.answer for event in events]
+    columns: list[tuple[str, str, Sequence[object]]] = [
+        ("position", "bigint", [event.position for event in events]),
+        ("launch", "bigint", [event.launch for event in events]),
+        ("code", "text", [answer.get("code") for answer in answers]),
+        ("data", "json", data),
+        ("answer", "json", list(map(bytes.decode, map(to_json, answers)))),
+        *((name, "text", [command.get(name) for command in commands]) for name in ("op", "rollout", "call", "id")),
+    ]
+    return insert("ledger_state.events", {"run": run, "version": EVENT_VERSION, "writer": writer}, columns)
 
 
 def event_from(run: str, row: Sequence[Any]) -> Event:

@@ -6,17 +6,21 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from prefix_ledger.core.commands import Command
+from prefix_ledger.core.key_sets import KeySet, add_keys, key_set
 
 CallName = tuple[str, str]
 
 
 @dataclass
 class Needs:
-    ids: list[str] = field(default_factory=list)
+    ids: set[str] = field(default_factory=set)
     new_keys: set[str] = field(default_factory=set)  # to see that they are new
-    judged_keys: set[str] = field(default_factory=set)
-    deleted_keys: set[str] = field(default_factory=set)
+    judged_keys: set[str] = field(default_factory=set)  # with what protects them
+    deleted_keys: KeySet = field(default_factory=dict)
+    deletes: int = 0
+    stems: set[str] = field(default_factory=set)  # of the judged and the deleted keys
     rollouts: set[str] = field(default_factory=set)
+    admitted: set[str] = field(default_factory=set)
     whole_rollouts: set[str] = field(default_factory=set)  # with every call and key
     call_ends: set[CallName] = field(default_factory=set)  # with the newest key only, so a long prefix costs no more
     whole_calls: set[CallName] = field(default_factory=set)
@@ -30,14 +34,14 @@ class Needs:
     all_shards: bool = False
     all_rollouts: bool = False
     retained_checkpoints: bool = False
-    holders: bool = False  # what protects `judged_keys`, and the holds
+    holds: bool = False
 
     @classmethod
     def of(cls, commands: Iterable[Command]) -> Needs:
         needs = cls()
         for command in commands:
             if "id" in command:
-                needs.ids.append(command["id"])
+                needs.ids.add(command["id"])
             if "rollout" in command:
                 needs._add_on_rollout(command)
             else:
@@ -45,12 +49,9 @@ class Needs:
         return needs
 
     @property
-    def may_be_large(self) -> bool:
-        named = sum(
-            map(len, (self.ids, self.new_keys, self.judged_keys, self.deleted_keys, self.rollouts, self.call_ends))
-        )
-        named += (len(self.whole_rollouts) + len(self.whole_calls)) * 64
-        return named > 2000 or self.all_rollouts or bool(self.populated_shards) or self.oldest_prepare is not None
+    def is_wide(self) -> bool:
+        """Whether it takes in rollouts that no command names."""
+        return self.all_rollouts or bool(self.populated_shards) or self.oldest_prepare is not None
 
     def _add_on_rollout(self, command: Command) -> None:
         op, rollout = command["op"], command["rollout"]
@@ -63,6 +64,7 @@ class Needs:
             self.whole_calls.add((rollout, command["call"]))
         elif op == "admit":
             self.shards.add(command["shard"])
+            self.admitted.add(rollout)
         elif not command.get("carry"):
             self.whole_rollouts.add(rollout)
 
@@ -73,10 +75,9 @@ class Needs:
         if "shard" in command:
             self.shards.add(command["shard"])
             self.populated_shards.add(command["shard"])
-        (self.judged_keys if op == "condemn" else self.deleted_keys).update(command.get("keys", ()))
         self.all_shards |= op in ("restore", "reshard", "prepare", "commit")
         self.retained_checkpoints |= op in ("restore", "commit", "condemn")
-        self.holders |= op in ("condemn", "hold")
+        self.holds |= op in ("condemn", "hold")
         if op == "reshard":
             self.all_rollouts = True
             self.rollouts.update(command.get("moves", ()))
@@ -87,6 +88,14 @@ class Needs:
             self.oldest_prepare = version if self.oldest_prepare is None else min(version, self.oldest_prepare)
         elif op == "fragment":
             self._add_fragment(command)
+        elif op == "condemn":
+            self.judged_keys.update(command["keys"])
+            self.stems.update(key_set(command["keys"]))
+        elif op == "deleted":
+            named = key_set(command["keys"])
+            add_keys(self.deleted_keys, named)
+            self.stems.update(named)
+            self.deletes += 1
 
     def _add_fragment(self, command: Command) -> None:
         self.contributing_shards.add(command["shard"])

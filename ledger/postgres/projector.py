@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from typing import TypeVar
@@ -10,7 +10,8 @@ from typing import TypeVar
 from prefix_ledger.core.commands import Command
 from prefix_ledger.core.events import Event
 from prefix_ledger.core.state import RunState
-from prefix_ledger.postgres.loader import Loader
+from prefix_ledger.postgres import condemning
+from prefix_ledger.postgres.loader import Hints, Loader
 from prefix_ledger.postgres.needs import Needs
 from prefix_ledger.postgres.projections import (
     CAPTURES,
@@ -29,6 +30,7 @@ T = TypeVar("T")
 _REPLACE_ROLLOUTS = files(__package__).joinpath("replace_rollouts.sql").read_text("utf-8").split("\n\n")
 # The server writes these while Python looks through the others, which mostly have not changed.
 _DEAREST_FIRST = sorted(PROJECTIONS, key=lambda projection: projection not in (KEYS, TOMBSTONES, CAPTURES))
+_MOST_HINTED_SHARDS = 64
 _GROUND_OF_BULK_OP = {"restore": "abandoned", "finish": "finished"}
 _SELECT_RUN = f"""
 SELECT id, uid::text, mode, coalesce(last.position, 0), last.writer, {", ".join(RUN_COLUMNS)}
@@ -42,17 +44,21 @@ UPDATE ledger_state.runs SET {", ".join(f"{column} = %({column})s" for column in
 _DROP_CAPTURES = "DELETE FROM ledger_state.captures WHERE run = %(run)s AND checkpoint = ANY (%(numbers)s::bigint[])"
 
 
-def segments(items: Sequence[T], command_of: Callable[[T], Command]) -> Iterator[Sequence[T]]:
-    """Stretches that can each be loaded, decided and written at once. A bulk op stands alone: SQL does its work."""
+def stretches(items: Sequence[T], command_of: Callable[[T], Command]) -> Iterator[Sequence[T]]:
+    """Each can be loaded, decided and written at once. A command whose work SQL does stands alone."""
     start = 0
-    for index, item in enumerate(items):
-        if command_of(item)["op"] in _GROUND_OF_BULK_OP:
+    for index, command in enumerate(map(command_of, items)):
+        if command["op"] in _GROUND_OF_BULK_OP or ("keys" in command and _is_large_condemn(command)):
             if start < index:
                 yield items[start:index]
             yield items[index : index + 1]
             start = index + 1
     if start < len(items):
         yield items[start:]
+
+
+def _is_large_condemn(command: Command) -> bool:
+    return bool(command["op"] == "condemn") and len(command["keys"]) >= condemning.MANY_KEYS
 
 
 @dataclass
@@ -66,6 +72,7 @@ class LockedRun:
     position: int
     row: Row
     last_writer: int | None = None
+    hints: Hints = Hints()  # noqa: RUF009 - it is immutable
 
     @staticmethod
     def query(name: str) -> Statement:
@@ -92,15 +99,33 @@ class LockedRun:
 class Segment:
     """Loads what some commands need into `state`. Once their events are applied to it, `writes` stores the change."""
 
-    def __init__(self, transaction: Transaction, run: LockedRun, needs: Needs) -> None:
-        self._run = run
-        self.state = RunState(run.position, *run.row)
-        self._loader = Loader(transaction, run.id, run.name, self.state)
-        self._loader.load(needs)
-        self.by_id = self._loader.by_id
+    def __init__(self, run: int, name: str, needs: Needs, hints: Hints) -> None:
+        self.run, self.needs = run, needs
+        self._loader = loader = Loader(run, name, needs, hints)
+        self.state, self.by_id, self.first_reads = loader.state, loader.by_id, loader.first_reads
+        self._collectable: dict[str, str] = {}
 
-    def writes(self, events: Sequence[Event]) -> Iterator[Statement]:
-        run, state, loaded = self._run, self.state, self._loader.loaded
+    @classmethod
+    def of(cls, transaction: Transaction, run: LockedRun, commands: Sequence[Command]) -> Segment:
+        needs, collectable = Needs.of(commands), {}
+        if _is_large_condemn(commands[0]):
+            collectable = condemning.find_collectable(transaction, run.id, commands[0]["keys"])
+            needs.judged_keys.difference_update(collectable)
+        segment = cls(run.id, run.name, needs, run.hints)
+        segment._collectable = collectable
+        return segment
+
+    def load(self, transaction: Transaction, run: LockedRun, first_rows: Iterable[list[Row]]) -> None:
+        """Takes the rows of `first_reads`."""
+        self.state.position = run.position
+        for column, value in zip(RUN_COLUMNS, run.row, strict=True):
+            setattr(self.state, column, value)
+        self._loader.load(transaction, first_rows)
+
+    def writes(self, run: LockedRun, events: Sequence[Event]) -> Iterator[Statement]:
+        state, loaded = self.state, self._loader.loaded
+        if self._collectable and (move := condemning.move_condemned(state, self._collectable)):
+            yield move
         for projection in _DEAREST_FIRST:
             yield from projection.changes(run.id, loaded[projection], state)
         ended = [
@@ -117,3 +142,5 @@ class Segment:
         if (row := run_row(state)) != run.row:
             yield _UPDATE_RUN, {"id": run.id, **dict(zip(RUN_COLUMNS, row, strict=True))}
         run.position, run.row = state.position, row
+        shards = frozenset(state.homes) if len(state.homes) <= _MOST_HINTED_SHARDS else frozenset()
+        run.hints = Hints(shards or run.hints.shards, state.open)

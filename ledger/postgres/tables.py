@@ -17,6 +17,7 @@ from sqlalchemy import (
     Identity,
     Index,
     Integer,
+    LargeBinary,
     MetaData,
     Table,
     Text,
@@ -171,16 +172,18 @@ tombstones = _of_a_run(
     _required("kind", _TEXT),
     Column("ground", _TEXT),
     _required("condemned", _NUMBER),
-    Column("deleted", _NUMBER),
     Column("rollout", _NAME),
     Column("call", _NAME),
     Column("checkpoint", _NUMBER),
     Column("bytes", _NUMBER),
     Column("recorded", _NUMBER),
     Column("died", _NUMBER),
-    Index("tombstones_undeleted", "run", "key", postgresql_where=text("deleted IS NULL")),
     Index("tombstones_by_rollout", "run", "rollout", postgresql_where=text("rollout IS NOT NULL")),
 )
+
+# Sets of keys, as in `core.key_sets`. With these a deleted pack costs one row, and no tombstone is ever rewritten.
+undeleted = _of_a_run("undeleted", _key("stem", _NAME), _required("bitmap", LargeBinary()))
+deletions = _of_a_run("deletions", _key("stem", _NAME), _key("position", _NUMBER), _required("bitmap", LargeBinary()))
 
 checkpoints = _of_a_run(
     "checkpoints",

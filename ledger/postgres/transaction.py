@@ -5,8 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import zlib
-from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,7 +22,6 @@ COMMIT: Statement = ("COMMIT", None)
 
 _LOCK_CLASS = 1886153831  # `end_stalled_writers` in the migrations knows it too
 _PING_SECONDS = 0.5
-_WORTH_STARTING_EARLY = 16_384  # characters of parameters
 _BEGIN: Statement = ("BEGIN ISOLATION LEVEL READ COMMITTED", None)
 # A stronger synchronous_commit than `on` is left as it is. Every statement is a look-up by index, and statistics that
 # lag behind a young table must not turn one into a scan: see `lookups`. So one plan serves for any parameters.
@@ -45,19 +43,22 @@ class Transaction:
     def __init__(self, wire: Wire) -> None:
         self._wire = wire
 
-    def lock(self, runs: Iterable[str], patience: float, then: Sequence[Statement] = ()) -> list[list[TupleRow]]:
+    def lock(
+        self, runs: Iterable[str], patience: float, then: Callable[[], Sequence[Statement]] = list
+    ) -> list[list[TupleRow]]:
         """Begins, and takes the runs' locks in an order that all writers share. Frees them from a stalled holder.
 
-        Gives the rows of the statements in `then`, which share its round trip.
+        Gives the rows of the statements that `then` builds meanwhile, which share its round trip.
         """
         locks = sorted({zlib.crc32(run.encode()) >> 1 for run in runs})
-        opening = [_BEGIN, (_SETTINGS, {}), *((_LOCK, {"lock": lock}) for lock in locks), (schema.SELECT_VERSION, {})]
+        opening = [_BEGIN, (_SETTINGS, {}), *[(_LOCK, {"lock": lock}) for lock in locks], (schema.SELECT_VERSION, {})]
         deadline = time.monotonic() + patience
         while True:
             try:
-                replies = [self.send(statement) for statement in (*opening, *then)]
-                self._wait_and_check_schema(replies[len(opening) - 1])
-                return [self._wire.rows(reply) for reply in replies[len(opening) :]]
+                version = self.start(opening)[-1]
+                replies = [self.send(statement) for statement in then()]
+                self._wait_and_check_schema(version)
+                return [self._wire.rows(reply) for reply in replies]
             except psycopg.errors.LockNotAvailable:
                 self.run([("ROLLBACK", None)])
                 if time.monotonic() > deadline:
@@ -73,11 +74,8 @@ class Transaction:
                 schema.require_current(next((found for (found,) in self._wire.rows(version)), None))
 
     def send(self, statement: Statement) -> Reply:
-        """Without waiting. If it fails, the next wait raises its error. The server starts on a large one at once."""
-        reply = self._wire.send(*statement)
-        if sum(len(value) for value in (statement[1] or {}).values() if type(value) is str) > _WORTH_STARTING_EARLY:
-            self._wire.push()
-        return reply
+        """Without waiting. If it fails, the next wait raises its error."""
+        return self._wire.send(*statement)
 
     def run(self, statements: Sequence[Statement]) -> list[list[TupleRow]]:
         """Sends the statements in one round trip, and returns the rows of each."""
@@ -89,15 +87,15 @@ class Transaction:
             raise psycopg.errors.InFailedSqlTransaction("an earlier statement failed, so nothing was committed")
         return [self._wire.rows(reply) for reply in replies]
 
+    def start(self, statements: Iterable[Statement]) -> list[Reply]:
+        """As `send`, but the server starts on them at once."""
+        replies = [self.send(statement) for statement in statements]
+        self._wire.push()
+        return replies
+
     def stream(self, statements: Iterable[Statement]) -> Iterator[list[TupleRow]]:
-        """As `run`, but gives the rows of each as they come, while the server works on the next."""
-        replies: deque[Reply] = deque()
-        for statement in statements:
-            replies.append(self.send(statement))
-            while replies and replies[0].result is not None:
-                yield self._rows(replies.popleft())
-        while replies:
-            yield self._rows(replies.popleft())
+        """Starts the statements now. The rows of each are waited for only when they are asked for."""
+        return map(self._rows, self.start(statements))
 
     def _rows(self, reply: Reply) -> list[TupleRow]:
         self._wire.wait(reply)

@@ -26,7 +26,10 @@ from prefix_ledger.postgres.connections import Connection
 
 _PLACEHOLDER = re.compile(r"%\((\w+)\)s|%%")
 _UNTYPED, _BIGINT = 0, 20
+_FAILED = {ExecStatus.FATAL_ERROR, ExecStatus.PIPELINE_ABORTED}
+_DONE = {ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK}
 _MOST_PREPARED = 200
+_LARGE = 8192  # characters of parameters
 # Many versions of libpq can leave the end of a long TLS record in OpenSSL's buffer, which no poll of the socket sees.
 _READ_ANYWAY_MILLISECONDS = 50
 
@@ -63,37 +66,45 @@ class Wire:
         self._error: psycopg.Error | None = None
         self._prepared: dict[_Shape, bytes] = {}
         self._names = (f"prefix_ledger_{number}".encode() for number in itertools.count())
-        self._turn = threading.Lock()
+        self._turn, self._poller = threading.Lock(), select.poll()
 
     def close(self) -> None:
         self.connection.close()
 
     def send(self, query: str, parameters: Mapping[str, Any] | None) -> Reply:
-        """Queues a statement. One without parameters goes as it is written, and is never prepared."""
-        text, names = (query.encode(), []) if parameters is None else _numbered(query)
-        dumped = [self._dump(parameters[name]) for name in names] if parameters else []
-        values, types = [value for value, _ in dumped], tuple(kind for _, kind in dumped)
+        """Queues a statement, and has the server start on a large one. One without parameters is never prepared."""
+        text, names = (query.encode(), ()) if parameters is None else _numbered(query)
+        values, types, size = self._dump([parameters[name] for name in names]) if parameters else ([], (), 0)
         with self._turn:
-            if name := None if parameters is None else self._prepare((text, types)):
+            if name := None if parameters is None else self._prepared_name((text, types), size):
                 self._pgconn.send_query_prepared(name, values)
             else:
                 self._pgconn.send_query_params(text, values, types)
             self._awaited.append(reply := Reply())
             self._unsynced = True
+            if size > _LARGE:
+                self._push()
         return reply
 
-    def _dump(self, value: object) -> tuple[Any, int]:
-        if type(value) is str and "\0" not in value:
-            return value.encode(), _UNTYPED
-        if type(value) is int:
-            return b"%d" % value, _BIGINT
-        if value is None:
-            return None, _UNTYPED
-        dumper = self._adapters.get_dumper(value, PyFormat.TEXT)
-        return dumper.dump(value), dumper.oid
+    def _dump(self, values: list[Any]) -> tuple[list[Any], tuple[int, ...], int]:
+        """In place. Gives their types too, and the size of the text among them."""
+        types, size = [_UNTYPED] * len(values), 0
+        for index, value in enumerate(values):
+            if type(value) is str and "\0" not in value:
+                values[index] = value.encode()
+                size += len(value)
+            elif type(value) is int:
+                values[index], types[index] = b"%d" % value, _BIGINT
+            elif value is not None:
+                dumper = self._adapters.get_dumper(value, PyFormat.TEXT)
+                values[index], types[index] = dumper.dump(value), dumper.oid
+        return values, tuple(types), size
 
-    def _prepare(self, shape: _Shape) -> bytes | None:
-        if shape not in self._prepared and self._is_direct and len(self._prepared) < _MOST_PREPARED:
+    def _prepared_name(self, shape: _Shape, size: int) -> bytes | None:
+        """Large statements come in many shapes and gain the least, so they may not take up all the room."""
+        if name := self._prepared.get(shape):
+            return name
+        if self._is_direct and len(self._prepared) < (_MOST_PREPARED // 2 if size > _LARGE else _MOST_PREPARED):
             self._prepared[shape] = next(self._names)
             self._pgconn.send_prepare(self._prepared[shape], *shape)
             self._awaited.append(Reply(prepares=shape))
@@ -132,10 +143,10 @@ class Wire:
                     self._receive(select.POLLIN)
 
     def _receive(self, events: int) -> None:
-        pgconn, poller = self._pgconn, select.poll()
+        pgconn = self._pgconn
         if events & select.POLLOUT or pgconn.is_busy():
-            poller.register(pgconn.socket, events)
-            poller.poll(_READ_ANYWAY_MILLISECONDS)
+            self._poller.register(pgconn.socket, events)
+            self._poller.poll(_READ_ANYWAY_MILLISECONDS)
         try:
             pgconn.consume_input()
         except psycopg.OperationalError as lost:
@@ -148,7 +159,7 @@ class Wire:
 
     def _note(self, reply: Reply, result: PGresult) -> None:
         reply.result = result
-        if result.status in (ExecStatus.FATAL_ERROR, ExecStatus.PIPELINE_ABORTED):
+        if result.status in _FAILED:
             if reply.prepares:
                 del self._prepared[reply.prepares]
             if self._error is None:
@@ -157,7 +168,7 @@ class Wire:
 
     def rows(self, reply: Reply) -> list[TupleRow]:
         """Of a reply that has come."""
-        if reply.result is None or reply.result.status not in (ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK):
+        if reply.result is None or reply.result.status not in _DONE:
             raise psycopg.OperationalError("a statement has no result, because one before it failed")
         if not reply.result.ntuples:
             return []

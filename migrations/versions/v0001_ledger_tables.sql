@@ -114,7 +114,6 @@ CREATE TABLE ledger_state.tombstones (
     kind text NOT NULL,
     ground text,
     condemned bigint NOT NULL,
-    deleted bigint,
     rollout text COLLATE "C",
     call text COLLATE "C",
     checkpoint bigint,
@@ -123,7 +122,21 @@ CREATE TABLE ledger_state.tombstones (
     died bigint,
     PRIMARY KEY (run, key)
 );
-CREATE INDEX tombstones_undeleted ON ledger_state.tombstones (run, key) WHERE deleted IS NULL;
+
+CREATE TABLE ledger_state.undeleted (
+    run integer NOT NULL,
+    stem text COLLATE "C" NOT NULL,
+    bitmap bytea NOT NULL,
+    PRIMARY KEY (run, stem)
+);
+
+CREATE TABLE ledger_state.deletions (
+    run integer NOT NULL,
+    stem text COLLATE "C" NOT NULL,
+    position bigint NOT NULL,
+    bitmap bytea NOT NULL,
+    PRIMARY KEY (run, stem, position)
+);
 
 CREATE TABLE ledger_state.checkpoints (
     run integer NOT NULL,
@@ -193,7 +206,8 @@ DECLARE
     name text;
 BEGIN
     FOREACH name IN ARRAY ARRAY[
-        'events', 'shards', 'rollouts', 'retired', 'claims', 'keys', 'tombstones', 'checkpoints', 'fragments', 'captures'
+        'events', 'shards', 'rollouts', 'retired', 'claims', 'keys', 'tombstones', 'undeleted', 'deletions',
+        'checkpoints', 'fragments', 'captures'
     ] LOOP
         EXECUTE format('ALTER TABLE ledger_state.%I ALTER COLUMN run SET STATISTICS 0', name);
     END LOOP;

@@ -8,7 +8,7 @@ END;
 
 -- The rule, for keys that are not condemned. OFFSET 0 keeps each test a look-up in an index.
 CREATE VIEW ledger_state.judged_keys AS
-SELECT k.*,
+SELECT k.*, k.ctid AS place,
     CASE
         WHEN k.died IS NULL THEN true
         WHEN k.checkpoint IS NOT NULL THEN EXISTS (
@@ -20,6 +20,37 @@ SELECT k.*,
               AND ledger_state.was_held_at(k.born, k.died, k.earlier, c.at) OFFSET 0)
     END AS protected
 FROM ledger_state.keys AS k;
+
+-- A key that ends in `#n`, with n from 0 to 99,999, is bit n + 1 of the stem before that. Any other is bit 0 of itself.
+CREATE FUNCTION ledger_state.is_numbered(key text) RETURNS boolean LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN right(key, 7) COLLATE "C" ~ '.#(0|[1-9][0-9]{0,4})$';
+
+CREATE FUNCTION ledger_state.stem_of(key text) RETURNS text LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN CASE WHEN ledger_state.is_numbered(key) THEN left(rtrim(key, '0123456789'), -1) ELSE key END;
+
+-- For a key of the bitmap's stem.
+CREATE FUNCTION ledger_state.has_key(bitmap bytea, key text) RETURNS boolean LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN CASE
+    WHEN NOT ledger_state.is_numbered(key) THEN get_bit(bitmap, 0) = 1
+    WHEN split_part(key, '#', -1)::integer + 1 >= 8 * length(bitmap) THEN false
+    ELSE get_bit(bitmap, split_part(key, '#', -1)::integer + 1) = 1
+END;
+
+-- The tombstones of the keys that are not yet deleted, at a cost that follows their number and not the run's age.
+-- ':' follows '9'.
+CREATE VIEW ledger_state.undeleted_keys AS
+SELECT u.run, t.key, t.kind, t.bytes FROM ledger_state.undeleted AS u
+CROSS JOIN LATERAL (
+    SELECT * FROM ledger_state.tombstones WHERE run = u.run AND key >= u.stem AND key < u.stem || '#:'
+    ORDER BY key OFFSET 0
+) AS t
+WHERE ledger_state.stem_of(t.key) = u.stem AND ledger_state.has_key(u.bitmap, t.key);
+
+CREATE VIEW ledger_state.condemned_keys AS
+SELECT t.*, (
+    SELECT min(position) FROM ledger_state.deletions AS d
+    WHERE d.run = t.run AND d.stem = ledger_state.stem_of(t.key) AND ledger_state.has_key(d.bitmap, t.key)) AS deleted
+FROM ledger_state.tombstones AS t;
 
 CREATE SCHEMA IF NOT EXISTS ledger;
 
@@ -35,6 +66,7 @@ FROM ledger_state.events AS e
 JOIN ledger_state.runs AS r ON r.id = e.run
 LEFT JOIN ledger_state.writers AS w ON w.id = e.writer;
 
+-- Tombstones have a branch for each state, so that asking for another state reads none of them.
 CREATE VIEW ledger.protection AS
 SELECT r.name AS run, k.key, k.kind, k.bytes,
     CASE WHEN k.protected THEN 'protected' ELSE 'collectable' END AS state,
@@ -46,9 +78,18 @@ SELECT r.name AS run, k.key, k.kind, k.bytes,
     k.rollout, k.call
 FROM ledger_state.judged_keys AS k JOIN ledger_state.runs AS r ON r.id = k.run
 UNION ALL
-SELECT r.name, t.key, t.kind, t.bytes, CASE WHEN t.deleted IS NULL THEN 'condemned' ELSE 'deleted' END, t.ground,
-    t.rollout, t.call
-FROM ledger_state.tombstones AS t JOIN ledger_state.runs AS r ON r.id = t.run;
+SELECT r.name, t.key, t.kind, t.bytes, 'condemned', t.ground, t.rollout, t.call
+FROM ledger_state.tombstones AS t JOIN ledger_state.runs AS r ON r.id = t.run
+WHERE EXISTS (
+    SELECT FROM ledger_state.undeleted AS u
+    WHERE u.run = t.run AND u.stem = ledger_state.stem_of(t.key) AND ledger_state.has_key(u.bitmap, t.key)
+      AND t.key >= u.stem AND t.key < u.stem || '#:')
+UNION ALL
+SELECT r.name, t.key, t.kind, t.bytes, 'deleted', t.ground, t.rollout, t.call
+FROM ledger_state.tombstones AS t JOIN ledger_state.runs AS r ON r.id = t.run
+WHERE NOT EXISTS (
+    SELECT FROM ledger_state.undeleted AS u
+    WHERE u.run = t.run AND u.stem = ledger_state.stem_of(t.key) AND ledger_state.has_key(u.bitmap, t.key));
 
 CREATE VIEW ledger.rollouts AS
 SELECT r.name AS run, o.rollout, o.shard, o.attempt, o.completed IS NOT NULL AS complete

@@ -48,14 +48,19 @@ SELECT r.name, s.kind, 'condemned', NULL, NULL, s.keys, s.bytes
 FROM ledger_state.runs AS r
 CROSS JOIN LATERAL (
     SELECT kind, count(*) AS keys, coalesce(sum(bytes), 0) AS bytes
-    FROM ledger_state.tombstones WHERE run = r.id AND deleted IS NULL GROUP BY kind
+    FROM ledger_state.undeleted_keys WHERE run = r.id GROUP BY kind
 ) AS s
 UNION ALL
 SELECT r.name, s.kind, 'deleted', NULL, NULL, s.keys, s.bytes
 FROM ledger_state.runs AS r
 CROSS JOIN LATERAL (
-    SELECT kind, count(*) AS keys, coalesce(sum(bytes), 0) AS bytes
-    FROM ledger_state.tombstones WHERE run = r.id AND deleted IS NOT NULL GROUP BY kind
+    SELECT kind, sum(sign) AS keys, coalesce(sum(sign * bytes), 0) AS bytes
+    FROM (
+        SELECT kind, bytes, 1 AS sign FROM ledger_state.tombstones WHERE run = r.id
+        UNION ALL
+        SELECT kind, bytes, -1 FROM ledger_state.undeleted_keys WHERE run = r.id
+    ) AS all_but_undeleted
+    GROUP BY kind HAVING sum(sign) > 0
 ) AS s;
 
 CREATE VIEW ledger.deletions AS
@@ -79,6 +84,6 @@ FROM (
                 SELECT ended FROM ledger_state.checkpoints WHERE run = gone.run AND checkpoint = gone.checkpoint)
             ELSE gone.died
         END AS given
-    FROM ledger_state.tombstones AS gone
+    FROM ledger_state.condemned_keys AS gone
 ) AS t
 JOIN ledger_state.runs AS r ON r.id = t.run;

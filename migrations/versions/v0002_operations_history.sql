@@ -79,7 +79,7 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET j
             FROM ledger_state.keys WHERE run = r.id AND key = $2
             UNION ALL
             SELECT run, rollout, call, checkpoint, recorded, condemned, deleted, ground
-            FROM ledger_state.tombstones WHERE run = r.id AND key = $2
+            FROM ledger_state.condemned_keys WHERE run = r.id AND key = $2
             LIMIT 1
         ) AS found
         WHERE r.name = $1

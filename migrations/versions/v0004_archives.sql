@@ -83,7 +83,7 @@ RETURN CASE
     WHEN EXISTS (SELECT FROM ledger_state.checkpoints WHERE run = run_id AND ended IS NULL)
         THEN 'it has a checkpoint that is not released'
     WHEN EXISTS (SELECT FROM ledger_state.keys WHERE run = run_id)
-        OR EXISTS (SELECT FROM ledger_state.tombstones WHERE run = run_id AND deleted IS NULL)
+        OR EXISTS (SELECT FROM ledger_state.undeleted WHERE run = run_id)
         THEN 'it is not fully collected'
 END;
 
@@ -117,7 +117,7 @@ BEGIN
     DELETE FROM ledger_state.events WHERE run = run_id AND position <= exported;
     UPDATE ledger_state.archives SET erasing = NULL WHERE run = run_id;
     FOREACH projection IN ARRAY ARRAY[
-        'shards', 'retired', 'tombstones', 'checkpoints', 'fragments', 'contacts', 'collectors'
+        'shards', 'retired', 'tombstones', 'deletions', 'checkpoints', 'fragments', 'contacts', 'collectors'
     ] LOOP
         EXECUTE format('DELETE FROM ledger_state.%I WHERE run = $1', projection) USING run_id;
     END LOOP;

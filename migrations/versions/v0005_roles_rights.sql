@@ -10,14 +10,14 @@ WITH everyone (role) AS (
     WHERE n.nspname IN ('ledger', 'ledger_state') AND c.relkind IN ('r', 'v')
 ), changes (role, privilege, tables) AS (
     VALUES
-    ('writer', 'INSERT', '{runs, writers, events, shards, rollouts, retired, claims, keys, tombstones, checkpoints,
-        fragments, captures, holds, contacts, marked_stores, collectors}'::text[]),
-    ('writer', 'UPDATE', '{shards, rollouts, claims, keys, tombstones, checkpoints, fragments, holds, contacts,
+    ('writer', 'INSERT', '{runs, writers, events, shards, rollouts, retired, claims, keys, tombstones, undeleted,
+        deletions, checkpoints, fragments, captures, holds, contacts, marked_stores, collectors}'::text[]),
+    ('writer', 'UPDATE', '{shards, rollouts, claims, keys, undeleted, checkpoints, fragments, holds, contacts,
         collectors}'),
-    ('writer', 'DELETE', '{shards, rollouts, claims, keys, captures, holds}'),
-    ('collector', 'INSERT', '{writers, events, tombstones, marked_stores, collectors}'),
-    ('collector', 'UPDATE', '{tombstones, collectors}'),
-    ('collector', 'DELETE', '{keys}')
+    ('writer', 'DELETE', '{shards, rollouts, claims, keys, undeleted, captures, holds}'),
+    ('collector', 'INSERT', '{writers, events, tombstones, undeleted, deletions, marked_stores, collectors}'),
+    ('collector', 'UPDATE', '{undeleted, collectors}'),
+    ('collector', 'DELETE', '{keys, undeleted}')
 ), wanted (role, kind, privilege, field, oid, object) AS (
     SELECT role, 'schema', 'USAGE', NULL, oid, 'SCHEMA ' || nspname
     FROM everyone, pg_namespace WHERE nspname = 'ledger' OR (nspname = 'ledger_state' AND role <> 'auditor')

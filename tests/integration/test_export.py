@@ -208,7 +208,7 @@ def test_python_and_the_database_each_refuse_a_run_that_is_still_needed(journal,
 def test_archive_trusts_neither_the_projections_nor_the_file(journal, url, sql, path, monkeypatch):
     c = crashed_run(journal)
     accepted(journal, c.finish(), c.release())
-    sql.execute("DELETE FROM ledger_state.keys; DELETE FROM ledger_state.tombstones")
+    sql.execute("DELETE FROM ledger_state.keys; DELETE FROM ledger_state.undeleted")
     with pytest.raises(NotArchivable, match="by its events"):
         archive(url, path)
     other = crashed_run(journal, "other")

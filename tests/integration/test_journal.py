@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -12,9 +13,11 @@ import pytest
 
 from prefix_ledger.core import errors
 from prefix_ledger.postgres import log
+from prefix_ledger.postgres.appending import SLICE
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.journal import Journal
 from prefix_ledger.postgres.transaction import COMMIT, Transaction
+from prefix_ledger.postgres.wire import Wire
 from tests.support.commands import Commands, accepted, entry, refused
 from tests.support.journals import assert_whole_log, journal_on, shown
 from tests.support.processes import spawn_cli
@@ -159,7 +162,7 @@ def test_a_batch_may_name_any_number_of_runs(journal, sql):
     assert sql.execute("SELECT count(*), max(position) FROM ledger.events").fetchone() == (140, 2)
 
 
-def test_the_number_of_statements_does_not_grow_with_the_batch(journal, sql, monkeypatch):
+def test_a_batch_takes_a_few_statements_for_each_slice_and_none_for_each_command(journal, sql, monkeypatch):
     sent, send = [], Transaction.send
     monkeypatch.setattr(Transaction, "send", lambda self, statement: sent.append(statement) or send(self, statement))
 
@@ -173,8 +176,83 @@ def test_the_number_of_statements_does_not_grow_with_the_batch(journal, sql, mon
         return len(sent), sent.count(COMMIT)
 
     statements, _ = cost("small", 4)
-    assert cost("large", 8192) == (statements, 1)
-    assert cost("past", 16_388) == (2 * statements, 2)
+    assert cost("one-slice", SLICE) == (statements, 1)
+    for commands, commits in ((8192, 1), (16_388, 2)):
+        sent_statements, sent_commits = cost(f"large{commands}", commands)
+        assert (sent_statements < statements * commands / SLICE, sent_commits) == (True, commits)
+
+
+def test_one_cut_holds_the_lock_for_one_round_trip(journal, monkeypatch):
+    accepted(journal, c.start(), c.join(), c.admit("r"), c.begin("r"), c.prepare())
+    waits, wait = [], Wire.wait
+    monkeypatch.setattr(Wire, "wait", lambda *arguments: waits.append(1) or wait(*arguments))
+    accepted(journal, c.cut("r", "k", id="new", incarnation=1))
+    assert len(waits) == 2  # for the lock with all that the cut needs, and for the commit
+
+
+@pytest.mark.parametrize("used", ["id in the batch", "id before", "key in the batch", "key before", "key condemned"])
+def test_a_large_batch_notices_the_one_id_or_key_that_is_not_new(journal, used):
+    names = [f"r{n}" for n in range(3 * SLICE)]
+    accepted(journal, c.start(), *(each for name in [*names, "old"] for each in (c.admit(name), c.begin(name))))
+    cuts = [c.cut(name, f"pack#{n}", id=f"client.{n:04}") for n, name in enumerate(names)]
+    field, _, when = used.partition(" ")
+    if when == "in the batch":
+        cuts[-7][field] = cuts[3][field]
+    elif when == "before":
+        accepted(journal, {**c.cut("old", "elsewhere"), field: cuts[-7][field]})
+    else:
+        accepted(journal, c.condemn(cuts[-7]["key"]))
+    refused = {n - len(cuts): answer["code"] for n, answer in enumerate(journal.apply(cuts)) if not answer["ok"]}
+    assert refused == {-7: "id_conflict" if field == "id" else "key_reused"}
+
+
+def test_a_large_condemn_keeps_what_is_protected_among_a_packs_members(journal, sql):
+    names = [f"r{n}" for n in range(200)]
+    steps = (each for n, r in enumerate(names) for each in (c.admit(r), c.begin(r), c.cut(r, f"pack#{n}", bytes=n)))
+    accepted(journal, c.start(), c.join(), *steps, *map(c.retire, names[:100]))
+    accepted(journal, *c.save(1, [entry(name, 4) for name in names[100:]]), *map(c.retire, names[100:150]))
+    keys = [f"pack#{n}" for n in range(1, 202)]
+    accepted(journal, c.hold())
+    assert accepted(journal, c.condemn(*keys))["kept"] == keys
+    accepted(journal, c.hold(held=False))
+    for _ in ("first", "again"):
+        assert accepted(journal, c.condemn(*keys))["kept"] == keys[99:199]
+    accepted(journal, c.deleted(*keys[:49], "pack#201"))
+    totals = "SELECT state, kind, count(*), sum(bytes) FROM ledger.protection GROUP BY 1, 2 ORDER BY 1, 2"
+    assert sql.execute(totals).fetchall() == [
+        ("collectable", "chunk", 1, 0),
+        ("condemned", "chunk", 50, sum(range(50, 100))),
+        ("condemned", "orphan", 1, None),
+        ("deleted", "chunk", 49, sum(range(50))),
+        ("deleted", "orphan", 1, None),
+        ("protected", "chunk", 100, sum(range(100, 200))),
+    ]
+
+
+def test_sql_and_python_agree_on_which_keys_are_numbered(journal, sql):
+    keys = [
+        "a",
+        "a#",
+        "a#0",
+        "a#1",
+        "a#01",
+        "a#1#2",
+        "a#7",
+        "a#8",
+        "a#99999",
+        "a#100000",
+        "#5",
+        "a#\u0663",
+        "a 1",
+        "é#3",
+    ]
+    accepted(journal, c.start(), c.condemn(*keys))
+    for done, key in enumerate(keys, 1):
+        accepted(journal, c.deleted(key))
+        expected = {each: "deleted" if each in keys[:done] else "condemned" for each in keys}
+        for view in ("protection", "deletions"):
+            assert dict(sql.execute(f"SELECT key, state FROM ledger.{view}").fetchall()) == expected
+        assert dict(sql.execute("SELECT state, keys FROM ledger.storage").fetchall()) == Counter(expected.values())
 
 
 ROWS_READ = """

@@ -15,8 +15,7 @@ import psycopg
 import pytest
 
 from prefix_ledger.core import errors
-from prefix_ledger.postgres import journal as journal_module
-from prefix_ledger.postgres import schema
+from prefix_ledger.postgres import appending, schema
 from prefix_ledger.postgres.retry import Retry
 from prefix_ledger.postgres.server import Server
 from tests.support.commands import Commands, accepted
@@ -124,18 +123,18 @@ def test_a_database_that_lost_commits_is_noticed_even_if_others_have_written_sin
 
 # Sends a file's commands as one batch, and freezes itself at a chosen point of the first try.
 FREEZING_WRITER = """
-import json, os, signal, sys
-from prefix_ledger.postgres import journal
+import json, signal, sys
+from prefix_ledger.postgres import appending
 from tests.support.journals import journal_on
 
-def freeze_once(*arguments, submit=journal.submit):
-    journal.submit = submit
-    os.kill(os.getpid(), signal.SIGSTOP)
+def freeze_once(*arguments, submit=appending.submit):
+    appending.submit = submit
+    signal.raise_signal(signal.SIGSTOP)
     return submit(*arguments)
 
 url, file, where = sys.argv[1:]
 if where == "idle":
-    journal.submit = freeze_once
+    appending.submit = freeze_once
 with journal_on(url) as writer:
     print(sum(answer["ok"] for answer in writer.apply(json.load(open(file)))))
 """
@@ -198,7 +197,7 @@ def test_a_frozen_writer_is_ended_by_a_waiter_and_carries_on_when_it_wakes(postg
 def test_healthy_slow_writers_are_not_ended(url, sql, monkeypatch):
     """One thinks for long in Python, one in upkeep, and one waits for a long statement."""
     runs = [Commands(name) for name in ("deciding", "upkeep", "statement")]
-    holding, submit = threading.Barrier(4), journal_module.submit
+    holding, submit = threading.Barrier(4), appending.submit
 
     def slow_submit(state, command, by_id):
         if command.get("rollout") == "r0":
@@ -221,7 +220,7 @@ def test_healthy_slow_writers_are_not_ended(url, sql, monkeypatch):
 
     with journal_on(url) as journal:
         accepted(journal, *(run.start() for run in runs), runs[0].admit("r0x"))
-    monkeypatch.setattr(journal_module, "submit", slow_submit)
+    monkeypatch.setattr(appending, "submit", slow_submit)
     with ThreadPoolExecutor(6) as pool:
         holders = [pool.submit(hold, run) for run in runs]
         holding.wait(60)

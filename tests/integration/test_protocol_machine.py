@@ -15,7 +15,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 from prefix_ledger.core import effects, views
 from prefix_ledger.core.errors import REFUSALS
 from prefix_ledger.core.state import RunState
-from prefix_ledger.postgres import log
+from prefix_ledger.postgres import condemning, log
+from prefix_ledger.postgres.appending import Appender
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.journal import Journal
 from prefix_ledger.postgres.projections import PROJECTIONS, RUN_COLUMNS, run_row
@@ -23,7 +24,7 @@ from tests.support.command_source import CommandSource
 from tests.support.commands import Commands
 from tests.support.oracle import Oracle, keys_of
 
-EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", "14"))
+EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", "12"))
 RIGHTWARDS = ("protected", "collectable", "condemned", "deleted")
 PUBLIC_COLUMNS = {
     "protection": ("key", "kind", "bytes", "state"),
@@ -106,6 +107,11 @@ class Machine(RuleBasedStateMachine):
 
         self.send(commands(), spoil=0.02)
 
+    @rule(size=st.sampled_from([9, 3, 16]))
+    def batch_on_rollouts(self, size):
+        run, kinds = self.runs[0], ["work", "admit", "supersede", "complete", "retire"]
+        self.send((run, run.source.next(kinds)) for _ in range(size))
+
     def send(self, commands, spoil=0.0):
         self.sound = False
         batch, expected = [], []
@@ -165,9 +171,31 @@ class Machine(RuleBasedStateMachine):
         assert ("protected",) not in run.rows(["state"], "ledger.protection")
 
 
+def take_large_batches_paths(monkeypatch, reached):
+    thresholds = {
+        "appending.SLICE": 2,
+        "condemning.MANY_KEYS": 1,
+        "inserts._MANY_ROWS": 2,
+        "loader._NAMES_A_STATEMENT": 2,
+        "screening._FEW": 1,
+    }
+    for name, value in thresholds.items():
+        monkeypatch.setattr(f"prefix_ledger.postgres.{name}", value)
+
+    def count(owner, name, case):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: reached.update([case]) or real(*arguments))
+
+    count(Appender, "_append_in_slices", "slices")
+    count(condemning, "move_condemned", "keys moved by the server")
+
+
 @pytest.mark.timeout(max(600, EXAMPLES * 20))
-def test_postgres_agrees_with_the_oracle_and_with_replay(url):
+@pytest.mark.parametrize("as_if_large", [False, True], ids=["small batches", "the paths of large ones"])
+def test_postgres_agrees_with_the_oracle_and_with_replay(url, monkeypatch, as_if_large):
     reached = Counter()
+    if as_if_large:
+        take_large_batches_paths(monkeypatch, reached)
     names = (f"run{number}" for number in count())
     length = settings(max_examples=EXAMPLES, stateful_step_count=40, phases=[Phase.generate])
     with Database(url) as database, Journal(database) as journal, psycopg.connect(url, autocommit=True) as sql:
@@ -175,6 +203,7 @@ def test_postgres_agrees_with_the_oracle_and_with_replay(url):
         run_state_machine_as_test(lambda: Machine(journal, sql, names, reached), settings=length)
     print(dict(reached))
     hard_cases = ["commit", "rollback", "revived keys", "released by keep", "moves", "condemn", "kept", "retried"]
+    hard_cases += ["slices", "keys moved by the server"] * as_if_large
     assert {case: reached[case] for case in hard_cases if reached[case] < 5} == {}
     # Which rare codes come up depends on Hypothesis's version. Each has a test of its own as well.
     assert len(set(REFUSALS) - reached.keys()) <= 4, set(REFUSALS) - reached.keys()

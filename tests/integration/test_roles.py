@@ -59,6 +59,8 @@ def test_no_role_can_change_or_remove_an_event(users, role):
         "ALTER TABLE ledger_state.events DISABLE TRIGGER append_only",
         "UPDATE ledger_state.runs SET mode = 'archived'",
         "DELETE FROM ledger_state.tombstones",
+        "UPDATE ledger_state.tombstones SET key = 'free again'",
+        "DELETE FROM ledger_state.deletions",
         "INSERT INTO ledger_state.archives (run) VALUES (1)",
         f"SELECT ledger_state.archive_run(1, 'host', 'file', 1, '{digest(0)}')",
     ):

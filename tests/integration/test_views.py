@@ -152,7 +152,8 @@ def test_each_planted_fault_is_found_and_nothing_else(url):
 def test_violations_read_no_projection(url, sql):
     night_shift(url)
     forge(url, *condemning("old"))
-    projections = "shards, rollouts, retired, claims, keys, tombstones, checkpoints, fragments, captures, holds"
+    projections = "shards, rollouts, retired, claims, keys, tombstones, undeleted, deletions"
+    projections += ", checkpoints, fragments, captures, holds"
     sql.execute(f"SET search_path = ledger_state; TRUNCATE {projections}")
     assert tuples(url, "SELECT rule, key FROM ledger.violations") == [("condemned_while_captured", "old")]
 

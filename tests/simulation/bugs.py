@@ -29,7 +29,7 @@ BUGS = {
     "retired-on-every-branch": Bug("core.state:RunState.is_retired", "map(self.in_lineage,", "map(bool,"),
     "zombies-are-not-fenced": Bug("core.checks:current_launch", "launch != state.launch", "launch > state.launch"),
     "newer-weights-enter-a-checkpoint": Bug("core.call_rules:_check_payload", "> saved and", "> saved + 1 and"),
-    "holds-are-ignored": Bug("core.run_rules:condemn", "bool(state.holds) or ", "", seed=3),
+    "holds-are-ignored": Bug("core.run_rules:condemn", "if state.holds:", "if False:", seed=3),
     # The client
     "unanswered-commands-are-forgotten": Bug(
         "client.courier:Courier.resend",

@@ -7,7 +7,8 @@ from collections import namedtuple
 from operator import attrgetter
 
 from prefix_ledger.core.decisions import unknown_run
-from prefix_ledger.postgres.collection import NO_HORIZON, Candidate, Condemned, Standing
+from prefix_ledger.core.key_sets import has_key, keys_in
+from prefix_ledger.postgres.collection import NO_HORIZON, Candidate, Standing, Undeleted
 from prefix_ledger.postgres.log import data_of
 from prefix_ledger.postgres.runs import RunRecord
 from tests.simulation.transport import RUN
@@ -197,9 +198,6 @@ class CollectionQueries(_Queries):
             return row.key if (row.recorded, row.attempt) == (key.died, rollout.attempt) else None
         return None
 
-    def _undeleted(self):
-        return [each for each in self._state.tombstones.values() if each.deleted is None]
-
     @_round_trip
     def horizon(self, min_age):
         return bisect_right(self._log.times, self._database.now() - min_age) if min_age else NO_HORIZON
@@ -229,18 +227,15 @@ class CollectionQueries(_Queries):
         return sum(not self._is_old(key, horizon) for key in self._collectable())
 
     @_round_trip
-    def condemned(self, after, limit):
-        page, in_use = [], set(map(_pack_of, self._state.keys)) - {None}
-        for each in sorted(self._undeleted(), key=attrgetter("key")):
-            if each.key > after:
-                pack = _pack_of(each.key)
-                after = f"{pack}#:" if pack else each.key
-                page.append(Condemned(each.key, each.bytes, after, pack in in_use))
-        return page[:limit]
+    def undeleted(self, after, limit):
+        state, in_use = self._state, set(map(_pack_of, self._state.keys))
+        page = sorted(each for each in state.undeleted.items() if each[0] > after)[:limit]
+        sizes = {stem: state.tombstones[stem].bytes for stem, _ in page if stem in state.tombstones}
+        return [Undeleted(stem, bitmap, sizes.get(stem), stem in in_use) for stem, bitmap in page]
 
     @_round_trip
     def count_condemned(self):
-        return len(self._undeleted())
+        return len(keys_in(self._state.undeleted))
 
     @_round_trip
     def uncondemned_members(self, packs):
@@ -250,19 +245,19 @@ class CollectionQueries(_Queries):
     def condemned_members(self, packs):
         found, tombstones = {pack: {} for pack in packs}, self._state.tombstones
         for key in sorted(key for key in tombstones if key.partition("#")[0] in found):
-            found[_pack_of(key)][key] = tombstones[key].deleted is not None
+            found[_pack_of(key)][key] = not has_key(self._state.undeleted, key)
         return found
 
     @_round_trip
     def untracked_packs(self, packs):
-        expected = [*self._state.keys, *(each.key for each in self._undeleted())]
+        expected = [*self._state.keys, *keys_in(self._state.undeleted)]
         return sorted(set(packs).difference(key.partition("#")[0] for key in expected))
 
     @_round_trip
     def untracked_keys(self, keys):
         state = self._state
         unrecorded = {key: state.tombstones.get(key) for key in sorted(keys) if key not in state.keys}
-        return {key: gone is not None for key, gone in unrecorded.items() if gone is None or gone.deleted}
+        return {key: gone is not None for key, gone in unrecorded.items() if not has_key(state.undeleted, key)}
 
     @_round_trip
     def note_pass(self, error, terminal_missing):

@@ -52,8 +52,8 @@ def _collector_questions(state):
         yield from ((name, {"horizon": horizon}) for name in ("standing", "count_young"))
         yield "collectable", {"horizon": horizon, "after": "", "limit": 1000}
     yield "collectable", {"horizon": collection.NO_HORIZON, "after": keys[len(keys) // 2], "limit": 3}
-    yield "condemned", {"after": "", "limit": 1000}
-    yield "condemned", {"after": keys[len(keys) // 2], "limit": 3}
+    yield "undeleted", {"after": "", "limit": 1000}
+    yield "undeleted", {"after": keys[len(keys) // 2], "limit": 3}
 
 
 def _plain(found):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from prefix_ledger import Ledger, Retry, errors
+from prefix_ledger.core.key_sets import keys_in
 from prefix_ledger.gc import Collector
 from prefix_ledger.stores.folder import HIGH_WATER, MARK, PACK_BYTES
 from tests.simulation.faults import Faults
@@ -128,7 +129,7 @@ class World:
 
     def _leftovers(self):
         state = self.log.state
-        undeleted = [key for key, tombstone in state.tombstones.items() if tombstone.deleted is None]
+        undeleted = keys_in(state.undeleted)
         stored = [name for name in self.objects if not name.startswith((MARK, HIGH_WATER))]
         return [*stored, *state.keys, *undeleted]
 

@@ -34,10 +34,10 @@ class CommandSource:
         self.count = self.version = 0
         self.with_ids = []
 
-    def next(self):
+    def next(self, kinds=WEIGHTS):
         self.count += 1
         self.c = Commands(self.run, self.oracle.launch)
-        [kind] = self.random.choices(list(WEIGHTS), list(WEIGHTS.values()))
+        [kind] = self.random.choices(list(kinds), [WEIGHTS[kind] for kind in kinds])
         if not self.oracle.launch and self.chance(0.7):
             kind = "start"
         elif self.oracle.finished and self.chance(0.4):
@@ -59,12 +59,14 @@ class CommandSource:
     def some(self, items, probability=0.5):
         return [item for item in items if self.chance(probability)]
 
-    def new_key(self):
-        return f"k/{self.count}"
+    def new_key(self, ahead=0):
+        """Most are numbered, as a pack's members are."""
+        count = self.count + ahead
+        return f"p{count // 40}#{count % 40}" if count % 3 else f"k/{count}"
 
     def any_key(self):
         """An old one, or one that a command is about to record."""
-        return self.pick([*self.oracle.recorded][-12:] + [*self.oracle.fates][-3:] + [f"k/{self.count + 2}"])
+        return self.pick([*self.oracle.recorded][-12:] + [*self.oracle.fates][-3:] + [self.new_key(ahead=2)])
 
     def any_rollout(self):
         return f"r{self.random.randrange(4 + self.count // 25)}"

@@ -35,7 +35,7 @@ def _pause():
 
 _ACTIONS = {
     "kill": lambda: os.kill(os.getpid(), signal.SIGKILL),
-    "freeze": lambda: os.kill(os.getpid(), signal.SIGSTOP),
+    "freeze": lambda: signal.raise_signal(signal.SIGSTOP),  # after `os.kill`, this thread could run on for a while
     "pause": _pause,
 }
 

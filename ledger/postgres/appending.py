@@ -1,0 +1,95 @@
+"""From a run's commands to their answers and writes, inside a transaction that holds its lock."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+
+from prefix_ledger.core.commands import Answer, Command
+from prefix_ledger.core.decisions import submit
+from prefix_ledger.core.events import Event
+from prefix_ledger.postgres import log
+from prefix_ledger.postgres.contacts import Contacts, senders
+from prefix_ledger.postgres.cycles import no_cycle_search
+from prefix_ledger.postgres.needs import Needs
+from prefix_ledger.postgres.projections import Row
+from prefix_ledger.postgres.projector import LockedRun, Segment, stretches
+from prefix_ledger.postgres.screening import screen
+from prefix_ledger.postgres.transaction import Transaction
+
+SLICE = 512  # commands, whose writes about fill a socket's buffer
+_FEW = 32
+
+
+@dataclass(slots=True)
+class Entry:
+    command: Command
+    data: str  # for the log, or empty until that is written
+    answer: Answer
+
+
+def is_small(entries: Sequence[Entry]) -> bool:
+    """Whether deciding them is sure to take Python no time to speak of."""
+    return len(entries) <= _FEW and all("rollout" in entry.command for entry in entries)
+
+
+class Appender:
+    """It sends the writes without waiting for them."""
+
+    def __init__(self, transaction: Transaction, run: LockedRun, writer: int, contacts: Contacts) -> None:
+        self._transaction, self._run, self._writer, self._contacts = transaction, run, writer, contacts
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        with self._transaction.pinging(), no_cycle_search():
+            for stretch in stretches(entries, attrgetter("command")):
+                commands = [entry.command for entry in stretch]
+                if len(commands) > SLICE and self._can_be_sliced(commands):
+                    self._append_in_slices(stretch)
+                else:
+                    segment = Segment.of(self._transaction, self._run, commands)
+                    self.append_segment(stretch, segment, self._transaction.stream(segment.first_reads))
+
+    def _can_be_sliced(self, commands: Sequence[Command]) -> bool:
+        """If each is on one rollout, with an id and a key that are new, commands on different rollouts cannot meet."""
+        if not all(["rollout" in command for command in commands]):  # noqa: C419 - a list is quicker
+            return False
+        ids, keys = ([command[name] for command in commands if name in command] for name in ("id", "key"))
+        screened = self._transaction.stream([screen(self._run.id, ids, keys)])
+        distinct = len(set(ids)) == len(ids) and len(set(keys)) == len(keys)
+        return next(screened) == [(False, False)] and distinct
+
+    def _append_in_slices(self, entries: Sequence[Entry]) -> None:
+        """The server writes the slice before, and reads for the slice after, while Python decides one."""
+        parts = (entries[start : start + SLICE] for start in range(0, len(entries), SLICE))
+        waiting: tuple[Sequence[Entry], Segment, Iterator[list[Row]]] | None = None
+        for part in parts:
+            needs = Needs.of([entry.command for entry in part])
+            needs.ids, needs.new_keys = set(), set()
+            if waiting and not waiting[1].needs.rollouts.isdisjoint(needs.rollouts):
+                self.append_segment(*waiting)  # these reads must see its writes
+                waiting = None
+            segment = Segment(self._run.id, self._run.name, needs, self._run.hints)
+            rows = self._transaction.stream(segment.first_reads)
+            if waiting:
+                self.append_segment(*waiting)
+            waiting = part, segment, rows
+        if waiting:
+            self.append_segment(*waiting)
+
+    def append_segment(self, entries: Sequence[Entry], segment: Segment, first_rows: Iterable[list[Row]]) -> None:
+        transaction, run, state, by_id = self._transaction, self._run, segment.state, segment.by_id
+        segment.load(transaction, run, first_rows)
+        events: list[Event] = []
+        data: list[str] = []
+        for entry in entries:
+            entry.answer, event = submit(state, entry.command, by_id)
+            if event is not None:
+                events.append(event)
+                data.append(entry.data or log.data_of(entry.command))
+        if events:
+            transaction.start([log.append(run.id, self._writer, events, data)])
+            for statement in segment.writes(run, events):
+                transaction.send(statement)
+            for statement in self._contacts.note(run.id, senders(state, events)):
+                transaction.send(statement)

@@ -1,0 +1,71 @@
+"""The queries with which a transaction loads state. Each is one index look-up for each thing that it is asked about."""
+
+from __future__ import annotations
+
+from prefix_ledger.postgres import log
+from prefix_ledger.postgres import projections as p
+from prefix_ledger.postgres.lookups import by_index
+from prefix_ledger.postgres.projections import Projection
+
+
+def _select(projection: Projection, condition: str = "true") -> str:
+    return f"SELECT {projection.columns('t')} FROM {projection.table} AS t WHERE t.run = %(run)s AND {condition}"
+
+
+def _for_each_name(query: str) -> str:
+    # OFFSET 0 stops the planner from turning one index look-up per name into a join over the whole run.
+    return f"SELECT found.* FROM unnest(%(names)s::text[]) AS w (name), LATERAL ({query} OFFSET 0) AS found"
+
+
+def _beside(query: str, alias: str) -> str:
+    return f"LEFT JOIN LATERAL ({query} OFFSET 0) AS {alias} ON true"
+
+
+_THIS_ROLLOUT = by_index("t.rollout", "w.name")
+_NEWEST_ONLY = "ORDER BY t.recorded DESC LIMIT 1"
+
+EVENTS_BY_ID = _for_each_name(
+    f"SELECT {', '.join(log.EVENT_COLUMNS)} FROM ledger_state.events WHERE run = %(run)s AND {by_index('id', 'w.name')}"
+)
+ALL_ROLLOUTS = _select(p.ROLLOUTS)
+ROLLOUTS = _for_each_name(_select(p.ROLLOUTS, _THIS_ROLLOUT))
+ROLLOUTS_OF_SHARDS = _for_each_name(_select(p.ROLLOUTS, by_index("t.shard", "w.name")))
+RETIRED = _for_each_name(_select(p.RETIRED, "t.rollout = w.name"))
+CLAIMS_OF_ROLLOUTS = _for_each_name(_select(p.CLAIMS, "t.rollout = w.name"))
+KEYS_OF_ROLLOUTS = _for_each_name(_select(p.KEYS, f"t.died IS NULL AND {_THIS_ROLLOUT}"))
+KEYS = _for_each_name(_select(p.KEYS, by_index("t.key", "w.name")))
+TOMBSTONES = _for_each_name(_select(p.TOMBSTONES, "t.key = w.name"))
+UNDELETED = _for_each_name(_select(p.UNDELETED, "t.stem = w.name"))
+CAPTURES = _for_each_name(_select(p.CAPTURES, _THIS_ROLLOUT))
+HOLDS = _select(p.HOLDS)
+ALL_SHARDS = _select(p.SHARDS)
+SHARDS = _for_each_name(_select(p.SHARDS, "t.shard = w.name"))
+RETAINED_CHECKPOINTS = _select(p.CHECKPOINTS, "t.ended IS NULL")
+CHECKPOINTS = _select(p.CHECKPOINTS, "t.checkpoint = ANY (%(names)s::bigint[])")
+ALL_FRAGMENTS = _select(p.FRAGMENTS, "t.checkpoint = ANY (%(names)s::bigint[])")
+FRAGMENTS = _select(p.FRAGMENTS, "t.checkpoint = %(checkpoint)s AND t.shard = ANY (%(names)s::text[])")
+CALLS_WITH_NEWER_WEIGHTS = """
+SELECT DISTINCT rollout, call FROM ledger_state.keys
+WHERE run = %(run)s AND died IS NULL AND weight_version > %(version)s
+"""
+
+
+# The rows of the next three have a rollout's columns, then a claim's, then a live key's, with nulls for what is absent.
+def _calls(which_keys: str, claim_is_needed: str) -> str:
+    this_call = "t.rollout = w.rollout AND t.call = w.call"
+    return f"""
+SELECT o.*, c.*, k.* FROM (SELECT unnest(%(rollouts)s::text[]) AS rollout, unnest(%(calls)s::text[]) AS call) AS w
+CROSS JOIN LATERAL ({_select(p.ROLLOUTS, by_index("t.rollout", "w.rollout"))} OFFSET 0) AS o
+{_beside(_select(p.KEYS, f"{this_call} AND t.died IS NULL {which_keys}"), "k")}
+{_beside(_select(p.CLAIMS, f"{this_call} AND {claim_is_needed}"), "c")}
+"""
+
+
+WHOLE_CALLS = _calls("ORDER BY t.recorded", "true")
+# A chunk that the current attempt cut stands for its claim: see `Loader._add_ends`.
+ENDS_OF_CALLS = _calls(_NEWEST_ONLY, "(k.kind = 'chunk' AND k.attempt = o.attempt) IS NOT TRUE")
+ENDS_OF_RUNNING_CALLS = f"""
+SELECT o.*, c.*, k.* FROM ({ROLLOUTS_OF_SHARDS}) AS o
+{_beside(_select(p.CLAIMS, "t.rollout = o.rollout AND t.unsealed AND t.holder = o.attempt"), "c")}
+{_beside(_select(p.KEYS, f"t.rollout = c.rollout AND t.call = c.call AND t.died IS NULL {_NEWEST_ONLY}"), "k")}
+"""
