@@ -58,7 +58,7 @@ def read_batches(descriptor: int) -> Iterator[tuple[list[int], list[object]]]:
         numbered = ((number, line) for number, line in enumerate(bare, count + 1) if not _is_blank(line))
         count += len(lines)
         while batch := list(islice(numbered, MAX_BATCH)):
-            with no_cycle_search():
+            with no_cycle_search(len(batch)):
                 values = [_parsed(line) for _, line in batch]
             if not begun:
                 _refuse_spread_array(*batch[0], values[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -43,7 +44,8 @@ def parse(run: str, raw: RawEvent) -> Event:
     position, version, launch, op, code, rollout, call, command_id, at, role, host, pid, data, answer_text = raw
     events.require_readable(position, op, version)
     try:
-        command, answer = command_from(from_json(data), run, op, rollout, call, command_id), from_json(answer_text)
+        command = command_from(from_json(data, cache_strings="keys"), run, op, rollout, call, command_id)
+        answer = {"ok": True} if answer_text == '{"ok":true}' else from_json(answer_text, cache_strings="keys")
         sound = answer["ok"] is (code is None) and answer.get("code") == code
     except (ValueError, TypeError, KeyError):
         sound = False
@@ -89,8 +91,7 @@ class PagedHistory(History):
         self.run, self.last, self._page = run, last, page
 
     def _read(self, after: int) -> Iterator[RawEvent]:
-        while after < self.last:
-            page = self._page(after, self.last)
+        for page in self._pages(after):
             if not page:
                 raise self._gap(after + 1)
             for raw in map(raw_events.raw_event, page):
@@ -98,6 +99,11 @@ class PagedHistory(History):
                 if raw.position != after:
                     raise self._gap(after)
                 yield raw
+
+    def _pages(self, after: int) -> Iterator[list[Row]]:
+        while after < self.last:
+            yield (page := self._page(after, self.last))
+            after += len(page)
 
     def _gap(self, position: int) -> DamagedLog:
         return damage_at(position, f"the log of {self.run!r} has no event {position}")
@@ -113,6 +119,15 @@ class LedgerHistory(PagedHistory):
         super().__init__(run, 0, page, progress)
         self.database = database
         self.refresh()
+
+    def _pages(self, after: int) -> Iterator[list[Row]]:
+        """The server finds the next page while the caller works through this one."""
+        pages = super()._pages(after)
+        with ThreadPoolExecutor(1, "prefix-ledger-read-ahead") as reader:
+            ahead = reader.submit(next, pages, None)
+            while (page := ahead.result()) is not None:
+                ahead = reader.submit(next, pages, None)
+                yield page
 
     def refresh(self) -> None:
         self.uid, self.last = raw_events.uid_and_position(self.database, self.run)

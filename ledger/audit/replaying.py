@@ -108,6 +108,9 @@ class Moment:
         """The events up to this moment. The caller applies each to `state` before asking for the next."""
         if self.until is not None and not 1 <= self.until <= history.last:
             raise UsageError(f"run {history.run!r} has the positions 1 to {history.last}, and no {self.until}")
+        return history.events() if self == Moment() else self._events_until(history, state)
+
+    def _events_until(self, history: History, state: RunState) -> Iterator[Event]:
         for event in history.events():
             if self.at is not None and event.at > self.at:
                 if event.position == 1:

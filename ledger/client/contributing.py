@@ -18,6 +18,7 @@ from prefix_ledger.client.steps import Steps, outlasting_the_store, sleep
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer
 from prefix_ledger.core.digests import fragment_digest
+from prefix_ledger.postgres.cycles import no_cycle_search
 
 State = bytes | bytearray | memoryview | None
 StateSource = State | Callable[[], State | Awaitable[State]]
@@ -77,7 +78,8 @@ def _taken(source: StateSource) -> Steps[bytes | None]:
 def _send(courier: Courier, fragments: list[_Fragment]) -> None:
     for fragment in fragments:
         if not fragment.given_up:
-            _send_one(courier, fragment)
+            with no_cycle_search(len(courier.holdings.running)):
+                _send_one(courier, fragment)
     courier.condemn_refused()
 
 

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from prefix_ledger.client.courier import Courier
 from prefix_ledger.client.held import HeldCall
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer
+from prefix_ledger.postgres.cycles import no_cycle_search
 from prefix_ledger.stores.payload import Payload, TokenDigest
 
 _log = logging.getLogger("prefix_ledger")
 _CALLS_PER_LOCKING = 256  # so that `append` never waits long
 
 
-def cut(courier: Courier, calls: Iterable[HeldCall]) -> None:
+def cut(courier: Courier, calls: Collection[HeldCall]) -> None:
     """Whatever fails or is refused, the tokens stay on their tape for the next cut."""
+    with no_cycle_search(len(calls)):
+        _cut(courier, calls)
+
+
+def _cut(courier: Courier, calls: Iterable[HeldCall]) -> None:
     chunks = _new_chunks(courier, calls)
     if not chunks:
         return

@@ -13,6 +13,7 @@ from prefix_ledger.client.held import HeldCall, HeldRollout
 from prefix_ledger.client.scribe import Scribe
 from prefix_ledger.client.steps import Steps, awaitable, blocking
 from prefix_ledger.core.errors import UsageError
+from prefix_ledger.postgres.cycles import no_cycle_search
 
 CallT = TypeVar("CallT", bound=BaseCall)
 
@@ -56,7 +57,8 @@ def _claim_for(request: CallRequest) -> Claim:
 
 
 def open_calls(scribe: Scribe, requests: Sequence[CallRequest]) -> Steps[list[Any]]:
-    calls = yield from claiming.open_calls(scribe, [_claim_for(request) for request in requests])
+    with no_cycle_search(len(requests)):
+        calls = yield from claiming.open_calls(scribe, [_claim_for(request) for request in requests])
     with scribe.holdings.lock:
         for request, call in zip(requests, calls, strict=True):
             call.handle = call.handle or request.rollout._call_type(scribe, call)

@@ -14,6 +14,7 @@ from prefix_ledger.client.steps import Steps, outlasting_the_store, sleep
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer, FinishReason
 from prefix_ledger.core.resume import Ending
+from prefix_ledger.postgres.cycles import no_cycle_search
 from prefix_ledger.stores.payload import Payload
 
 _FINISH_REASONS = get_args(FinishReason)
@@ -56,6 +57,11 @@ def _checked(ending: Ending) -> Ending:
 
 
 def _write(courier: Courier, sealings: list[_Sealing]) -> None:
+    with no_cycle_search(len(sealings)):
+        _write_together(courier, sealings)
+
+
+def _write_together(courier: Courier, sealings: list[_Sealing]) -> None:
     holdings = courier.holdings
     first: dict[HeldCall, _Sealing] = {}
     with holdings.lock:

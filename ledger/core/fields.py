@@ -19,6 +19,7 @@ MAX_META_BYTES = 64 * 1024
 MAX_META_DEPTH = 32
 
 _TOO_MANY_DIGITS = 10**4000  # a little further, and Python could not read the event back
+_COMPACT = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False)
 _CONTROL = r"\x00-\x1f\x7f-\x9f"
 _KEY_PART = rf"[^{_CONTROL}\\/.][^{_CONTROL}\\/]*"
 _IDENTIFIER = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,127}$"
@@ -89,24 +90,32 @@ def _is_storable(text: str) -> bool:
 
 
 def _check_json_values(meta: dict[Any, Any]) -> None:
-    waiting: list[tuple[object, int]] = [(meta, 1)]
+    level: list[Any] = [meta]
     seen = 0
-    while waiting:
-        value, depth = waiting.pop()
-        if isinstance(value, dict | list):
-            seen += len(value)
-            if depth > MAX_META_DEPTH:
-                raise ValueError(f"must be at most {MAX_META_DEPTH} levels deep")
-            if seen > MAX_META_BYTES:
+    for _ in range(MAX_META_DEPTH):
+        values: list[Any] = []
+        for container in level:
+            if (seen := seen + len(container)) > MAX_META_BYTES:
                 raise ValueError("must be at most 64 KiB as compact JSON")
-            if isinstance(value, dict):
-                if not all(isinstance(name, str) for name in value):
+            values += container
+            if isinstance(container, dict):
+                if not all(isinstance(name, str) for name in container):
                     raise ValueError("must have only text as names")
-                value = [*value, *value.values()]
-            waiting.extend((item, depth + 1) for item in value)
-        elif isinstance(value, str):
+                values += container.values()
+        if not (level := _containers_among(values)):
+            return
+    raise ValueError(f"must be at most {MAX_META_DEPTH} levels deep")
+
+
+def _containers_among(values: list[Any]) -> list[Any]:
+    """Checks the others."""
+    containers = []
+    for value in values:
+        if isinstance(value, str):
             if not _is_storable(value):
                 raise ValueError("must have no NUL or lone surrogate")
+        elif isinstance(value, (dict, list)):
+            containers.append(value)
         elif isinstance(value, float):
             if not math.isfinite(value):
                 raise ValueError("must have no NaN or infinity")
@@ -115,14 +124,15 @@ def _check_json_values(meta: dict[Any, Any]) -> None:
                 raise ValueError("must have no integer of more than 4,000 digits")
         elif value is not None:
             raise ValueError(f"must hold only JSON values, not {type(value).__name__}")
+    return containers
 
 
 def _meta(value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError("must be a JSON object")
     _check_json_values(value)
-    compact = json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
-    if len(compact) > MAX_META_BYTES:
+    compact = _COMPACT.encode(value)
+    if len(compact.encode()) > MAX_META_BYTES:
         raise ValueError("must be at most 64 KiB as compact JSON")
     copy: dict[str, Any] = json.loads(compact)  # so that the caller's later changes cannot reach the event
     return copy

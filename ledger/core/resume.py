@@ -83,12 +83,13 @@ class Terms:
     @classmethod
     def of(cls, prompt_tokens: int, prompt_digest: str, max_tokens: int, sampling: Mapping[str, Any]) -> Terms:
         """Refuses all that is wrong here, in the caller's thread: later the call shares a transaction with others."""
-        if not all(isinstance(name, str) for name in sampling):
-            raise UsageError("the names of sampling settings must be text")
-        if not all(isinstance(sampling.get(name), int | float | None) for name in _MINIMUMS):
-            raise UsageError("min_tokens must be a number")
-        if any(sampling.get(name) not in (None, max_tokens) for name in _BUDGETS):
-            raise UsageError("the sampling settings have a token budget that differs from max_tokens")
+        for name, value in sampling.items():
+            if not isinstance(name, str):
+                raise UsageError("the names of sampling settings must be text")
+            if name in _MINIMUMS and not isinstance(value, int | float | None):
+                raise UsageError("min_tokens must be a number")
+            if name in _BUDGETS and value not in (None, max_tokens):
+                raise UsageError("the sampling settings have a token budget that differs from max_tokens")
         settings = _normalised(sampling)
         return cls(prompt_tokens, prompt_digest, max_tokens, settings, _digest([prompt_digest, max_tokens, settings]))
 

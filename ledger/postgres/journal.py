@@ -7,7 +7,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Self
 
 from prefix_ledger.core import errors
@@ -16,7 +16,7 @@ from prefix_ledger.core.decisions import unknown_run
 from prefix_ledger.core.fields import MAX_BATCH
 from prefix_ledger.core.validation import validate
 from prefix_ledger.postgres import log
-from prefix_ledger.postgres.appending import SLICE, Appender, Entry, is_small
+from prefix_ledger.postgres.appending import Appender, Entry, is_small
 from prefix_ledger.postgres.connections import connect, translated_errors
 from prefix_ledger.postgres.contacts import Contacts
 from prefix_ledger.postgres.cycles import no_cycle_search
@@ -86,8 +86,11 @@ class Journal:
         A lost connection is retried, and repeats nothing. After `DatabaseUnreachable` a batch may or may not have been
         committed, and only commands with an `id` are safe to send again.
         """
-        with no_cycle_search() if len(commands) > SLICE else nullcontext():
-            entries = [_entry_for(sent) for sent in commands]
+        with no_cycle_search(len(commands)):
+            return self._apply(commands)
+
+    def _apply(self, commands: Sequence[object]) -> list[Answer]:
+        entries = [_entry_for(sent) for sent in commands]
         with self._writer.turn:
             for batch in _batches([entry for entry in entries if not entry.answer]):
                 self._commit(batch)

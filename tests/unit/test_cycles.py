@@ -1,9 +1,12 @@
 import gc
 import os
+from contextlib import ExitStack
 
 import pytest
 
+from prefix_ledger.postgres import cycles
 from prefix_ledger.postgres.cycles import no_cycle_search
+from tests.support.processes import wait_until
 
 
 def test_the_search_resumes_after_an_error():
@@ -12,6 +15,18 @@ def test_the_search_resumes_after_an_error():
             pass
         assert not gc.isenabled()
         raise ZeroDivisionError
+    assert gc.isenabled()
+
+
+def test_a_long_wait_does_not_keep_it_off_and_its_end_leaves_a_later_pause_alone(monkeypatch):
+    monkeypatch.setattr(cycles, "_LONGEST_PAUSE_SECONDS", 0.01)
+    with ExitStack() as later:
+        with no_cycle_search():
+            wait_until(lambda: not cycles._pausing.locked())
+            assert gc.isenabled()
+            monkeypatch.undo()
+            later.enter_context(no_cycle_search())
+        assert not gc.isenabled()
     assert gc.isenabled()
 
 
