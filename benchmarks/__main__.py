@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import Bench, Figure
+from benchmarks.harness import Bench, Figure, Generation
 
 NAMES = (
     "appending",
@@ -38,6 +38,7 @@ def _row(figure: Figure) -> str:
 
 def _run_apart(python: str, name: str, bench: Bench) -> None:
     command = [python, "-m", "benchmarks", name, "--within", str(bench.folder), *["--tiny"] * bench.tiny]
+    command += [f"--{option}={value}" for option, value in bench.generation._asdict().items()]
     lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
     print(*(_row(Figure(**json.loads(line))) for line in lines), sep="\n", flush=True)
     shutil.rmtree(bench.folder / "stores", ignore_errors=True)
@@ -49,14 +50,23 @@ def main() -> None:
     parser.add_argument("--tiny", action="store_true", help="only check that they work")
     parser.add_argument("--gym-python", default=sys.executable, help="a Python that has NeMo Gym, for `sealing`")
     parser.add_argument("--within", type=Path, help=argparse.SUPPRESS)
+    group = parser.add_argument_group("for `generating`, which uses a GPU if there is one")
+    group.add_argument("--model", help="a hub name or a folder (%(default)s)")
+    group.add_argument("--calls", type=int, help="at once (%(default)s)")
+    group.add_argument("--tokens", type=int, help="in each call (%(default)s)")
+    group.add_argument("--rounds", type=int, help="each over 20 s with the ledger, and as long without (%(default)s)")
+    parser.set_defaults(**Generation()._asdict())
     options = parser.parse_args()
+    generation = Generation(options.model, options.calls, options.tokens, options.rounds)
+    if min(generation.calls, generation.tokens, generation.rounds) < 1:
+        parser.error("--calls, --tokens and --rounds must be 1 or more")
     if unknown := set(options.names) - set(NAMES):
         parser.error(f"there is no benchmark {min(unknown)!r}")
     if options.within:
-        importlib.import_module(f"benchmarks.{options.names[0]}").run(Bench(options.within, options.tiny))
+        importlib.import_module(f"benchmarks.{options.names[0]}").run(Bench(options.within, options.tiny, generation))
         return
     with tempfile.TemporaryDirectory(prefix="prefix-ledger-bench-") as folder:
-        bench = Bench(Path(folder), options.tiny)
+        bench = Bench(Path(folder), options.tiny, generation)
         bench.server.start()
         try:
             print("| What | Median | Least to greatest (samples) | Behind it |\n|---|---|---|---|")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import psycopg
 
@@ -25,12 +25,22 @@ SERVER_SETTINGS = {"fsync": "on", "synchronous_commit": "on", "shared_buffers": 
 _numbers = itertools.count()
 
 
+class Generation(NamedTuple):
+    """What `generating` runs. The defaults suit a CPU."""
+
+    model: str = "distilbert/distilgpt2"
+    calls: int = 8
+    tokens: int = 128
+    rounds: int = 3
+
+
 @dataclass(frozen=True)
 class Bench:
     """One run of the benchmarks. `tiny` only shows that they still work."""
 
     folder: Path
     tiny: bool
+    generation: Generation
 
     @property
     def server(self) -> Server:
