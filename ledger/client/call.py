@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,16 @@ from prefix_ledger.client.scribe import Scribe
 from prefix_ledger.client.steps import Steps, awaitable, blocking
 from prefix_ledger.core import errors
 from prefix_ledger.core.resume import Ending, after_prefix
+
+
+def _converted(ids: Any, logprobs: Any) -> tuple[array[int], array[float]]:
+    """Plain lists go the short way, since finding out what else a value is costs more than converting one token."""
+    if type(ids) is list and type(logprobs) is list:
+        try:
+            return array("I", ids), array("d", logprobs)
+        except (TypeError, ValueError, OverflowError):
+            pass  # `values` says what is wrong, without quoting a token
+    return values.token_ids(ids), values.log_probabilities(logprobs)
 
 
 class BaseCall:
@@ -70,35 +81,38 @@ class BaseCall:
 
         `arrays` are per-token arrays, such as routed experts. A call has the same ones for all its tokens.
         """
-        new_ids, new_logprobs = values.token_ids(ids), values.log_probabilities(logprobs)
-        if len(new_ids) != len(new_logprobs):
-            raise errors.UsageError(f"{len(new_ids)} ids came with {len(new_logprobs)} log-probabilities")
+        # This runs for each token of each call, between two steps of the engine, so it does nothing twice.
+        new_ids, new_logprobs = _converted(ids, logprobs)
+        if (count := len(new_ids)) != len(new_logprobs):
+            raise errors.UsageError(f"{count} ids came with {len(new_logprobs)} log-probabilities")
         call, scribe, holdings = self._held, self._scribe, self._scribe.holdings
         version = call.weight_version if weight_version is None else values.number("weight_version", weight_version)
+        columns = None
         if arrays is not None:
             values.require("arrays", arrays, Mapping, "a mapping from name to array")
-        columns = {name: values.per_token_array(name, rows, len(new_ids)) for name, rows in (arrays or {}).items()}
+            columns = {name: values.per_token_array(name, rows, count) for name, rows in arrays.items()}
         with holdings.lock:
             holdings.require_usable(call.rollout)
-            previous = call.tape.newest_version
-            self._check_fits(len(new_ids), version, previous)
-            if not new_ids:
+            tape = call.tape
+            tokens, previous = len(tape.ids) + count, tape.newest_version
+            self._check_fits(tokens, version, previous)
+            if not count:
                 return
-            call.tape.append(new_ids, new_logprobs, version, columns)
+            tape.append(new_ids, new_logprobs, version, columns)
             call.weight_version = version
             holdings.unflushed[call] = None
-            unflushed = len(call.tape) - call.durable
-            weights_changed = previous != version and unflushed > len(new_ids)
+            unflushed = tokens - call.durable
+            weights_changed = previous != version and unflushed > count
             if weights_changed or unflushed >= scribe.flush_tokens:
                 if not holdings.urgent:
                     scribe.wake()
                 holdings.urgent[call] = None
 
-    def _check_fits(self, count: int, version: int, previous: int | None) -> None:
+    def _check_fits(self, tokens: int, version: int, previous: int | None) -> None:
         call = self._held
         if call.stage != "running":
             raise errors.AlreadySealed(f"call {call.name!r} is sealed, or being sealed")
-        if (tokens := len(call.tape) + count) > call.terms.max_tokens:
+        if tokens > call.terms.max_tokens:
             raise errors.OverBudget(
                 f"{tokens} tokens are more than the {call.terms.max_tokens} that call {call.name!r} may have",
                 {"expected": call.terms.max_tokens, "actual": tokens},

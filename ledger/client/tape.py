@@ -20,11 +20,12 @@ class _Column(NamedTuple):
 
 
 class Tape:
-    __slots__ = ("_columns", "_starts", "ids", "logprobs")
+    __slots__ = ("_columns", "_starts", "ids", "logprobs", "newest_version")
 
     def __init__(self) -> None:
         self.ids = array("I")
         self.logprobs = array("d")
+        self.newest_version: int | None = None
         self._starts: list[tuple[int, int]] = []  # where each weight version starts
         self._columns: dict[str, _Column] = {}
 
@@ -46,23 +47,21 @@ class Tape:
     def oldest_version(self) -> int | None:
         return self._starts[0][1] if self._starts else None
 
-    @property
-    def newest_version(self) -> int | None:
-        return self._starts[-1][1] if self._starts else None
-
     def append(
-        self, ids: array[int], logprobs: array[float], version: int, arrays: Mapping[str, np.ndarray[Any, Any]]
+        self, ids: array[int], logprobs: array[float], version: int, arrays: Mapping[str, np.ndarray[Any, Any]] | None
     ) -> None:
         """All of it, or nothing."""
         if arrays or self._columns:
-            self._extend_columns(arrays)
-        self._note_version(len(self.ids), version)
+            self._extend_columns(arrays or {})
+        if version != self.newest_version:
+            self._note_version(len(self.ids), version)
         self.ids.extend(ids)
         self.logprobs.extend(logprobs)
 
     def _note_version(self, start: int, version: int) -> None:
-        if not self._starts or self._starts[-1][1] != version:
+        if version != self.newest_version:
             self._starts.append((start, version))
+            self.newest_version = version
 
     def _extend_columns(self, arrays: Mapping[str, np.ndarray[Any, Any]]) -> None:
         if not self.ids:
