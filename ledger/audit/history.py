@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
 
@@ -91,7 +90,8 @@ class PagedHistory(History):
         self.run, self.last, self._page = run, last, page
 
     def _read(self, after: int) -> Iterator[RawEvent]:
-        for page in self._pages(after):
+        while after < self.last:
+            page = self._page(after, self.last)
             if not page:
                 raise self._gap(after + 1)
             for raw in map(raw_events.raw_event, page):
@@ -99,11 +99,6 @@ class PagedHistory(History):
                 if raw.position != after:
                     raise self._gap(after)
                 yield raw
-
-    def _pages(self, after: int) -> Iterator[list[Row]]:
-        while after < self.last:
-            yield (page := self._page(after, self.last))
-            after += len(page)
 
     def _gap(self, position: int) -> DamagedLog:
         return damage_at(position, f"the log of {self.run!r} has no event {position}")
@@ -119,15 +114,6 @@ class LedgerHistory(PagedHistory):
         super().__init__(run, 0, page, progress)
         self.database = database
         self.refresh()
-
-    def _pages(self, after: int) -> Iterator[list[Row]]:
-        """The server finds the next page while the caller works through this one."""
-        pages = super()._pages(after)
-        with ThreadPoolExecutor(1, "prefix-ledger-read-ahead") as reader:
-            ahead = reader.submit(next, pages, None)
-            while (page := ahead.result()) is not None:
-                ahead = reader.submit(next, pages, None)
-                yield page
 
     def refresh(self) -> None:
         self.uid, self.last = raw_events.uid_and_position(self.database, self.run)
