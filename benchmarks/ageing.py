@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 
 import psycopg
@@ -42,7 +42,13 @@ _COPY_THE_PAST = (
 _SAVES_PER_LIFE = 40
 
 
-def _live_one_life(url: str, traffic: Traffic, calls: int) -> None:
+@contextmanager
+def _own_database(bench: Bench) -> Iterator[Traffic]:
+    with bench.database() as url, closing(Traffic(url, "job", bench.new_folder())) as traffic:
+        yield traffic
+
+
+def _live_one_life(traffic: Traffic, calls: int) -> None:
     traffic.open_calls(calls)
     for _ in range(6):
         traffic.send(traffic.cuts())
@@ -50,7 +56,7 @@ def _live_one_life(url: str, traffic: Traffic, calls: int) -> None:
     traffic.retire()
     for _ in range(_SAVES_PER_LIFE):
         traffic.checkpoint()
-    collect(url)
+    collect(traffic.database.url)
 
 
 def _age(url: str, events: int) -> int:
@@ -68,7 +74,7 @@ def _age(url: str, events: int) -> int:
     return int(position)
 
 
-def _one_step(url: str, traffic: Traffic, calls: int) -> dict[str, float]:
+def _one_step(traffic: Traffic, calls: int) -> dict[str, float]:
     """Seconds for each kind of work, with the same live state every time."""
     traffic.open_calls(calls)
     cuts = traffic.cuts()
@@ -82,37 +88,25 @@ def _one_step(url: str, traffic: Traffic, calls: int) -> dict[str, float]:
     }
     seconds = {name: timed(each) for name, each in work.items()}
     traffic.retire()
-    return {**seconds, "A collector pass": timed(lambda: collect(url))}
+    return {**seconds, "A collector pass": timed(lambda: collect(traffic.database.url))}
 
 
 def _old_against_young(bench: Bench) -> None:
-    calls, events, rounds = bench.size((8192, 10_000_000, 7), (16, 600, 1))
-    with (
-        bench.database() as old_url,
-        bench.database() as young_url,
-        closing(Traffic(old_url, "job", bench.new_folder())) as old,
-        closing(Traffic(young_url, "job", bench.new_folder())) as young,
-    ):
-        _live_one_life(old_url, old, calls)
-        _live_one_life(young_url, young, calls)
-        _age(young_url, 0)
-        age = _age(old_url, events)
-        olds, youngs = in_turn(
-            rounds, partial(_one_step, old_url, old, calls), partial(_one_step, young_url, young, calls)
-        )
+    calls, events, rounds = bench.size((8192, 10_000_000, 15), (16, 600, 1))
+    with _own_database(bench) as old, _own_database(bench) as young:
+        _live_one_life(old, calls)
+        _live_one_life(young, calls)
+        _age(young.database.url, 0)
+        age = _age(old.database.url, events)
+        olds, youngs = in_turn(rounds, partial(_one_step, old, calls), partial(_one_step, young, calls))
     for name in olds[0]:
         what = f"{name} after {age:,} events, against a young run"
         report_cost(what, [step[name] for step in olds], [step[name] for step in youngs])
 
 
 def _many_turns_against_one(bench: Bench) -> None:
-    calls, turns, rounds = bench.size((2048, 64, 7), (8, 3, 1))
-    with (
-        bench.database() as many_url,
-        bench.database() as one_url,
-        closing(Traffic(many_url, "job", bench.new_folder())) as many,
-        closing(Traffic(one_url, "job", bench.new_folder())) as one,
-    ):
+    calls, turns, rounds = bench.size((2048, 64, 15), (8, 3, 1))
+    with _own_database(bench) as many, _own_database(bench) as one:
         for traffic, sealed in ((many, turns), (one, 1)):
             traffic.open_calls(calls)
             for turn in range(sealed):

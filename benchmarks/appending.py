@@ -16,15 +16,10 @@ import psycopg
 from eventsourcing.persistence import StoredEvent
 from eventsourcing.postgres import PostgresApplicationRecorder, PostgresDatastore
 
-from benchmarks.harness import Bench, in_turn, report, report_speed, timed
+from benchmarks.harness import Bench, in_turn, report, report_speed, table_bytes, timed
 from benchmarks.traffic import Traffic, accepted
 from prefix_ledger import Ledger
 from prefix_ledger.postgres.urls import parameters_of
-
-_LEDGER_BYTES = """
-SELECT sum(pg_total_relation_size(relid))::float FROM pg_stat_user_tables
-WHERE schemaname = 'ledger_state' AND relname = ANY (%s)
-"""
 
 
 @contextmanager
@@ -56,7 +51,7 @@ def _recorder(url: str) -> PostgresApplicationRecorder:
 
 
 def run(bench: Bench) -> None:
-    count, rounds = bench.size((8192, 9), (64, 1))
+    count, rounds = bench.size((8192, 15), (64, 1))
     with (
         bench.database() as url,
         closing(Traffic(url, "job", bench.new_folder())) as traffic,
@@ -78,7 +73,7 @@ def run(bench: Bench) -> None:
                     rows.write_row((next(positions), record))
 
         def sizes() -> list[float]:
-            return [raw.execute(_LEDGER_BYTES, [[table]]).fetchall()[0][0] for table in ("events", "keys")]
+            return [table_bytes(url, table) for table in ("events", "keys")]
 
         before = sizes()
         with _apply_process(url) as send:

@@ -8,9 +8,10 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Bench, in_turn, report_cost, report_speed, timed
+from benchmarks.harness import Bench, in_turn, report, report_cost, report_speed, timed
 from benchmarks.traffic import TOKENS
 from prefix_ledger import CallRequest, Ledger
 from prefix_ledger.stores.payload import Payload, Span, encode_payload
@@ -19,9 +20,18 @@ _PROMPT = list(range(128))
 _IDS, _LOGPROBS = array("I", range(TOKENS)), array("d", [-0.5] * TOKENS)
 
 
+def _peak_memory() -> int:
+    """In KiB. `getrusage` would count the parent's from before the fork."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+
+
 class _Worker:
     def __init__(self, url: str, name: str) -> None:
         self._ledger, self._name = Ledger.connect(url), name
+        self._idle_memory = _peak_memory()
+
+    def memory_taken(self) -> int:
+        return _peak_memory() - self._idle_memory
 
     def open_calls(self, run: str) -> int:
         self._shard = self._ledger.join(run, self._name, flush_seconds=3600)
@@ -55,6 +65,10 @@ class _Job:
         for pipe in self._pipes.values():
             pipe.send((method, arguments))
         return [pipe.recv() for pipe in self._pipes.values()]
+
+    def memory_per_call(self) -> float:
+        """The KiB that the shards took at their peaks."""
+        return float(sum(self._all("memory_taken"))) / self._calls
 
     def save_and_restore(self) -> tuple[float, float]:
         """The seconds that each takes, in a new run."""
@@ -107,7 +121,7 @@ def _against_straw(bench: Bench, job: _Job, calls: int) -> None:
         def publish() -> tuple[float, float]:
             return timed(lambda: store.publish_many(publications, submission_id=bench.new_name())), 0.0
 
-        ours, theirs = in_turn(bench.size(5, 1), job.save_and_restore, publish)
+        ours, theirs = in_turn(bench.size(9, 1), job.save_and_restore, publish)
     saving, restoring = zip(*ours, strict=True)
     what = f"A checkpoint of {calls:,} calls on 2 shards, against straw-queue's publish_many"
     report_speed(what, saving, [seconds for seconds, _ in theirs], calls)
@@ -117,8 +131,11 @@ def _against_straw(bench: Bench, job: _Job, calls: int) -> None:
 def _against_usual(bench: Bench, url: str, usual: _Job, calls: int, times: int, shards: int) -> None:
     with _job(bench, url, times * calls, shards) as large:
         rounds = [(large.save_and_restore(), usual.save_and_restore()) for _ in range(bench.size(3, 1))]
+        peak, usual_peak = large.memory_per_call(), usual.memory_per_call()
+    size = f"{times * calls:,} calls on {shards} shards, per call, against {calls:,} on 2"
+    report(f"Shards' peak memory for {size}", [peak / usual_peak], "x", f"{peak:.1f} KiB against {usual_peak:.1f} KiB")
     for index, step in enumerate(("A checkpoint", "A restore")):
-        what = f"{step} of {times * calls:,} calls on {shards} shards, per call, against {calls:,} on 2"
+        what = f"{step} of {size}"
         report_cost(
             what, [big[index] / times / calls for big, _ in rounds], [small[index] / calls for _, small in rounds]
         )

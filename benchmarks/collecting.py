@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import resource
 from contextlib import closing
 from functools import partial
 
-from benchmarks.harness import Bench, report, report_speed, timed
+from benchmarks.harness import Bench, report, report_speed, table_bytes, timed
 from benchmarks.traffic import Traffic
 from prefix_ledger.gc import collect
 
@@ -23,12 +22,15 @@ def run(bench: Bench) -> None:
         for traffic.rollouts in freed_in_turn:
             traffic.retire()
             collecting.append(timed(partial(_collect, url, calls * batches)))
+        log, rest = (
+            table_bytes(url, *tables) / (calls * batches * parts)
+            for tables in (["events"], ["tombstones", "deletions"])
+        )
     report_speed(
         f"Collecting {calls * batches * parts:,} keys, against appending them", collecting, appending, calls * batches
     )
-    report(
-        "Peak memory of the process that did both", [resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024], "MiB"
-    )
+    detail = f"{log:.0f} in the log, {rest:.0f} for its tombstone"
+    report("PostgreSQL per cut once it is collected, with indexes", [log + rest], "bytes", detail)
 
 
 def _collect(url: str, keys: int) -> None:

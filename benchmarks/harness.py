@@ -109,6 +109,13 @@ def report_cost(what: str, ours: Sequence[float], theirs: Sequence[float]) -> No
     )
 
 
+def table_bytes(url: str, *tables: str) -> int:
+    """Of these private tables, with their indexes."""
+    query = "SELECT sum(pg_total_relation_size('ledger_state.' || name)) FROM unnest(%s::text[]) AS name"
+    with psycopg.connect(url) as sql:
+        return int(sql.execute(query, [list(tables)]).fetchall()[0][0])
+
+
 def timed(work: Callable[[], object]) -> float:
     started = time.perf_counter()
     work()

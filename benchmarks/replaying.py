@@ -35,7 +35,7 @@ def _one_life(bench: Bench, url: str, calls: int) -> tuple[int, float, float, fl
 
 
 def run(bench: Bench) -> None:
-    calls, rounds = bench.size((8192, 3), (16, 1))
+    calls, rounds = bench.size((8192, 7), (16, 1))
     with bench.database() as url:
         events, appending, from_database, from_file = zip(
             *(_one_life(bench, url, calls) for _ in range(rounds)), strict=True

@@ -9,19 +9,16 @@ from pathlib import Path
 
 import psycopg
 
-from benchmarks.harness import Bench, report, timed
+from benchmarks.harness import Bench, report, table_bytes, timed
 from prefix_ledger import Call, CallRequest, Ledger, Rollout, Run, Shard
 from prefix_ledger.gc import Collector
 
 _STEP_TOKENS = 64
 _LONGEST_STEPS = 50
-_PROJECTION_BYTES = """
-SELECT sum(pg_total_relation_size(relid))::float FROM pg_stat_user_tables
-WHERE schemaname = 'ledger_state' AND relname IN ('rollouts', 'claims', 'keys', 'captures')
-"""
+_LIVE_TABLES = ("rollouts", "claims", "keys", "undeleted", "captures")
 _PROTECTED_BYTES = "SELECT sum(bytes)::float FROM ledger.storage WHERE state = 'protected'"
 # At a real job's pace autovacuum comes round between any two checkpoints. Here it would come a few times in all.
-_AS_AUTOVACUUM_WOULD = "VACUUM ledger_state.rollouts, ledger_state.claims, ledger_state.keys, ledger_state.captures"
+_AS_AUTOVACUUM_WOULD = "VACUUM " + ", ".join(f"ledger_state.{table}" for table in _LIVE_TABLES)
 
 
 class _Job:
@@ -79,10 +76,8 @@ def run(bench: Bench) -> None:
             seconds = timed(job.checkpoint)
             collector.collect()
             sql.execute(_AS_AUTOVACUUM_WOULD)
-            protected, projections = (
-                rows.fetchall()[0][0] for rows in map(sql.execute, (_PROTECTED_BYTES, _PROJECTION_BYTES))
-            )
-            samples.append((seconds, _bytes_in(store), protected, projections))
+            [(protected,)] = sql.execute(_PROTECTED_BYTES)
+            samples.append((seconds, _bytes_in(store), protected, table_bytes(url, *_LIVE_TABLES)))
     latency, stored, protected, projections = zip(*samples, strict=True)
     _report_level("Store size", stored, "MiB", 2**-20)
     _report_level("Size of the live projections", projections, "MiB", 2**-20)

@@ -19,7 +19,8 @@ from prefix_ledger.postgres.screening import screen
 from prefix_ledger.postgres.transaction import Transaction
 
 SLICE = 512  # commands, whose writes about fill a socket's buffer
-_FEW = 32
+_LOAD_LITTLE = frozenset({"admit", "cut"})
+_MOST_THAT_MAY_LOAD_MUCH = 32
 
 
 @dataclass(slots=True)
@@ -31,7 +32,9 @@ class Entry:
 
 def is_small(entries: Sequence[Entry]) -> bool:
     """Whether deciding them is sure to take Python no time to speak of."""
-    return len(entries) <= _FEW and all("rollout" in entry.command for entry in entries)
+    if len(entries) > SLICE or not all("rollout" in entry.command for entry in entries):
+        return False
+    return sum(entry.command["op"] not in _LOAD_LITTLE for entry in entries) <= _MOST_THAT_MAY_LOAD_MUCH
 
 
 class Appender:

@@ -8,6 +8,7 @@ import socket
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import starmap
 from typing import Self
 
 from prefix_ledger.core import errors
@@ -22,6 +23,7 @@ from prefix_ledger.postgres.contacts import Contacts
 from prefix_ledger.postgres.cycles import no_cycle_search
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.needs import Needs
+from prefix_ledger.postgres.projections import Row
 from prefix_ledger.postgres.projector import LockedRun, Segment
 from prefix_ledger.postgres.retry import retrying
 from prefix_ledger.postgres.transaction import COMMIT, Statement, Transaction
@@ -37,6 +39,8 @@ _WROTE = "SELECT FROM ledger_state.events WHERE run = %(run)s AND position = %(p
 # An answer may rest on a commit that no synchronous standby has yet, and only a transaction that writes waits for one.
 # This writes to PostgreSQL's own log alone, and needs no grant.
 _AWAIT_STANDBY: Statement = ("SELECT pg_logical_emit_message(true, 'prefix-ledger', '')", None)
+
+_Batch = dict[str, list[Entry]]  # by run
 
 
 class _Writer:
@@ -116,43 +120,25 @@ class Journal:
                 writer.disconnect()  # rolls back, whatever state the connection is in
                 raise
 
-    def _commit(self, batch: dict[str, list[Entry]]) -> None:
+    def _commit(self, batch: _Batch) -> None:
         writer = self._writer
         in_doubt: Statement | None = None  # finds the first event of a try whose COMMIT had no answer
         runs: list[LockedRun] = []
-        early: Segment | None = None
-
-        def reads() -> list[Statement]:
-            nonlocal early
-            early = self._early_segment(batch)
-            return [*map(LockedRun.query, batch), *(early.first_reads if early else ())]
 
         def attempt() -> None:
-            nonlocal in_doubt
+            nonlocal in_doubt, runs
             with self._transaction() as transaction:
-                found = transaction.lock(batch, self._patience, then=reads)
+                found, early = self._lock(transaction, batch)
                 # With the lock held, that try is over. Only this writer's can have put its id at that position.
                 if in_doubt and transaction.run([in_doubt])[0]:
                     transaction.run([_AWAIT_STANDBY, COMMIT])
                     return
-                in_doubt = first_event = None
-                runs.clear()
+                in_doubt = None
+                runs, first_event = self._append(transaction, batch, found, early)
                 unsent: list[Statement] = []
-                for (name, entries), rows in zip(batch.items(), found, strict=False):
-                    if run := self._open(transaction, name, LockedRun.from_rows(name, rows), entries):
-                        before, appender = run.position, Appender(transaction, run, writer.id, self._contacts)
-                        if early and early.run == run.id:
-                            appender.append_segment(entries, early, found[1:])
-                        else:
-                            appender.append(entries)
-                        runs.append(run)
-                        if run.position > before:
-                            run.last_writer = writer.id
-                            first_event = (_WROTE, {"run": run.id, "position": before + 1, "writer": writer.id})
                 if first_event and not writer.registered:
-                    unsent.append(
-                        (_REGISTER_WRITER, {"id": writer.id, "host": socket.gethostname(), "pid": writer.pid})
-                    )
+                    identity = {"id": writer.id, "host": socket.gethostname(), "pid": writer.pid}
+                    unsent.append((_REGISTER_WRITER, identity))
                 if runs and not first_event:
                     unsent.append(_AWAIT_STANDBY)
                 in_doubt = first_event
@@ -163,7 +149,37 @@ class Journal:
         for run in runs:
             self._reached[run.name] = run
 
-    def _early_segment(self, batch: dict[str, list[Entry]]) -> Segment | None:
+    def _lock(self, transaction: Transaction, batch: _Batch) -> tuple[list[list[Row]], Segment | None]:
+        """Gives each run's own row, and after those the rows of an early segment's first reads."""
+        early: Segment | None = None
+
+        def reads() -> list[Statement]:
+            nonlocal early
+            early = self._early_segment(batch)
+            positions = {name: self._reached[name].position if name in self._reached else 0 for name in batch}
+            return [*starmap(LockedRun.query, positions.items()), *(early.first_reads if early else ())]
+
+        return transaction.lock(batch, self._patience, then=reads), early
+
+    def _append(
+        self, transaction: Transaction, batch: _Batch, found: list[list[Row]], early: Segment | None
+    ) -> tuple[list[LockedRun], Statement | None]:
+        """Gives the runs that took commands, and the query for a first event, if any was appended."""
+        writer, runs, first_event = self._writer.id, [], None
+        for (name, entries), rows in zip(batch.items(), found, strict=False):
+            if run := self._open(transaction, name, LockedRun.from_rows(name, rows), entries):
+                before, appender = run.position, Appender(transaction, run, writer, self._contacts)
+                if early and early.run == run.id:
+                    appender.append_segment(entries, early, found[1:])
+                else:
+                    appender.append(entries)
+                runs.append(run)
+                if run.position > before:
+                    run.last_writer = writer
+                    first_event = (_WROTE, {"run": run.id, "position": before + 1, "writer": writer})
+        return runs, first_event
+
+    def _early_segment(self, batch: _Batch) -> Segment | None:
         """A small batch for a known run reads in the round trip that takes the lock, and so holds that for one."""
         [(name, entries), *others] = batch.items()
         if others or (run := self._reached.get(name)) is None or not is_small(entries):
@@ -182,20 +198,18 @@ class Journal:
                 entry.answer = errors.answer_from(refusal)
             return None
         if (reached := self._reached.get(name)) and reached.uid == run.uid:
-            self._refuse_if_rewound(transaction, run, reached)
+            _refuse_if_rewound(run, reached)
             run.hints = reached.hints
         return run
 
-    def _refuse_if_rewound(self, transaction: Transaction, run: LockedRun, reached: LockedRun) -> None:
-        if (reached.position, reached.last_writer) == (run.position, run.last_writer):
-            return
-        # Other writers may already have filled the lost positions again.
-        same_event = (_WROTE, {"run": run.id, "position": reached.position, "writer": reached.last_writer})
-        if not transaction.run([same_event])[0]:
-            raise errors.HistoryRewound(
-                f"run {run.name!r} has lost the event that it had at position {reached.position}",
-                {"expected": reached.position, "actual": run.position},
-            )
+
+def _refuse_if_rewound(run: LockedRun, reached: LockedRun) -> None:
+    """Other writers may already have filled the lost positions again, so the position alone does not tell."""
+    if run.earlier_writer != reached.last_writer:
+        raise errors.HistoryRewound(
+            f"run {run.name!r} has lost the event that it had at position {reached.position}",
+            {"expected": reached.position, "actual": run.position},
+        )
 
 
 def _entry_for(sent: object) -> Entry:
@@ -209,13 +223,13 @@ def _entry_for(sent: object) -> Entry:
     return Entry(command, "" if command["op"] == "cut" else log.data_of(command), {})
 
 
-def _batches(entries: list[Entry]) -> Iterator[dict[str, list[Entry]]]:
+def _batches(entries: list[Entry]) -> Iterator[_Batch]:
     """Each fits one transaction. Runs are independent, so only the order within a run matters."""
     runs, sizes = {entry.command["run"] for entry in entries}, [len(entry.data) for entry in entries]
     if len(runs) == 1 and len(entries) <= MAX_BATCH and sum(sizes) <= _MAX_BATCH_BYTES:
         yield {runs.pop(): entries}
         return
-    batch: dict[str, list[Entry]] = {}
+    batch: _Batch = {}
     count = size = 0
     for entry in entries:
         run = entry.command["run"]

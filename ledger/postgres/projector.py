@@ -33,7 +33,8 @@ _DEAREST_FIRST = sorted(PROJECTIONS, key=lambda projection: projection not in (K
 _MOST_HINTED_SHARDS = 64
 _GROUND_OF_BULK_OP = {"restore": "abandoned", "finish": "finished"}
 _SELECT_RUN = f"""
-SELECT id, uid::text, mode, coalesce(last.position, 0), last.writer, {", ".join(RUN_COLUMNS)}
+SELECT id, uid::text, mode, coalesce(last.position, 0), last.writer,
+    (SELECT writer FROM ledger_state.events WHERE run = runs.id AND position = %(earlier)s), {", ".join(RUN_COLUMNS)}
 FROM ledger_state.runs LEFT JOIN LATERAL (
     SELECT position, writer FROM ledger_state.events WHERE run = runs.id ORDER BY position DESC LIMIT 1) AS last ON true
 WHERE name = %(name)s
@@ -72,11 +73,12 @@ class LockedRun:
     position: int
     row: Row
     last_writer: int | None = None
+    earlier_writer: int | None = None  # at the position that `query` was asked about
     hints: Hints = Hints()  # noqa: RUF009 - it is immutable
 
     @staticmethod
-    def query(name: str) -> Statement:
-        return _SELECT_RUN, {"name": name}
+    def query(name: str, earlier: int = 0) -> Statement:
+        return _SELECT_RUN, {"name": name, "earlier": earlier}
 
     @classmethod
     def find(cls, transaction: Transaction, name: str) -> LockedRun | None:
@@ -86,8 +88,8 @@ class LockedRun:
     def from_rows(cls, name: str, rows: Sequence[Row]) -> LockedRun | None:
         if not rows:
             return None
-        run_id, uid, mode, position, writer, *row = rows[0]
-        return cls(name, run_id, uid, mode, position, tuple(row), writer)
+        run_id, uid, mode, position, writer, earlier_writer, *row = rows[0]
+        return cls(name, run_id, uid, mode, position, tuple(row), writer, earlier_writer)
 
     @classmethod
     def create(cls, transaction: Transaction, name: str) -> LockedRun:
