@@ -15,10 +15,10 @@ from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.packs import PACKS_AT_ONCE, Packs, is_over
 from prefix_ledger.gc.report import Report, add_kept, add_problem
 from prefix_ledger.gc.witness import Witness
-from prefix_ledger.postgres.collection import NO_HORIZON, Candidate, CollectionQueries
+from prefix_ledger.postgres.collection import NO_HORIZON, Candidate, CollectionQueries, Undeleted
 from prefix_ledger.postgres.journal import Journal
 from prefix_ledger.stores.folder import MARK, RunFolder, StoredObject
-from prefix_ledger.stores.pack import pack_writer, split_key
+from prefix_ledger.stores.pack import split_key
 
 T = TypeVar("T")
 
@@ -81,21 +81,16 @@ class Sweep:
         while page := self._queries.undeleted(after, PAGE):
             self._step()
             after = page[-1].stem
-            plain: dict[str, int | None] = {}
-            packs: dict[str, set[str]] = {}
-            for row in page:
-                of_a_pack = row.bitmap & ~1 if pack_writer(row.stem) else 0
-                if of_a_pack and not row.in_use:
-                    packs[row.stem] = set()
-                for key in keys_in({row.stem: row.bitmap & ~of_a_pack}):
-                    if member := split_key(key):  # with a number that no pack reaches
-                        packs[member[0]] = set()
-                    else:
-                        plain[key] = row.bytes if key == row.stem else None
-            stuck = self._memory.stuck_keys & plain.keys()
-            listed = stuck | self._deleter.authorised([key for key in plain if key not in stuck])
-            self._deleter.delete_keys({key: size for key, size in plain.items() if key in listed})
-            self._settle(packs)
+            members = {row: split_key(row.stem) for row in page}
+            for plain in _batches(_with_sizes(row for row in page if not members[row]), PAGE):
+                self._step()
+                self._finish_plain_keys(dict(plain))
+            self._settle({member[0]: set() for row, member in members.items() if member and not row.pack_in_use})
+
+    def _finish_plain_keys(self, sizes: dict[str, int | None]) -> None:
+        stuck = self._memory.stuck_keys & sizes.keys()
+        listed = stuck | self._deleter.authorised([key for key in sizes if key not in stuck])
+        self._deleter.delete_keys({key: size for key, size in sizes.items() if key in listed})
 
     def candidates(self) -> Iterator[Sequence[Candidate]]:
         """Pages of the keys that look collectable, in order of key."""
@@ -192,6 +187,13 @@ class Sweep:
             add_kept(report, reason, self._queries.count_collectable())
         elif reason:
             add_kept(report, reason, self._queries.count_young(self._horizon))
+
+
+def _with_sizes(rows: Iterable[Undeleted]) -> Iterator[tuple[str, int | None]]:
+    """Where the size is None, the store is asked."""
+    for row in rows:
+        for key in keys_in({row.stem: row.bitmap}):
+            yield key, row.bytes if key == row.stem else None
 
 
 def _batches(items: Iterable[T], size: int) -> Iterator[list[T]]:

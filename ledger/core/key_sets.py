@@ -1,7 +1,7 @@
-"""Sets of keys as bitmaps, so that the thousands of keys of one pack take one row.
+"""Sets of keys as bitmaps, so that the thousands of keys of one pack take a few rows.
 
-A key that ends in `#n`, with n from 0 to 99,999, is bit n + 1 of the *stem* before that. Any other key is bit 0 of
-itself. `stem_of` and `has_key` in the migrations say the same in SQL.
+Keys that differ only in a number after a `#` go in blocks of 256. A block's first key is its *stem*, and bit n stands
+for the nth key after that. Any other key is bit 0 of itself. The migrations' `stem_of` and `has_key` say the same.
 """
 
 from __future__ import annotations
@@ -13,23 +13,22 @@ from functools import lru_cache
 
 KeySet = dict[str, int]  # bitmaps by stem, none of them empty
 
-_MOST_REMEMBERED = 16_384
-_NUMBER = re.compile("0|[1-9][0-9]{0,4}")
+_BLOCK = 256
+_NUMBER = re.compile("0|[1-9][0-9]{0,8}")
+_MOST_REMEMBERED = 65_536
 
 
-class _Bits(dict[str, int]):
-    """Remembers each number's bit, since a look-up is several times as quick as parsing."""
+class _Numbers(dict[str, int | None]):
+    """Remembers the small ones, since a look-up is several times as quick as parsing."""
 
-    def __missing__(self, ending: str) -> int:
-        return self.setdefault(ending, int(ending) + 1) if _NUMBER.fullmatch(ending) else 0
+    def __missing__(self, ending: str) -> int | None:
+        number = int(ending) if _NUMBER.fullmatch(ending) else None
+        if number is not None and number < _MOST_REMEMBERED:
+            self[ending] = number
+        return number
 
 
-_bits = _Bits()
-
-
-def stem_and_bit(key: str) -> tuple[str, int]:
-    stem, _, ending = key.rpartition("#")
-    return (stem, bit) if stem and (bit := _bits[ending]) else (key, 0)
+_numbers = _Numbers()
 
 
 def key_set(keys: Iterable[str]) -> Mapping[str, int]:
@@ -38,40 +37,41 @@ def key_set(keys: Iterable[str]) -> Mapping[str, int]:
 
 
 def _key_set(keys: tuple[str, ...]) -> KeySet:
-    bits: defaultdict[str, list[int]] = defaultdict(list)
-    for key in keys:  # `stem_and_bit`, without a call for each key
-        stem, _, ending = key.rpartition("#")
-        if stem and (bit := _bits[ending]):
-            bits[stem].append(bit)
+    found: KeySet = {}
+    numbered: defaultdict[str, list[int]] = defaultdict(list)
+    for key in keys:
+        name, _, ending = key.rpartition("#")
+        if name and (number := _numbers[ending]) is not None:
+            numbered[name].append(number)
         else:
-            bits[key].append(0)
-    return {stem: _bitmap(of_stem) for stem, of_stem in bits.items()}
+            found[key] = 1
+    for name, numbers in numbered.items():
+        blocks: defaultdict[int, int] = defaultdict(int)
+        for number in numbers:
+            blocks[number // _BLOCK] |= 1 << number % _BLOCK
+        found.update({f"{name}#{block * _BLOCK}": bitmap for block, bitmap in blocks.items()})
+    return found
 
 
 # A collector's page is asked about several times over: to load for it, to decide it and to apply it.
 _remembered = lru_cache(maxsize=2)(_key_set)
 
 
-def _bitmap(bits: list[int]) -> int:
-    if len(bits) == 1:
-        return 1 << bits[0]
-    digits = bytearray(b"0") * (max(bits) + 1)
-    for bit in bits:
-        digits[bit] = 49  # "1"
-    return int(digits[::-1], 2)
-
-
 def keys_in(keys: Mapping[str, int]) -> list[str]:
-    return [
-        f"{stem}#{bit - 1}" if bit else stem
-        for stem, bitmap in keys.items()
-        for bit in map(re.Match.start, re.finditer("1", f"{bitmap:b}"[::-1]))
-    ]
+    found: list[str] = []
+    for stem, bitmap in keys.items():
+        if bitmap == 1:
+            found.append(stem)
+        else:
+            name, _, first = stem.rpartition("#")
+            bits = enumerate(reversed(f"{bitmap:b}"), int(first))
+            found += [f"{name}#{number}" for number, bit in bits if bit == "1"]
+    return found
 
 
 def has_key(keys: Mapping[str, int], key: str) -> bool:
-    stem, bit = stem_and_bit(key)
-    return bool(keys.get(stem, 0) >> bit & 1)
+    [(stem, bit)] = _key_set((key,)).items()
+    return bool(keys.get(stem, 0) & bit)
 
 
 def add_keys(keys: KeySet, more: Mapping[str, int]) -> None:

@@ -19,6 +19,7 @@ from prefix_ledger.postgres.screening import screen
 from prefix_ledger.postgres.transaction import Transaction
 
 SLICE = 512  # commands, whose writes about fill a socket's buffer
+_MANY_ROWS = 2000
 _LOAD_LITTLE = frozenset({"admit", "cut"})
 _MOST_THAT_MAY_LOAD_MUCH = 32
 
@@ -31,7 +32,7 @@ class Entry:
 
 
 def is_small(entries: Sequence[Entry]) -> bool:
-    """Whether deciding them is sure to take Python no time to speak of."""
+    """Whether their reads are few enough to be sent again with each try for the lock."""
     if len(entries) > SLICE or not all("rollout" in entry.command for entry in entries):
         return False
     return sum(entry.command["op"] not in _LOAD_LITTLE for entry in entries) <= _MOST_THAT_MAY_LOAD_MUCH
@@ -47,14 +48,22 @@ class Appender:
         with self._transaction.pinging(), no_cycle_search():
             for stretch in stretches(entries, attrgetter("command")):
                 commands = [entry.command for entry in stretch]
-                if len(commands) > SLICE and self._can_be_sliced(commands):
+                if len(commands) > SLICE and self._screen_for_slicing(commands):
                     self._append_in_slices(stretch)
                 else:
                     segment = Segment.of(self._transaction, self._run, commands)
-                    self.append_segment(stretch, segment, self._transaction.stream(segment.first_reads))
+                    self._append_segment(stretch, segment, self._transaction.stream(segment.first_reads))
 
-    def _can_be_sliced(self, commands: Sequence[Command]) -> bool:
-        """If each is on one rollout, with an id and a key that are new, commands on different rollouts cannot meet."""
+    def append_loaded(self, entries: Sequence[Entry], segment: Segment, first_rows: Sequence[list[Row]]) -> None:
+        """For a small batch whose first reads came with the lock. Few commands can still bring many rows."""
+        if sum(map(len, first_rows)) < _MANY_ROWS:
+            self._append_segment(entries, segment, first_rows)
+            return
+        with self._transaction.pinging(), no_cycle_search():
+            self._append_segment(entries, segment, first_rows)
+
+    def _screen_for_slicing(self, commands: Sequence[Command]) -> bool:
+        """Asks the server whether all ids and keys are new. Then commands on different rollouts cannot meet."""
         if not all(["rollout" in command for command in commands]):  # noqa: C419 - a list is quicker
             return False
         ids, keys = ([command[name] for command in commands if name in command] for name in ("id", "key"))
@@ -68,19 +77,19 @@ class Appender:
         waiting: tuple[Sequence[Entry], Segment, Iterator[list[Row]]] | None = None
         for part in parts:
             needs = Needs.of([entry.command for entry in part])
-            needs.ids, needs.new_keys = set(), set()
+            needs.ids, needs.new_keys = set(), set()  # screened already
             if waiting and not waiting[1].needs.rollouts.isdisjoint(needs.rollouts):
-                self.append_segment(*waiting)  # these reads must see its writes
+                self._append_segment(*waiting)  # these reads must see its writes
                 waiting = None
             segment = Segment(self._run.id, self._run.name, needs, self._run.hints)
             rows = self._transaction.stream(segment.first_reads)
             if waiting:
-                self.append_segment(*waiting)
+                self._append_segment(*waiting)
             waiting = part, segment, rows
         if waiting:
-            self.append_segment(*waiting)
+            self._append_segment(*waiting)
 
-    def append_segment(self, entries: Sequence[Entry], segment: Segment, first_rows: Iterable[list[Row]]) -> None:
+    def _append_segment(self, entries: Sequence[Entry], segment: Segment, first_rows: Iterable[list[Row]]) -> None:
         transaction, run, state, by_id = self._transaction, self._run, segment.state, segment.by_id
         segment.load(transaction, run, first_rows)
         events: list[Event] = []

@@ -42,12 +42,15 @@ WHERE {_IS_COLLECTABLE} AND {_IS_OLD} AND k.key > :after
 ORDER BY k.key LIMIT :limit
 """
 # ':' follows '9'. The range alone would also take in a plain key that only begins like a member.
-_IN_PACK = "t.run = :run AND t.key >= w.pack || '#0' AND t.key < w.pack || '#:' AND t.key ~ '#[0-9]+$'"
+_IN_PACK, _STEM_IN_PACK = (
+    f"t.run = :run AND t.{name} >= w.pack || '#0' AND t.{name} < w.pack || '#:' AND t.{name} ~ '#[0-9]+$'"
+    for name in ("key", "stem")
+)
 _UNDELETED = f"""
-SELECT w.pack, w.bitmap, (SELECT bytes FROM ledger_state.tombstones WHERE run = :run AND {by_index("key", "w.pack")}),
+SELECT w.stem, w.bitmap, (SELECT bytes FROM ledger_state.tombstones WHERE run = :run AND {by_index("key", "w.stem")}),
     EXISTS (SELECT FROM ledger_state.keys AS t WHERE {_IN_PACK} OFFSET 0)
 FROM (
-    SELECT stem AS pack, bitmap FROM ledger_state.undeleted
+    SELECT stem, bitmap, split_part(stem, '#', 1) AS pack FROM ledger_state.undeleted
     WHERE run = :run AND stem > :after ORDER BY stem LIMIT :limit
 ) AS w
 """
@@ -57,17 +60,15 @@ _UNCONDEMNED_MEMBERS = (
     f"SELECT w.pack, (SELECT count(*) FROM ledger_state.keys AS t WHERE {_IN_PACK}) FROM {_EACH_PACK}"
 )
 _CONDEMNED_MEMBERS = f"""
-SELECT w.pack, ARRAY(SELECT key FROM ledger_state.tombstones AS t WHERE {_IN_PACK}), u.*
-FROM {_EACH_PACK}, LATERAL (
-    SELECT array_agg(stem), array_agg(bitmap) FROM ledger_state.undeleted
-    WHERE run = :run AND stem >= w.pack AND stem < w.pack || '#:') AS u
+SELECT w.pack, t.* FROM {_EACH_PACK}, LATERAL (
+    SELECT stem, bitmap, false FROM ledger_state.undeleted AS t WHERE {_STEM_IN_PACK}
+    UNION ALL
+    SELECT stem, bitmap, true FROM ledger_state.deletions AS t WHERE {_STEM_IN_PACK} OFFSET 0) AS t
 """
 _UNTRACKED_PACKS = f"""
 SELECT w.pack FROM {_EACH_PACK}
 WHERE NOT EXISTS (SELECT FROM ledger_state.keys AS t WHERE {_IN_PACK} OFFSET 0)
-  AND NOT EXISTS (
-    SELECT FROM ledger_state.undeleted
-    WHERE run = :run AND stem = w.pack AND bit_count(bitmap) > get_bit(bitmap, 0) OFFSET 0)
+  AND NOT EXISTS (SELECT FROM ledger_state.undeleted AS t WHERE {_STEM_IN_PACK} OFFSET 0)
 """
 _UNTRACKED_KEYS = f"""
 SELECT w.key, t.deleted IS NOT NULL
@@ -137,7 +138,7 @@ class Undeleted(NamedTuple):
     stem: str
     bitmap: int
     bytes: int | None  # of the key that is the stem itself
-    in_use: bool  # it has a recorded member that is not condemned
+    pack_in_use: bool  # for a pack's members: another is recorded and not condemned
 
 
 class Standing(NamedTuple):
@@ -209,10 +210,8 @@ class CollectionQueries:
     def condemned_members(self, packs: Collection[str]) -> dict[str, dict[str, bool]]:
         """Each pack's condemned keys, and whether each is deleted too."""
         found: dict[str, dict[str, bool]] = {pack: {} for pack in packs}
-        for pack, keys, stems, bitmaps in self._for_each(_CONDEMNED_MEMBERS, packs):
-            undeleted = dict(zip(stems or (), map(key_sets.from_bytes, bitmaps or ()), strict=True))
-            waiting = set(key_sets.keys_in(undeleted))
-            found[pack] = {key: key not in waiting for key in keys}
+        for pack, stem, bitmap, deleted in self._for_each(_CONDEMNED_MEMBERS, packs):
+            found[pack].update(dict.fromkeys(key_sets.keys_in({stem: key_sets.from_bytes(bitmap)}), deleted))
         return found
 
     def untracked_packs(self, packs: Collection[str]) -> list[str]:

@@ -170,7 +170,7 @@ class Journal:
             if run := self._open(transaction, name, LockedRun.from_rows(name, rows), entries):
                 before, appender = run.position, Appender(transaction, run, writer, self._contacts)
                 if early and early.run == run.id:
-                    appender.append_segment(entries, early, found[1:])
+                    appender.append_loaded(entries, early, found[1:])
                 else:
                     appender.append(entries)
                 runs.append(run)

@@ -97,6 +97,7 @@ class Loader:
 
     def _ask_for_rollouts_and_calls(self) -> None:
         needs = self._needs
+        # Whole rollouts go before whole calls, and those before ends: see `_add_ends`.
         whole_calls, ends = needs.whole_calls, needs.call_ends - needs.whole_calls
         if whole := needs.whole_rollouts:
             whole_calls, ends = ({call for call in calls if call[0] not in whole} for calls in (whole_calls, ends))
@@ -212,7 +213,8 @@ class Loader:
     def _add_ends(self, rows: list[Row]) -> None:
         """Only an attempt that holds a call can cut it, and a seal would have let the chunk go. So these need no claim.
 
-        That leaves `consumed` unknown, but whatever reads or changes a claim has asked for the whole call.
+        The row made up here has no `consumed`. It is never written, and no rule reads that field of it, because
+        `Needs` asks for the whole call for each command that could.
         """
         self._add_calls(rows)
         rollouts, keys = self.state.rollouts, self.state.keys

@@ -1,4 +1,4 @@
-"""The queries with which a transaction loads state. Each is one index look-up for each thing that it is asked about."""
+"""The queries with which a transaction loads state. Those that take names make one index look-up for each."""
 
 from __future__ import annotations
 

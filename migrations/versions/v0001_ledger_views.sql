@@ -21,36 +21,51 @@ SELECT k.*, k.ctid AS place,
     END AS protected
 FROM ledger_state.keys AS k;
 
--- A key that ends in `#n`, with n from 0 to 99,999, is bit n + 1 of the stem before that. Any other is bit 0 of itself.
+-- Keys that differ only in a number after a `#` go in blocks of 256. A block's first key is its stem, and bit n stands
+-- for the nth key after that. Any other key is bit 0 of itself.
 CREATE FUNCTION ledger_state.is_numbered(key text) RETURNS boolean LANGUAGE sql IMMUTABLE PARALLEL SAFE
-RETURN right(key, 7) COLLATE "C" ~ '.#(0|[1-9][0-9]{0,4})$';
+RETURN right(key, 11) COLLATE "C" ~ '.#(0|[1-9][0-9]{0,8})$';
 
 CREATE FUNCTION ledger_state.stem_of(key text) RETURNS text LANGUAGE sql IMMUTABLE PARALLEL SAFE
-RETURN CASE WHEN ledger_state.is_numbered(key) THEN left(rtrim(key, '0123456789'), -1) ELSE key END;
+RETURN CASE WHEN ledger_state.is_numbered(key)
+    THEN rtrim(key, '0123456789') || (split_part(key, '#', -1)::integer / 256 * 256)::text ELSE key END;
 
 -- For a key of the bitmap's stem.
-CREATE FUNCTION ledger_state.has_key(bitmap bytea, key text) RETURNS boolean LANGUAGE sql IMMUTABLE PARALLEL SAFE
+CREATE FUNCTION ledger_state.has_key(stem text, bitmap bytea, key text) RETURNS boolean
+LANGUAGE sql IMMUTABLE PARALLEL SAFE
 RETURN CASE
-    WHEN NOT ledger_state.is_numbered(key) THEN get_bit(bitmap, 0) = 1
-    WHEN split_part(key, '#', -1)::integer + 1 >= 8 * length(bitmap) THEN false
-    ELSE get_bit(bitmap, split_part(key, '#', -1)::integer + 1) = 1
+    WHEN key = stem THEN get_bit(bitmap, 0) = 1
+    WHEN split_part(key, '#', -1)::integer % 256 >= 8 * length(bitmap) THEN false
+    ELSE get_bit(bitmap, split_part(key, '#', -1)::integer % 256) = 1
 END;
 
--- The tombstones of the keys that are not yet deleted, at a cost that follows their number and not the run's age.
--- ':' follows '9'.
-CREATE VIEW ledger_state.undeleted_keys AS
-SELECT u.run, t.key, t.kind, t.bytes FROM ledger_state.undeleted AS u
-CROSS JOIN LATERAL (
-    SELECT * FROM ledger_state.tombstones WHERE run = u.run AND key >= u.stem AND key < u.stem || '#:'
-    ORDER BY key OFFSET 0
-) AS t
-WHERE ledger_state.stem_of(t.key) = u.stem AND ledger_state.has_key(u.bitmap, t.key);
+CREATE FUNCTION ledger_state.key_after(stem text, n integer) RETURNS text LANGUAGE sql IMMUTABLE PARALLEL SAFE
+RETURN CASE WHEN n = 0 THEN stem ELSE rtrim(stem, '0123456789') || (split_part(stem, '#', -1)::integer + n)::text END;
 
+-- The keys that are condemned and not yet deleted, at a cost that follows their number and not the run's age.
+CREATE VIEW ledger_state.undeleted_keys AS
+SELECT u.run, t.key, t.kind, t.bytes
+FROM ledger_state.undeleted AS u
+CROSS JOIN LATERAL (
+    SELECT ledger_state.key_after(u.stem, n) AS key FROM generate_series(0, 8 * length(u.bitmap) - 1) AS n
+    WHERE get_bit(u.bitmap, n) = 1 OFFSET 0
+) AS w
+CROSS JOIN LATERAL (
+    SELECT key, kind, bytes FROM ledger_state.tombstones
+    WHERE run = u.run AND key BETWEEN w.key AND w.key ORDER BY key OFFSET 0
+) AS t;
+
+-- The stem is a subquery so that it is worked out once for each key, and the rest is fenced so that it cannot become a
+-- join on `run` alone.
 CREATE VIEW ledger_state.condemned_keys AS
-SELECT t.*, (
-    SELECT min(position) FROM ledger_state.deletions AS d
-    WHERE d.run = t.run AND d.stem = ledger_state.stem_of(t.key) AND ledger_state.has_key(d.bitmap, t.key)) AS deleted
-FROM ledger_state.tombstones AS t;
+SELECT t.*, d.deleted
+FROM ledger_state.tombstones AS t
+LEFT JOIN LATERAL (
+    SELECT position AS deleted FROM (
+        SELECT * FROM ledger_state.deletions WHERE run = t.run AND stem = (SELECT ledger_state.stem_of(t.key)) OFFSET 0
+    ) AS of_stem
+    WHERE ledger_state.has_key(stem, bitmap, t.key) LIMIT 1
+) AS d ON true;
 
 CREATE SCHEMA IF NOT EXISTS ledger;
 
@@ -79,17 +94,10 @@ SELECT r.name AS run, k.key, k.kind, k.bytes,
 FROM ledger_state.judged_keys AS k JOIN ledger_state.runs AS r ON r.id = k.run
 UNION ALL
 SELECT r.name, t.key, t.kind, t.bytes, 'condemned', t.ground, t.rollout, t.call
-FROM ledger_state.tombstones AS t JOIN ledger_state.runs AS r ON r.id = t.run
-WHERE EXISTS (
-    SELECT FROM ledger_state.undeleted AS u
-    WHERE u.run = t.run AND u.stem = ledger_state.stem_of(t.key) AND ledger_state.has_key(u.bitmap, t.key)
-      AND t.key >= u.stem AND t.key < u.stem || '#:')
+FROM ledger_state.condemned_keys AS t JOIN ledger_state.runs AS r ON r.id = t.run WHERE t.deleted IS NULL
 UNION ALL
 SELECT r.name, t.key, t.kind, t.bytes, 'deleted', t.ground, t.rollout, t.call
-FROM ledger_state.tombstones AS t JOIN ledger_state.runs AS r ON r.id = t.run
-WHERE NOT EXISTS (
-    SELECT FROM ledger_state.undeleted AS u
-    WHERE u.run = t.run AND u.stem = ledger_state.stem_of(t.key) AND ledger_state.has_key(u.bitmap, t.key));
+FROM ledger_state.condemned_keys AS t JOIN ledger_state.runs AS r ON r.id = t.run WHERE t.deleted IS NOT NULL;
 
 CREATE VIEW ledger.rollouts AS
 SELECT r.name AS run, o.rollout, o.shard, o.attempt, o.completed IS NOT NULL AS complete

@@ -230,22 +230,8 @@ def test_a_large_condemn_keeps_what_is_protected_among_a_packs_members(journal, 
 
 
 def test_sql_and_python_agree_on_which_keys_are_numbered(journal, sql):
-    keys = [
-        "a",
-        "a#",
-        "a#0",
-        "a#1",
-        "a#01",
-        "a#1#2",
-        "a#7",
-        "a#8",
-        "a#99999",
-        "a#100000",
-        "#5",
-        "a#\u0663",
-        "a 1",
-        "é#3",
-    ]
+    endings = ["", "0", "1", "01", "1#2", "7", "8", "255", "256", "300", "999999999", "1000000000", "\u0663"]
+    keys = ["a", "#5", "##5", "a 1", "é#3", *(f"a#{ending}" for ending in endings)]
     accepted(journal, c.start(), c.condemn(*keys))
     for done, key in enumerate(keys, 1):
         accepted(journal, c.deleted(key))

@@ -132,3 +132,16 @@ def test_status_and_a_preview_stay_linear_under_statistics_from_a_quiet_moment(u
     with Database(url) as database:
         for reader in (status, freeing.finish):
             assert rows_handled(database, "wide", reader) < 50 * len(names)
+
+
+def test_condemned_keys_cost_in_step_with_their_number_under_statistics_from_a_quiet_moment(url):
+    old, c = Commands("old"), Commands("new")
+    deleted, waiting = [f"chunk#{n}" for n in range(20_000)], [f"plain/{n}" for n in range(5000)]
+    with journal_on(url) as journal:
+        accepted(journal, old.start(), old.condemn(*deleted), old.deleted(*deleted[1:]))
+        select(url, "VACUUM ANALYZE")
+        accepted(journal, c.start(), c.condemn(*waiting))
+    with Database(url) as database:
+        assert rows_handled(database, "new", as_in_psql("protection WHERE run = :run")) < 200 * len(waiting)
+        for live in ("storage WHERE state <> 'deleted'", "protection WHERE state IN ('protected', 'collectable')"):
+            assert rows_handled(database, "old", as_in_psql(f"{live} AND run = :run")) < len(waiting) + 100

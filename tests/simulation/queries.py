@@ -228,10 +228,10 @@ class CollectionQueries(_Queries):
 
     @_round_trip
     def undeleted(self, after, limit):
-        state, in_use = self._state, set(map(_pack_of, self._state.keys))
+        state, in_use = self._state, set(map(_pack_of, self._state.keys)) - {None}
         page = sorted(each for each in state.undeleted.items() if each[0] > after)[:limit]
         sizes = {stem: state.tombstones[stem].bytes for stem, _ in page if stem in state.tombstones}
-        return [Undeleted(stem, bitmap, sizes.get(stem), stem in in_use) for stem, bitmap in page]
+        return [Undeleted(stem, bitmap, sizes.get(stem), _pack_of(stem) in in_use) for stem, bitmap in page]
 
     @_round_trip
     def count_condemned(self):

@@ -62,7 +62,7 @@ class CommandSource:
     def new_key(self, ahead=0):
         """Most are numbered, as a pack's members are."""
         count = self.count + ahead
-        return f"p{count // 40}#{count % 40}" if count % 3 else f"k/{count}"
+        return f"p{count // 40}#{count % 40 * 9}" if count % 3 else f"k/{count}"
 
     def any_key(self):
         """An old one, or one that a command is about to record."""

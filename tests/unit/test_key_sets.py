@@ -17,6 +17,8 @@ def test_a_key_set_behaves_as_a_set(some, others):
     assert both == key_set(some | others)
 
 
-def test_a_packs_members_share_one_stored_bitmap():
-    [(stem, bitmap)] = key_set(["pack", "pack#0", "pack#8"]).items()
-    assert (stem, to_bytes(bitmap), from_bytes(b"\x03\x02")) == ("pack", b"\x03\x02", bitmap)
+def test_a_packs_members_share_stored_bitmaps_that_stay_small_however_high_their_numbers():
+    bitmaps = key_set(["pack", "pack#1", "pack#9", "pack#256", "pack#999999999"])
+    stored = {"pack": b"\x01", "pack#0": b"\x02\x02", "pack#256": b"\x01", "pack#999999744": bytes(31) + b"\x80"}
+    assert {stem: to_bytes(bitmap) for stem, bitmap in bitmaps.items()} == stored
+    assert {stem: from_bytes(each) for stem, each in stored.items()} == bitmaps
