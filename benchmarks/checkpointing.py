@@ -60,15 +60,12 @@ def _serve(url: str, name: str, pipe: Connection) -> None:
 class _Job:
     def __init__(self, bench: Bench, ledger: Ledger, pipes: dict[str, Connection], calls: int) -> None:
         self._bench, self._ledger, self._pipes, self._calls = bench, ledger, pipes, calls
+        self.peaks: list[float] = []  # the KiB a call that the shards have taken, after each checkpoint
 
     def _all(self, method: str, *arguments: object) -> list[Any]:
         for pipe in self._pipes.values():
             pipe.send((method, arguments))
         return [pipe.recv() for pipe in self._pipes.values()]
-
-    def memory_per_call(self) -> float:
-        """The KiB that the shards took at their peaks."""
-        return float(sum(self._all("memory_taken"))) / self._calls
 
     def save_and_restore(self) -> tuple[float, float]:
         """The seconds that each takes, in a new run."""
@@ -84,6 +81,7 @@ class _Job:
         cut = sum(self._all("contribute", checkpoint.number))
         checkpoint.commit()
         saving = time.perf_counter() - started
+        self.peaks.append(sum(self._all("memory_taken")) / self._calls)
         self._all("leave")
 
         started = time.perf_counter()
@@ -131,9 +129,14 @@ def _against_straw(bench: Bench, job: _Job, calls: int) -> None:
 def _against_usual(bench: Bench, url: str, usual: _Job, calls: int, times: int, shards: int) -> None:
     with _job(bench, url, times * calls, shards) as large:
         rounds = [(large.save_and_restore(), usual.save_and_restore()) for _ in range(bench.size(3, 1))]
-        peak, usual_peak = large.memory_per_call(), usual.memory_per_call()
     size = f"{times * calls:,} calls on {shards} shards, per call, against {calls:,} on 2"
-    report(f"Shards' peak memory for {size}", [peak / usual_peak], "x", f"{peak:.1f} KiB against {usual_peak:.1f} KiB")
+    peak, usual_peak = large.peaks[0], usual.peaks[0]
+    report(
+        f"Shards' peak memory in a checkpoint of {size}",
+        [peak / usual_peak],
+        "x",
+        f"{peak:.1f} KiB against {usual_peak:.1f} KiB",
+    )
     for index, step in enumerate(("A checkpoint", "A restore")):
         what = f"{step} of {size}"
         report_cost(

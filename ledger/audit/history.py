@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import chain, islice
 
 from pydantic_core import from_json
 
@@ -13,12 +14,15 @@ from prefix_ledger.core import events
 from prefix_ledger.core.errors import DamagedLog
 from prefix_ledger.postgres import raw_events
 from prefix_ledger.postgres.archives import require_not_archived
+from prefix_ledger.postgres.cycles import no_cycle_search
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.log import command_from
 from prefix_ledger.postgres.projections import Row
 from prefix_ledger.postgres.raw_events import RawEvent
 
 Progress = Callable[[int, int | None], None]
+
+_EVENTS_BETWEEN_SEARCHES = 8192
 
 
 def unobserved(done: int, total: int | None) -> None:
@@ -67,10 +71,13 @@ class History(ABC):
     def _read(self, after: int) -> Iterator[RawEvent]: ...
 
     def raw(self, after: int = 0) -> Iterator[RawEvent]:
-        for raw in self._read(after):
-            if raw.position % 1024 == 0:
-                self.progress(raw.position, self.last)
-            yield raw
+        unread = self._read(after)
+        for first in unread:
+            with no_cycle_search():  # or a growing state would be searched over and over
+                for raw in chain([first], islice(unread, _EVENTS_BETWEEN_SEARCHES)):
+                    if raw.position % 1024 == 0:
+                        self.progress(raw.position, self.last)
+                    yield raw
 
     def events(self, after: int = 0) -> Iterator[Event]:
         return map(self.event_of, self.raw(after))

@@ -23,20 +23,30 @@ COMMIT: Statement = ("COMMIT", None)
 _LOCK_CLASS = 1886153831  # `end_stalled_writers` in the migrations knows it too
 _PING_SECONDS = 0.5
 _BEGIN: Statement = ("BEGIN ISOLATION LEVEL READ COMMITTED", None)
-# A stronger synchronous_commit than `on` is left as it is. Every statement is a look-up by index, and statistics that
-# lag behind a young table must not turn one into a scan: see `lookups`. So one plan serves for any parameters.
-_SETTINGS = """
-SELECT set_config('lock_timeout', '800ms', true), set_config('statement_timeout', '0', true),
-    set_config('jit', 'off', true), set_config('enable_seqscan', 'off', true), set_config('enable_sort', 'off', true),
-    set_config('plan_cache_mode', 'force_generic_plan', true),
+# Every statement is a look-up by index, and statistics that lag behind a young table must not turn one into a scan:
+# see `lookups`. So one plan serves for any parameters.
+_SETTINGS = {
+    "lock_timeout": "800ms",
+    "statement_timeout": "0",
+    "jit": "off",
+    "enable_seqscan": "off",
+    "enable_sort": "off",
+    "plan_cache_mode": "force_generic_plan",
+}
+# A stronger synchronous_commit than `on` is left as it is. The server's may change at any time.
+_LOCK = f"""
+SELECT pg_advisory_xact_lock({_LOCK_CLASS}, %(lock)s::integer),
     CASE WHEN current_setting('synchronous_commit') IN ('off', 'local')
         THEN set_config('synchronous_commit', 'on', true) END
 """
-_LOCK = f"SELECT pg_advisory_xact_lock({_LOCK_CLASS}, %(lock)s::integer)"
 _END_STALLED = """
 SELECT ledger_state.end_stalled_writers(%(locks)s::integer[])
     OR ledger_state.end_stalled_writers_of_any_role(%(locks)s::integer[])
 """
+
+
+def _setting_all(*, local: bool) -> Statement:
+    return f"SELECT {', '.join(f'set_config({name!r}, {value!r}, {local})' for name, value in _SETTINGS.items())}", None
 
 
 class Transaction:
@@ -51,7 +61,8 @@ class Transaction:
         Gives the rows of the statements that `then` builds meanwhile, which share its round trip.
         """
         locks = sorted({zlib.crc32(run.encode()) >> 1 for run in runs})
-        opening = [_BEGIN, (_SETTINGS, {}), *[(_LOCK, {"lock": lock}) for lock in locks], (schema.SELECT_VERSION, {})]
+        locking = [(_LOCK, {"lock": lock}) for lock in locks]
+        opening = [_BEGIN, *self._settings(), *locking, (schema.SELECT_VERSION, {})]
         deadline = time.monotonic() + patience
         while True:
             try:
@@ -64,6 +75,15 @@ class Transaction:
                 if time.monotonic() > deadline:
                     raise
                 self.run([(_END_STALLED, {"locks": locks})])
+
+    def _settings(self) -> list[Statement]:
+        """What a transaction has to set. A session that is this writer's alone takes them once, for good."""
+        if not self._wire.is_direct:
+            return [_setting_all(local=True)]
+        if not self._wire.is_set_up:
+            self.run([_setting_all(local=False)])
+            self._wire.is_set_up = True
+        return []
 
     def _wait_and_check_schema(self, version: Reply) -> None:
         """Another version is the cause to report, even if a statement after it has failed on the changed tables."""

@@ -57,7 +57,8 @@ class Wire:
     def __init__(self, connection: Connection) -> None:
         # A pooler makes up the process id that it announces. Behind one, the next transaction may meet another server
         # process, so nothing is prepared there. Without one, planning would be most of a small batch's cost.
-        self._is_direct = connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,)
+        self.is_direct = connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,)
+        self.is_set_up = False  # whether the session has the settings of a write transaction
         self.connection, self._pgconn = connection, connection.pgconn
         self._pgconn.enter_pipeline_mode()
         self._adapters = Transformer(connection)
@@ -104,7 +105,7 @@ class Wire:
         """Large statements come in many shapes and gain the least, so they may not take up all the room."""
         if name := self._prepared.get(shape):
             return name
-        if self._is_direct and len(self._prepared) < (_MOST_PREPARED // 2 if size > _LARGE else _MOST_PREPARED):
+        if self.is_direct and len(self._prepared) < (_MOST_PREPARED // 2 if size > _LARGE else _MOST_PREPARED):
             self._prepared[shape] = next(self._names)
             self._pgconn.send_prepare(self._prepared[shape], *shape)
             self._awaited.append(Reply(prepares=shape))
