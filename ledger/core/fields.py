@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StringConstraints
@@ -43,15 +43,14 @@ PATTERN_LIMITS = {
 }
 
 
-def _at_most_bytes(limit: int) -> Callable[[str], str]:
-    surely_fits = limit // 4
+@dataclass(frozen=True)
+class AtMostBytes:
+    limit: int
 
-    def check(text: str) -> str:
-        if len(text) > surely_fits and len(text.encode()) > limit:
-            raise ValueError(f"must be at most {limit:,} bytes")
+    def __call__(self, text: str) -> str:
+        if len(text.encode()) > self.limit:
+            raise ValueError(f"must be at most {self.limit:,} bytes")
         return text
-
-    return check
 
 
 def _without_credential(url: str) -> str:
@@ -139,9 +138,9 @@ def _meta(value: object) -> dict[str, Any]:
 
 
 Identifier = Annotated[str, StringConstraints(pattern=_IDENTIFIER)]
-Name = Annotated[str, StringConstraints(pattern=_NAME), AfterValidator(_at_most_bytes(256))]
-KeyName = Annotated[str, StringConstraints(pattern=_KEY), AfterValidator(_at_most_bytes(512))]
-Text = Annotated[str, StringConstraints(pattern=_TEXT), AfterValidator(_at_most_bytes(4096))]
+Name = Annotated[str, StringConstraints(pattern=_NAME), AfterValidator(AtMostBytes(256))]
+KeyName = Annotated[str, StringConstraints(pattern=_KEY), AfterValidator(AtMostBytes(512))]
+Text = Annotated[str, StringConstraints(pattern=_TEXT), AfterValidator(AtMostBytes(4096))]
 StoreUrl = Annotated[Text, AfterValidator(_without_credential)]
 Digest = Annotated[str, StringConstraints(pattern=_DIGEST)]
 Number = Annotated[int, Field(ge=0, le=MAX_NUMBER)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
@@ -19,6 +20,7 @@ from prefix_ledger.postgres.screening import screen
 from prefix_ledger.postgres.transaction import Transaction
 
 SLICE = 512  # commands, whose writes about fill a socket's buffer
+_SLICES_READ_AHEAD = 2
 _MANY_ROWS = 2000
 _LOAD_LITTLE = frozenset({"admit", "cut"})
 _MOST_THAT_MAY_LOAD_MUCH = 32
@@ -72,22 +74,20 @@ class Appender:
         return next(screened) == [(False, False)] and distinct
 
     def _append_in_slices(self, entries: Sequence[Entry]) -> None:
-        """The server writes the slice before, and reads for the slice after, while Python decides one."""
+        """The server writes the slice before, and reads for those after, while Python decides one."""
         parts = (entries[start : start + SLICE] for start in range(0, len(entries), SLICE))
-        waiting: tuple[Sequence[Entry], Segment, Iterator[list[Row]]] | None = None
+        waiting: deque[tuple[Sequence[Entry], Segment, Iterator[list[Row]]]] = deque()
         for part in parts:
             needs = Needs.of([entry.command for entry in part])
             needs.ids, needs.new_keys = set(), set()  # screened already
-            if waiting and not waiting[1].needs.rollouts.isdisjoint(needs.rollouts):
-                self._append_segment(*waiting)  # these reads must see its writes
-                waiting = None
+            while not all(earlier.needs.rollouts.isdisjoint(needs.rollouts) for _, earlier, _ in waiting):
+                self._append_segment(*waiting.popleft())  # these reads must see its writes
             segment = Segment(self._run.id, self._run.name, needs, self._run.hints)
-            rows = self._transaction.stream(segment.first_reads)
-            if waiting:
-                self._append_segment(*waiting)
-            waiting = part, segment, rows
-        if waiting:
-            self._append_segment(*waiting)
+            waiting.append((part, segment, self._transaction.stream(segment.first_reads)))
+            if len(waiting) > _SLICES_READ_AHEAD:
+                self._append_segment(*waiting.popleft())
+        while waiting:
+            self._append_segment(*waiting.popleft())
 
     def _append_segment(self, entries: Sequence[Entry], segment: Segment, first_rows: Iterable[list[Row]]) -> None:
         transaction, run, state, by_id = self._transaction, self._run, segment.state, segment.by_id

@@ -201,3 +201,12 @@ def test_any_value_in_any_field_gives_something_storable(command, data):
     except Invalid as invalid:
         outcome = [invalid.message, invalid.details]
     assert json.loads(json.dumps(outcome, ensure_ascii=False, allow_nan=False).encode()) == outcome
+
+
+@pytest.mark.parametrize(("field", "limit"), [("rollout", 256), ("id", 256), ("key", 512)])
+@pytest.mark.parametrize("character", ["a", "é", "😀"])
+def test_a_limit_counts_bytes_however_wide_the_characters(field, limit, character):
+    longest = character * (limit // len(character.encode()))
+    assert validate({**c.cut("r", "k"), field: longest})[field] == longest
+    with pytest.raises(Invalid, match=f"{field} must be at most {limit} bytes"):
+        validate({**c.cut("r", "k"), field: longest + character})
