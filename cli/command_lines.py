@@ -10,13 +10,13 @@ import select
 import stat
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, islice
 
 from prefix_ledger.core.errors import Invalid, UsageError
 from prefix_ledger.core.fields import MAX_BATCH, MAX_LINE_BYTES
-from prefix_ledger.core.validation import parse_line
+from prefix_ledger.core.validation import parse_line, parse_plain_lines
 from prefix_ledger.postgres.cycles import no_cycle_search
 
 _BLOCK_BYTES = 2**20
@@ -49,10 +49,17 @@ def opened(file: str) -> Iterator[int]:
         yield stream.fileno()
 
 
-def read_batches(descriptor: int) -> Iterator[tuple[list[int], list[object]]]:
+def read_batches(descriptor: int) -> Iterator[tuple[Sequence[int], list[object]]]:
     """Line numbers and what the lines hold, with an `Invalid` for a bad one. Blank lines are passed over."""
     count, begun = 0, False
     for lines in _lines(_as_utf8(_arrivals(descriptor))):
+        if 0 < len(lines) <= MAX_BATCH:
+            with no_cycle_search(len(lines)):
+                plain = parse_plain_lines(lines)
+            if plain:
+                yield range(count + 1, count + 1 + len(lines)), plain
+                count, begun = count + len(lines), True
+                continue
         # A byte order mark may start any line, since files get concatenated.
         bare = (line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r") for line in lines)
         numbered = ((number, line) for number, line in enumerate(bare, count + 1) if not _is_blank(line))

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails, SchemaValidator, from_json
 
-from prefix_ledger.core.commands import DEFAULT_KEEP, SHAPES, Command
+from prefix_ledger.core.commands import DEFAULT_KEEP, SHAPES, Command, Cut
 from prefix_ledger.core.errors import Invalid
 from prefix_ledger.core.fields import MAX_ITEMS, MAX_LINE_BYTES, PATTERN_LIMITS, AtMostBytes
 from prefix_ledger.core.text import printable
 
+_OPTIONAL_IN_A_CUT = sorted(Cut.__optional_keys__)
 _NULL_HAS_A_MEANING = frozenset({"keep", "prefix_digest"})
 # The largest command is a fragment, each of whose entries has 8 strings and 6 of the marks `{[,`.
 _MOST_VALUES = 9 * MAX_ITEMS
@@ -94,6 +95,18 @@ def validate(sent: object) -> Command:
     return command
 
 
+def validate_cuts(sent: Sequence[Any]) -> list[Command] | None:
+    """`validate` for a whole flush at once. None unless each is a plainly sound cut."""
+    if not all(type(each) is dict and each.get("op") == "cut" for each in sent):
+        return None
+    try:
+        cuts = list(map(_quick_validator("cut"), sent))
+    except ValidationError:
+        return None
+    has_null = any(cut.get(name, 0) is None for name in _OPTIONAL_IN_A_CUT for cut in cuts)
+    return None if has_null or sum(map(len, cuts)) != sum(map(len, sent)) else cuts
+
+
 def has_shape(command: Command) -> bool:
     """Whether a recorded command has its op's fields and types. Limits on text may have changed since it was sent."""
     try:
@@ -136,6 +149,17 @@ def parse_line(line: bytes) -> object:
     if isinstance(sent, dict) and sent.get("moves"):
         json.loads(line, object_pairs_hook=_refuse_repeated_names, parse_int=str)
     return sent
+
+
+def parse_plain_lines(lines: Sequence[bytes]) -> list[object] | None:
+    """`parse_line` for many at once. None unless each is an object that needs no second look."""
+    if max(map(len, lines)) > min(_MOST_VALUES, MAX_LINE_BYTES):
+        return None
+    try:
+        sent = [from_json(line, cache_strings="keys") for line in lines]
+    except ValueError:
+        return None
+    return sent if all(type(each) is dict and "moves" not in each for each in sent) else None
 
 
 def has_too_many_values(line: bytes) -> bool:

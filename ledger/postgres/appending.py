@@ -66,7 +66,7 @@ class Appender:
 
     def _screen_for_slicing(self, commands: Sequence[Command]) -> bool:
         """Asks the server whether all ids and keys are new. Then commands on different rollouts cannot meet."""
-        if not all(["rollout" in command for command in commands]):  # noqa: C419 - a list is quicker
+        if not all("rollout" in command for command in commands):
             return False
         ids, keys = ([command[name] for command in commands if name in command] for name in ("id", "key"))
         screened = self._transaction.stream([screen(self._run.id, ids, keys)])

@@ -15,7 +15,7 @@ from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer
 from prefix_ledger.core.decisions import unknown_run
 from prefix_ledger.core.fields import MAX_BATCH
-from prefix_ledger.core.validation import validate
+from prefix_ledger.core.validation import validate, validate_cuts
 from prefix_ledger.postgres import log
 from prefix_ledger.postgres.appending import Appender, Entry, is_small
 from prefix_ledger.postgres.connections import connect, translated_errors
@@ -94,7 +94,8 @@ class Journal:
             return self._apply(commands)
 
     def _apply(self, commands: Sequence[object]) -> list[Answer]:
-        entries = [_entry_for(sent) for sent in commands]
+        cuts = validate_cuts(commands) if len(commands) > 1 else None
+        entries = [Entry(cut, "", {}) for cut in cuts] if cuts else [_entry_for(sent) for sent in commands]
         with self._writer.turn:
             for batch in _batches([entry for entry in entries if not entry.answer]):
                 self._commit(batch)
