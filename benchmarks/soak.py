@@ -48,6 +48,12 @@ class _Job:
         checkpoint.commit()
 
 
+def _fixed_work() -> None:
+    """Timed beside each checkpoint, to tell a slow spell of the machine from a slower ledger."""
+    for number in range(50_000):
+        str(number)
+
+
 def _bytes_in(folder: Path) -> float:
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
@@ -73,14 +79,15 @@ def run(bench: Bench) -> None:
         job = _Job(bench, ledger.start_or_restore("job", ["w0"], store), ledger.join("job", "w0"), calls)
         for _ in range(checkpoints):
             job.generate()
-            seconds = timed(job.checkpoint)
+            seconds, pace = timed(job.checkpoint), timed(_fixed_work)
             collector.collect()
             sql.execute(_AS_AUTOVACUUM_WOULD)
             [(protected,)] = sql.execute(_PROTECTED_BYTES)
-            samples.append((seconds, _bytes_in(store), protected, table_bytes(url, *_LIVE_TABLES)))
-    latency, stored, protected, projections = zip(*samples, strict=True)
+            samples.append((seconds, seconds / pace, _bytes_in(store), protected, table_bytes(url, *_LIVE_TABLES)))
+    latency, paced, stored, protected, projections = zip(*samples, strict=True)
     _report_level("Store size", stored, "MiB", 2**-20)
     _report_level("Size of the live projections", projections, "MiB", 2**-20)
     _report_level("Checkpoint time", latency, "ms", 1000)
+    _report_level("Checkpoint time over that of a fixed loop", paced, "x", 1)
     ratios = [whole / live for whole, live in zip(stored, protected, strict=True)][checkpoints // 5 :]
     report("Store bytes against protected bytes, in steady state", ratios, "x", f"calls of 2 to {_LONGEST_STEPS} cuts")
