@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from array import array
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,16 +12,6 @@ from prefix_ledger.client.scribe import Scribe
 from prefix_ledger.client.steps import Steps, awaitable, blocking
 from prefix_ledger.core import errors
 from prefix_ledger.core.resume import Ending, after_prefix
-
-
-def _converted(ids: Any, logprobs: Any) -> tuple[array[int], array[float]]:
-    """Plain lists go the short way, since finding out what else a value is costs more than converting one token."""
-    if type(ids) is list and type(logprobs) is list:
-        try:
-            return array("I", ids), array("d", logprobs)
-        except (TypeError, ValueError, OverflowError):
-            pass  # `values` says what is wrong, without quoting a token
-    return values.token_ids(ids), values.log_probabilities(logprobs)
 
 
 class BaseCall:
@@ -82,7 +71,7 @@ class BaseCall:
         `arrays` are per-token arrays, such as routed experts. A call has the same ones for all its tokens.
         """
         # This runs for each token of each call, between two steps of the engine, so it does nothing twice.
-        new_ids, new_logprobs = _converted(ids, logprobs)
+        new_ids, new_logprobs = values.token_ids(ids), values.log_probabilities(logprobs)
         if (count := len(new_ids)) != len(new_logprobs):
             raise errors.UsageError(f"{count} ids came with {len(new_logprobs)} log-probabilities")
         call, scribe, holdings = self._held, self._scribe, self._scribe.holdings

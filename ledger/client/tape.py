@@ -53,8 +53,7 @@ class Tape:
         """All of it, or nothing."""
         if arrays or self._columns:
             self._extend_columns(arrays or {})
-        if version != self.newest_version:
-            self._note_version(len(self.ids), version)
+        self._note_version(len(self.ids), version)
         self.ids.extend(ids)
         self.logprobs.extend(logprobs)
 

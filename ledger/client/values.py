@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 def _flat(typecode: str, values: Any, rule: str) -> array[Any]:
     try:
-        if not isinstance(values, list | array) and hasattr(values, "tolist"):
+        if isinstance(values, (list, array)):  # first, and a tuple, since `append` comes here for each token
+            return array(typecode, values)
+        if hasattr(values, "tolist"):
             values = values.tolist()  # works on any device and for any dtype, bfloat16 too
         if not isinstance(values, str | bytes | bytearray):
             return array(typecode, values)

@@ -14,7 +14,7 @@ from functools import lru_cache
 KeySet = dict[str, int]  # bitmaps by stem, none of them empty
 
 _BLOCK = 256
-_NUMBER = re.compile("0|[1-9][0-9]{0,8}")
+MEMBER_NUMBER = re.compile("0|[1-9][0-9]{0,8}")
 _MOST_REMEMBERED = 65_536
 
 
@@ -22,7 +22,7 @@ class _Numbers(dict[str, int | None]):
     """Remembers the small ones, since a look-up is several times as quick as parsing."""
 
     def __missing__(self, ending: str) -> int | None:
-        number = int(ending) if _NUMBER.fullmatch(ending) else None
+        number = int(ending) if MEMBER_NUMBER.fullmatch(ending) else None
         if number is not None and number < _MOST_REMEMBERED:
             self[ending] = number
         return number

@@ -137,9 +137,9 @@ def _explain(op: str, error: ErrorDetails) -> Invalid:
 
 def parse_line(line: bytes) -> object:
     """One line of JSON Lines, ready for `validate`."""
-    if (size := len(line)) > MAX_LINE_BYTES:
+    if len(line) > MAX_LINE_BYTES:
         raise Invalid("a line must be at most 256 MiB")
-    if size > _MOST_VALUES and has_too_many_values(line):
+    if has_too_many_values(line):
         raise Invalid(f"a line must have no list of more than {MAX_ITEMS:,} items")
     try:
         sent = from_json(line, cache_strings="keys")

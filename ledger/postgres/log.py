@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pydantic_core import to_json
-
 from prefix_ledger.core.commands import Command
 from prefix_ledger.core.events import EVENT_VERSION, Event, require_readable
+from prefix_ledger.postgres.arrays import json_text
 from prefix_ledger.postgres.inserts import insert
 from prefix_ledger.postgres.transaction import Statement
 
@@ -22,7 +21,7 @@ def data_of(command: Command) -> str:
     data = command.copy()
     for name in _OWN_COLUMN:
         data.pop(name, None)
-    return to_json(data).decode()
+    return json_text(data)
 
 
 def append(run: int, writer: int, events: Sequence[Event], data: Sequence[str]) -> Statement:
@@ -32,7 +31,7 @@ def append(run: int, writer: int, events: Sequence[Event], data: Sequence[str]) 
         ("launch", "bigint", [event.launch for event in events]),
         ("code", "text", [answer.get("code") for answer in answers]),
         ("data", "json", data),
-        ("answer", "json", list(map(bytes.decode, map(to_json, answers)))),
+        ("answer", "json", list(map(json_text, answers))),
         *((name, "text", [command.get(name) for command in commands]) for name in ("op", "rollout", "call", "id")),
     ]
     return insert("ledger_state.events", {"run": run, "version": EVENT_VERSION, "writer": writer}, columns)

@@ -33,6 +33,10 @@ _SETTINGS = {
     "enable_sort": "off",
     "plan_cache_mode": "force_generic_plan",
 }
+_SET_FOR_TRANSACTION, _SET_FOR_SESSION = (
+    "SELECT " + ", ".join(f"set_config('{name}', '{value}', {is_local})" for name, value in _SETTINGS.items())
+    for is_local in ("true", "false")
+)
 # A stronger synchronous_commit than `on` is left as it is. The server's may change at any time.
 _LOCK = f"""
 SELECT pg_advisory_xact_lock({_LOCK_CLASS}, %(lock)s::integer),
@@ -43,10 +47,6 @@ _END_STALLED = """
 SELECT ledger_state.end_stalled_writers(%(locks)s::integer[])
     OR ledger_state.end_stalled_writers_of_any_role(%(locks)s::integer[])
 """
-
-
-def _setting_all(*, local: bool) -> Statement:
-    return f"SELECT {', '.join(f'set_config({name!r}, {value!r}, {local})' for name, value in _SETTINGS.items())}", None
 
 
 class Transaction:
@@ -79,9 +79,9 @@ class Transaction:
     def _settings(self) -> list[Statement]:
         """What a transaction has to set. A session that is this writer's alone takes them once, for good."""
         if not self._wire.is_direct:
-            return [_setting_all(local=True)]
+            return [(_SET_FOR_TRANSACTION, None)]
         if not self._wire.is_set_up:
-            self.run([_setting_all(local=False)])
+            self.run([(_SET_FOR_SESSION, None)])
             self._wire.is_set_up = True
         return []
 

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from zlib import crc32
 
 from prefix_ledger.core.errors import PayloadCorrupt, UsageError
+from prefix_ledger.core.key_sets import MEMBER_NUMBER
 
 PackKind = Literal["chunk", "terminal", "state"]
 
@@ -21,7 +22,6 @@ MAX_MEMBERS = 65_536
 _LETTERS: dict[PackKind, str] = {"chunk": "c", "terminal": "t", "state": "s"}
 _NUMBER = "(0|[1-9][0-9]{0,15})"
 _NAME = re.compile(rf"([cts])-{_NUMBER}-{_NUMBER}-[0-9a-f]{{16}}-([A-Za-z0-9][A-Za-z0-9._-]{{0,127}})")
-_MEMBER = re.compile("0|[1-9][0-9]{0,8}")
 
 _MAGIC = b"PLPK"
 _VERSION = 1
@@ -65,7 +65,7 @@ def member_keys(name: str, count: int) -> list[str]:
 def split_key(key: str) -> tuple[str, int] | None:
     """A member's pack and number, or None for a plain key."""
     name, _, number = key.rpartition("#")
-    if name and pack_writer(name) and _MEMBER.fullmatch(number):
+    if name and pack_writer(name) and MEMBER_NUMBER.fullmatch(number):
         return name, int(number)
     return None
 
