@@ -15,8 +15,9 @@ POSTGRESQL =
 # More than there are cores, because many tests mostly wait.
 WORKERS = 4
 TESTS = tests
-CORE_TESTS = tests/migration tests/compatibility $(addprefix tests/unit/test_,payload.py pack.py resume.py) \
-	$(addprefix tests/integration/test_,protocol.py journal.py wire.py client_calls.py client_concurrency.py gc.py views.py)
+CORE_TESTS = tests/migration tests/compatibility tests/unit/core tests/unit/stores $(addprefix tests/integration/,\
+	postgres/test_protocol.py postgres/test_journal.py postgres/test_wire.py client/test_client_calls.py \
+	client/test_client_concurrency.py collector/test_gc.py audit/test_views.py)
 SEED = 0
 STEPS = 10000000
 # Further arguments for the drill, the simulator or pytest.
@@ -60,7 +61,7 @@ soak: $(VENV)/.test newest
 	$(BIN)/python -m tests.simulation --seed $(SEED) --steps $(STEPS) $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $(SEED) --crash-everywhere $(ARGS)
 	SOAK=1 $(MAKE) test PEERS=1 ARGS=--timeout=3600
-	.venv-newest/bin/mypy --follow-untyped-imports .typing/library/prefix_ledger/integrations/gym*.py
+	.venv-newest/bin/mypy --follow-untyped-imports .typing/library/prefix_ledger/integrations/gym
 
 bench: $(VENV)/.peers newest
 	$(BIN)/python -m benchmarks --gym-python .venv-newest/bin/python $(ARGS)

@@ -10,9 +10,9 @@ import psycopg
 
 from benchmarks.harness import Bench, in_turn, report_cost, timed
 from benchmarks.traffic import Traffic
-from prefix_ledger.audit.public_views import read_run
-from prefix_ledger.audit.status import status
-from prefix_ledger.audit.why import why
+from prefix_ledger.audit.live.public_views import read_run
+from prefix_ledger.audit.live.status import status
+from prefix_ledger.audit.live.why import why
 from prefix_ledger.gc import collect
 
 # Appending ten million events would take most of the benchmarks' time. So one whole life of some rollouts is lived for

@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeVar
 import psycopg
 
 from prefix_ledger.postgres import schema
-from prefix_ledger.postgres.server import Server
+from prefix_ledger.postgres.embedded.server import Server
 
 T = TypeVar("T")
 

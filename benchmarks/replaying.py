@@ -8,8 +8,8 @@ from contextlib import closing
 from benchmarks.harness import Bench, report_speed, timed
 from benchmarks.traffic import Traffic
 from prefix_ledger.audit import replay
-from prefix_ledger.audit.export import export
-from prefix_ledger.audit.history import LedgerHistory
+from prefix_ledger.audit.admin.export import export
+from prefix_ledger.audit.history.source import LedgerHistory
 
 
 def _one_life(bench: Bench, url: str, calls: int) -> tuple[int, float, float, float]:

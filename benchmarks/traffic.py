@@ -13,11 +13,11 @@ from typing import Any
 from prefix_ledger.core.commands import Answer, Command
 from prefix_ledger.core.digests import fragment_digest
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.journal import Journal
-from prefix_ledger.postgres.runs import get_run
-from prefix_ledger.stores.folder import RunFolder
+from prefix_ledger.postgres.queries.runs import get_run
+from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.stores.pack import PackKind, Writer
 from prefix_ledger.stores.registry import open_store, store_url
+from prefix_ledger.stores.run_folder import RunFolder
 
 TOKENS = 256
 

@@ -17,7 +17,7 @@ from itertools import chain, islice
 from prefix_ledger.core.errors import Invalid, UsageError
 from prefix_ledger.core.fields import MAX_BATCH, MAX_LINE_BYTES
 from prefix_ledger.core.validation import parse_line, parse_plain_lines
-from prefix_ledger.postgres.cycles import no_cycle_search
+from prefix_ledger.runtime.cycle_collector import no_cycle_search
 
 _BLOCK_BYTES = 2**20
 _PIPE_BLOCK_BYTES = 2**16

@@ -17,8 +17,9 @@ from prefix_ledger.core.errors import LedgerError, Unreachable, UsageError
 
 # Tracebacks with local variables would show passwords and tokens.
 app = typer.Typer(cls=CarefulGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _module in pkgutil.iter_modules(commands.__path__):
-    app.add_typer(importlib.import_module(f"{commands.__name__}.{_module.name}").app)
+for _module in pkgutil.walk_packages(commands.__path__, f"{commands.__name__}."):
+    if not _module.ispkg:
+        app.add_typer(importlib.import_module(_module.name).app)
 
 
 def _show_version(wanted: bool) -> None:

@@ -14,11 +14,11 @@ from prefix_ledger.core.errors import DatabaseRefused, UnknownRun, Unreachable, 
 from prefix_ledger.gc.logs import PassLog
 from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.report import UNREACHABLE, Report
-from prefix_ledger.gc.visit import Terms, Visit
+from prefix_ledger.gc.visit import PassOptions, Visit
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.journal import Journal
-from prefix_ledger.postgres.retry import Retry
-from prefix_ledger.postgres.runs import RunRecord, all_runs, get_run
+from prefix_ledger.postgres.queries.runs import RunRecord, all_runs, get_run
+from prefix_ledger.postgres.write.journal import Journal
+from prefix_ledger.runtime.retry import Retry
 
 _RETRY = Retry(timeout=3.0)  # enough for a dropped connection; the next pass is the retry for an outage
 _HEAD_START = 1.0  # seconds that a run has to itself before the next one's pass starts beside it
@@ -63,10 +63,10 @@ class Collector:
         It raises only if it cannot start. `progress` gets each unfinished report now and then, on another thread.
         """
         stop = stop or threading.Event()
-        terms = Terms(dry_run, _seconds("min_age", min_age), always_list=True, stop=stop, progress=progress)
+        options = PassOptions(dry_run, _seconds("min_age", min_age), always_list=True, stop=stop, progress=progress)
         try:
             self._await_passes(stop)
-            visits = self._start_passes(self._records(run), terms, lambda visit: None)
+            visits = self._start_passes(self._records(run), options, lambda visit: None)
             self._await_passes(stop)
         except KeyboardInterrupt:
             stop.set()
@@ -94,7 +94,7 @@ class Collector:
         """
         if not _seconds("interval", interval):
             raise UsageError("interval must be more than 0 seconds")
-        terms = Terms(dry_run, _seconds("min_age", min_age), always_list=False, stop=stop)
+        options = PassOptions(dry_run, _seconds("min_age", min_age), always_list=False, stop=stop)
         log, reporting = PassLog(), threading.Lock()
         with ExitStack() as stack:
             metrics = None
@@ -120,7 +120,7 @@ class Collector:
                 log.asked_for_runs(error)
                 if metrics:
                     metrics.note_runs(records, error)
-                self._start_passes([r for r in records if not self._memories[r.uid].is_resting()], terms, passed)
+                self._start_passes([r for r in records if not self._memories[r.uid].is_resting()], options, passed)
                 stop.wait(min(interval, threading.TIMEOUT_MAX))
             self._await_stopped()
             log.stopped()
@@ -141,7 +141,9 @@ class Collector:
     def _busy(self) -> set[str]:
         return {uid for uid, thread in self._passes.items() if thread.is_alive()}
 
-    def _start_passes(self, records: list[RunRecord], terms: Terms, passed: Callable[[Visit], None]) -> list[Visit]:
+    def _start_passes(
+        self, records: list[RunRecord], options: PassOptions, passed: Callable[[Visit], None]
+    ) -> list[Visit]:
         """One after another, but each on a thread, so that a long backlog or a store that hangs delays no other run."""
 
         def make_pass(visit: Visit) -> None:
@@ -154,9 +156,9 @@ class Collector:
 
         visits = []
         for record in records:
-            if terms.stop.is_set():
+            if options.stop.is_set():
                 break
-            visits.append(visit := Visit(*self._connect(), record, self._memories[record.uid], terms))
+            visits.append(visit := Visit(*self._connect(), record, self._memories[record.uid], options))
             thread = threading.Thread(target=make_pass, args=[visit], name=f"gc-{record.name}", daemon=True)
             self._passes[record.uid] = thread
             thread.start()

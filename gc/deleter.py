@@ -6,12 +6,12 @@ from collections.abc import Callable, Collection, Mapping
 
 from prefix_ledger.core.commands import Answer
 from prefix_ledger.core.errors import refusal_from
+from prefix_ledger.gc.high_water import HighWaterKeeper
 from prefix_ledger.gc.memory import Memory, note_stuck
 from prefix_ledger.gc.report import Report, add_kept, add_problem
-from prefix_ledger.gc.witness import Witness
-from prefix_ledger.postgres.journal import Journal
-from prefix_ledger.stores.folder import RunFolder
-from prefix_ledger.stores.reader import PACKS
+from prefix_ledger.postgres.write.journal import Journal
+from prefix_ledger.stores.pack_reader import PACKS
+from prefix_ledger.stores.run_folder import RunFolder
 
 PAGE = 8192  # keys to a command, which bounds both memory and the time that the run's writers wait
 
@@ -19,9 +19,11 @@ PAGE = 8192  # keys to a command, which bounds both memory and the time that the
 class Deleter:
     """Counts into `report`. In a dry run it only counts."""
 
-    def __init__(self, journal: Journal, folder: RunFolder, witness: Witness, memory: Memory, report: Report) -> None:
+    def __init__(
+        self, journal: Journal, folder: RunFolder, high_water: HighWaterKeeper, memory: Memory, report: Report
+    ) -> None:
         self._journal, self._folder, self._memory, self._report = journal, folder, memory, report
-        self._witness = witness
+        self._high_water = high_water
 
     def _send(self, op: str, keys: Collection[str]) -> list[Answer]:
         names, answers = list(keys), []
@@ -73,7 +75,7 @@ class Deleter:
         self._report.keys_freed += len(keys)
 
     def _delete(self, delete: Callable[[list[str]], dict[str, str]], sizes: Mapping[str, int | None]) -> list[str]:
-        failed = {} if self._report.dry_run or not sizes else self._witness.deleting(delete, list(sizes))
+        failed = {} if self._report.dry_run or not sizes else self._high_water.deleting(delete, list(sizes))
         if failed:
             name, reason = next(iter(failed.items()))
             add_problem(self._report, "delete_failed", f"{name!r} would not delete: {reason}", len(failed))

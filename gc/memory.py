@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from prefix_ledger.gc.report import Problem
-from prefix_ledger.postgres.collection import Standing
+from prefix_ledger.postgres.queries.collector import RunStatus
 
 _MOST_NAMES = 200_000
 _LONGEST_PAUSE = 3600.0
@@ -26,18 +26,18 @@ class Listing:
     last time that a writer ended or an orphan was found.
     """
 
-    standing: Standing | None = None
+    run_status: RunStatus | None = None
     quiet_since: float = 0.0
     next: float = 0.0
     problems: dict[str, Problem] = field(default_factory=dict)  # they stand until a listing no longer meets them
 
-    def is_due(self, standing: Standing) -> bool:
-        return standing != self.standing or time.monotonic() >= self.next
+    def is_due(self, run_status: RunStatus) -> bool:
+        return run_status != self.run_status or time.monotonic() >= self.next
 
-    def note_done(self, standing: Standing, started: float, *, found: bool) -> None:
+    def note_done(self, run_status: RunStatus, started: float, *, found: bool) -> None:
         now = time.monotonic()
-        if found or standing != self.standing:
-            self.standing, self.quiet_since = standing, now
+        if found or run_status != self.run_status:
+            self.run_status, self.quiet_since = run_status, now
         self.next = now + min(max(now - self.quiet_since, (now - started) * _PAUSE_PER_SECOND_LISTED), _LONGEST_PAUSE)
 
 

@@ -13,7 +13,7 @@ from prefix_ledger.core.errors import LedgerError, UnknownRun, UsageError
 from prefix_ledger.gc.logs import log_event
 from prefix_ledger.gc.report import Report
 from prefix_ledger.gc.visit import Visit
-from prefix_ledger.postgres.runs import RunRecord
+from prefix_ledger.postgres.queries.runs import RunRecord
 
 _PAUSE_PER_SECOND_MEASURED = 10
 

@@ -9,22 +9,22 @@ from prefix_ledger.core.errors import PayloadError, PayloadMissing
 from prefix_ledger.gc.deleter import PAGE, Deleter
 from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.report import Report, add_error
-from prefix_ledger.postgres.collection import CollectionQueries, Standing
-from prefix_ledger.stores.folder import RunFolder
+from prefix_ledger.postgres.queries.collector import CollectionQueries, RunStatus
 from prefix_ledger.stores.pack import Writer, member_keys, pack_writer, split_key
+from prefix_ledger.stores.run_folder import RunFolder
 
 PACKS_AT_ONCE = 256
 
 _READERS = 8  # an object store takes tens of milliseconds for each index
 
 
-def is_over(writer: Writer | None, standing: Standing) -> bool:
+def is_over(writer: Writer | None, run_status: RunStatus) -> bool:
     """Whether the ledger would refuse whatever this writer has yet to record."""
-    if writer is None or writer.launch > standing.launch:
+    if writer is None or writer.launch > run_status.launch:
         return False
-    if writer.launch < standing.launch or standing.finished:
+    if writer.launch < run_status.launch or run_status.finished:
         return True
-    return writer.incarnation < standing.incarnations.get(writer.shard, 0)
+    return writer.incarnation < run_status.incarnations.get(writer.shard, 0)
 
 
 class Packs:
@@ -34,7 +34,7 @@ class Packs:
         self._queries, self._folder, self._deleter = queries, folder, deleter
         self._memory, self._report = memory, report
 
-    def settle(self, listed: Mapping[str, Set[str]], standing: Standing) -> None:
+    def settle(self, listed: Mapping[str, Set[str]], run_status: RunStatus) -> None:
         """Deletes those of the packs that can go. Each comes with the members that `condemn` has just listed."""
         counts = self._member_counts(list(listed))
         whole = [
@@ -49,9 +49,9 @@ class Packs:
             if recorded <= (len(listed[pack]) if self._report.dry_run else 0)
         }
         for group in _groups(unused):
-            self._finish(group, listed, standing)
+            self._finish(group, listed, run_status)
 
-    def _finish(self, counts: Mapping[str, int | None], listed: Mapping[str, Set[str]], standing: Standing) -> None:
+    def _finish(self, counts: Mapping[str, int | None], listed: Mapping[str, Set[str]], run_status: RunStatus) -> None:
         """For packs of which each member is either condemned or unrecorded."""
         ready: dict[str, tuple[list[str], list[str]]] = {}  # its members that still need an answer; those to record
         orphans: list[str] = []
@@ -67,7 +67,7 @@ class Packs:
             unrecorded = [key for key in unlisted if key not in deleted]
             if pack in self._memory.stuck_packs and not unrecorded:
                 ready[pack] = [], waiting
-            elif not unrecorded or is_over(pack_writer(pack), standing):
+            elif not unrecorded or is_over(pack_writer(pack), run_status):
                 ready[pack] = unlisted, waiting + unrecorded
                 orphans += unrecorded
                 again += (key for key in unlisted if key in deleted)

@@ -6,9 +6,9 @@ from sqlalchemy import select
 
 from prefix_ledger.core.errors import StoreUnreachable
 from prefix_ledger.gc.report import Report, add_problem
-from prefix_ledger.postgres.collection import CollectionQueries
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.runs import RunRecord
+from prefix_ledger.postgres.queries.collector import CollectionQueries
+from prefix_ledger.postgres.queries.runs import RunRecord
 from prefix_ledger.postgres.tables import checkpoints
 from prefix_ledger.stores.base import Store
 
@@ -24,7 +24,7 @@ def remove_ended_snapshots(database: Database, run: RunRecord, store: Store, min
         checkpoints.c.run == run.id, checkpoints.c.checkpoint.in_(saved), checkpoints.c.ended <= horizon
     )
     for (checkpoint,) in database.rows(ended):
-        if queries.standing(horizon).held:
+        if queries.run_status(horizon).held:
             return
         try:
             snapshots.remove(checkpoint)

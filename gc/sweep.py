@@ -11,19 +11,19 @@ from typing import TypeVar
 
 from prefix_ledger.core.key_sets import keys_in
 from prefix_ledger.gc.deleter import PAGE, Deleter
+from prefix_ledger.gc.high_water import HighWaterKeeper
 from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.packs import PACKS_AT_ONCE, Packs, is_over
 from prefix_ledger.gc.report import Report, add_kept, add_problem
-from prefix_ledger.gc.witness import Witness
-from prefix_ledger.postgres.collection import NO_HORIZON, Candidate, CollectionQueries, Undeleted
-from prefix_ledger.postgres.journal import Journal
-from prefix_ledger.stores.folder import MARK, RunFolder, StoredObject
+from prefix_ledger.postgres.queries.collector import NO_HORIZON, Candidate, CollectionQueries, Undeleted
+from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.stores.pack import split_key
+from prefix_ledger.stores.run_folder import MARK, RunFolder, StoredObject
 
 T = TypeVar("T")
 
 
-class Interrupted(Exception):
+class Stopped(Exception):
     """The collector was asked to stop."""
 
 
@@ -32,14 +32,14 @@ class _Held(Exception):
 
 
 class Sweep:
-    """`between_steps` is called wherever the pass may end, and raises Interrupted to end it."""
+    """`between_steps` is called wherever the pass may end, and raises Stopped to end it."""
 
     def __init__(
         self,
         queries: CollectionQueries,
         journal: Journal,
         folder: RunFolder,
-        witness: Witness,
+        high_water: HighWaterKeeper,
         memory: Memory,
         report: Report,
         min_age: float,
@@ -47,15 +47,15 @@ class Sweep:
     ) -> None:
         self._queries, self._folder, self._memory, self._report = queries, folder, memory, report
         self._between_steps = between_steps
-        self._deleter = Deleter(journal, folder, witness, memory, report)
+        self._deleter = Deleter(journal, folder, high_water, memory, report)
         self._packs = Packs(queries, folder, self._deleter, memory, report)
         self._horizon = queries.horizon(min_age)
-        self._standing = queries.standing(self._horizon)
+        self._run_status = queries.run_status(self._horizon)
 
     def run(self, *, always_list: bool) -> None:
         reason = None if self._horizon == NO_HORIZON else "min_age"
         try:
-            if self._standing.held:
+            if self._run_status.held:
                 raise _Held
             self._finish_condemned()
             self._collect_candidates()
@@ -67,14 +67,14 @@ class Sweep:
     def _step(self) -> None:
         """Comes before each piece of work, so that a hold takes effect in mid-pass."""
         self._between_steps()
-        self._standing = self._queries.standing(self._horizon)
-        if self._standing.held or not self._standing.live:
+        self._run_status = self._queries.run_status(self._horizon)
+        if self._run_status.held or not self._run_status.live:
             raise _Held
 
     def _settle(self, listed: dict[str, set[str]]) -> None:
         for packs in _batches(listed.items(), PACKS_AT_ONCE):
             self._step()
-            self._packs.settle(dict(packs), self._standing)
+            self._packs.settle(dict(packs), self._run_status)
 
     def _finish_condemned(self) -> None:
         after = ""
@@ -139,26 +139,26 @@ class Sweep:
         return [candidate for candidate in page if candidate.terminal not in missing]
 
     def _collect_orphans_if_due(self, always_list: bool) -> None:
-        listing, report, standing = self._memory.listing, self._report, self._standing
-        if always_list or listing.is_due(standing):
+        listing, report, run_status = self._memory.listing, self._report, self._run_status
+        if always_list or listing.is_due(run_status):
             started, freed = time.monotonic(), report.bytes_freed
             earlier, report.problems = report.problems, {}
             try:
                 self._collect_orphans()
-                listing.note_done(standing, started, found=report.bytes_freed > freed)
+                listing.note_done(run_status, started, found=report.bytes_freed > freed)
             finally:
                 listing.problems, report.problems = report.problems, earlier
         for cause, problem in listing.problems.items():
             add_problem(report, cause, problem.message, problem.count)
 
     def _collect_orphans(self) -> None:
-        before = self._standing
+        before = self._run_status
         for objects in _batches(self._folder.objects(), PAGE):
             self._step()
             over = [found for found in objects if is_over(found.writer, before)]
             self._deleter.delete_leftovers({found.name: found.size for found in over if found.kind == "leftover"})
             # A plain file does not say who wrote it, so no writer at all may have been alive while it was listed.
-            now = self._standing
+            now = self._run_status
             self._collect_plain_files(objects, before.finished and now.finished and before.launch == now.launch)
             packs = self._queries.untracked_packs([found.name for found in over if found.kind == "pack"])
             self._settle({pack: set() for pack in packs})

@@ -8,21 +8,21 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from prefix_ledger.core.errors import DatabaseUnreachable, HistoryRewound, WrongStore
+from prefix_ledger.gc.high_water import HighWaterKeeper
 from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.report import Report, add_error
 from prefix_ledger.gc.snapshots import remove_ended_snapshots
-from prefix_ledger.gc.sweep import Interrupted, Sweep
-from prefix_ledger.gc.witness import Witness
-from prefix_ledger.postgres.collection import CollectionQueries
+from prefix_ledger.gc.sweep import Stopped, Sweep
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.journal import Journal
-from prefix_ledger.postgres.runs import RunRecord, note_store_marked
-from prefix_ledger.stores.folder import MARK, RunFolder
+from prefix_ledger.postgres.queries.collector import CollectionQueries
+from prefix_ledger.postgres.queries.runs import RunRecord, note_store_marked
+from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.stores.registry import open_store
+from prefix_ledger.stores.run_folder import MARK, RunFolder
 
 
 @dataclass(frozen=True)
-class Terms:
+class PassOptions:
     """What all passes of one call have in common."""
 
     dry_run: bool
@@ -33,11 +33,13 @@ class Terms:
 
 
 class Visit:
-    def __init__(self, database: Database, journal: Journal, record: RunRecord, memory: Memory, terms: Terms) -> None:
-        self._database, self._journal, self._memory, self._terms = database, journal, memory, terms
+    def __init__(
+        self, database: Database, journal: Journal, record: RunRecord, memory: Memory, options: PassOptions
+    ) -> None:
+        self._database, self._journal, self._memory, self._terms = database, journal, memory, options
         self.record = record
         self.queries = CollectionQueries(database, record.id)
-        self.report = Report(record.name, terms.dry_run)
+        self.report = Report(record.name, options.dry_run)
 
     def run(self) -> None:
         record, report = self.record, self.report
@@ -49,7 +51,7 @@ class Visit:
                 report.skipped = "no_store"
             else:
                 self._sweep(record.store)
-        except Interrupted:
+        except Stopped:
             report.interrupted = True
         except Exception as error:
             self._memory.rewound |= isinstance(error, HistoryRewound)
@@ -58,25 +60,32 @@ class Visit:
             self._note_pass()
 
     def _sweep(self, store: str) -> None:
-        memory, terms = self._memory, self._terms
+        memory, options = self._memory, self._terms
         # What was written since the backup would look like orphans, even once the log has grown past this point again.
         if memory.rewound or self.record.position < memory.position:
             raise HistoryRewound(f"run {self.record.name!r} had reached position {memory.position}, and lost events")
         memory.position = self.record.position
         with closing(RunFolder(open_store(store, self.record.name))) as folder:
-            if not terms.dry_run:  # first, because snapshots outlast the memory that they were saved from
-                remove_ended_snapshots(self._database, self.record, folder.store, terms.min_age, self.report)
+            if not options.dry_run:  # first, because snapshots outlast the memory that they were saved from
+                remove_ended_snapshots(self._database, self.record, folder.store, options.min_age, self.report)
             self._claim(folder)
-            witness = Witness(self._database, folder, self.report)
-            if due := terms.always_list or memory.high_water_is_due():
-                witness.check()
+            high_water = HighWaterKeeper(self._database, folder, self.report)
+            if due := options.always_list or memory.high_water_is_due():
+                high_water.check()
             sweep = Sweep(
-                self.queries, self._journal, folder, witness, memory, self.report, terms.min_age, self._between_steps
+                self.queries,
+                self._journal,
+                folder,
+                high_water,
+                memory,
+                self.report,
+                options.min_age,
+                self._between_steps,
             )
-            sweep.run(always_list=terms.always_list)
+            sweep.run(always_list=options.always_list)
             if due:
-                if not terms.dry_run:  # so that a lost hold or pin shows too. Nothing rests on it, so it may fail
-                    witness.advance()
+                if not options.dry_run:  # so that a lost hold or pin shows too. Nothing rests on it, so it may fail
+                    high_water.advance()
                 memory.note_high_water()
 
     def _claim(self, folder: RunFolder) -> None:
@@ -95,7 +104,7 @@ class Visit:
 
     def _between_steps(self) -> None:
         if self._terms.stop.is_set():
-            raise Interrupted
+            raise Stopped
         if self._terms.progress:
             self._terms.progress(self.report)
 

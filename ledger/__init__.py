@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from prefix_ledger.client.run import AsyncRun, Run
     from prefix_ledger.client.shard import AsyncShard, Shard
     from prefix_ledger.core.resume import Ending
-    from prefix_ledger.postgres.retry import Retry
+    from prefix_ledger.runtime.retry import Retry
 
 __all__ = [
     "AsyncCall",

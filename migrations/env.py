@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from prefix_ledger.core.errors import LedgerError
 from prefix_ledger.postgres import schema, tables
 from prefix_ledger.postgres.connections import create_engine, translated_errors
-from prefix_ledger.postgres.urls import resolve_url
+from prefix_ledger.postgres.database import resolve_url
 
 
 def _run_migrations(connection: Connection | None) -> None:

@@ -13,7 +13,7 @@ from hypothesis import HealthCheck, settings
 from pytest_postgresql.janitor import DatabaseJanitor
 
 from prefix_ledger.postgres import embedded
-from prefix_ledger.postgres.server import Server
+from prefix_ledger.postgres.embedded.server import Server
 from tests.support.processes import free_port, run_cli
 
 pytest_plugins = ["tests.support.job"]
@@ -67,7 +67,7 @@ def _private_home(tmp_path_factory):
         yield home
         patch.setenv("PREFIX_LEDGER_HOME", str(home))
         embedded.stop()
-        shutil.rmtree(embedded.server().data, ignore_errors=True)
+        shutil.rmtree(embedded.own_server().data, ignore_errors=True)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,1 +1,1 @@
-"""Each module here has a Typer `app`, whose commands join `prefix-ledger`."""
+"""Each module in these folders has a Typer `app`, whose commands join `prefix-ledger`."""

@@ -10,11 +10,11 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
 
-from prefix_ledger.client.steps import uncancellable
+from prefix_ledger.client.sync_async import uncancellable
 from prefix_ledger.core.commands import Answer
 from prefix_ledger.core.errors import LedgerError, UsageError
 from prefix_ledger.core.fields import MAX_BATCH
-from prefix_ledger.postgres.journal import Journal
+from prefix_ledger.postgres.write.journal import Journal
 
 _Group = tuple[Sequence[object], Future[list[Answer]]]
 

@@ -5,20 +5,21 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from prefix_ledger.client import sealing, values
-from prefix_ledger.client.held import HeldCall
+from prefix_ledger.client import arguments
 from prefix_ledger.client.results import CallResult
-from prefix_ledger.client.scribe import Scribe
-from prefix_ledger.client.steps import Steps, awaitable, blocking
+from prefix_ledger.client.sync_async import Steps, awaitable, blocking
+from prefix_ledger.client.worker import seal
+from prefix_ledger.client.worker.state import HeldCall
+from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core import errors
 from prefix_ledger.core.resume import Ending, after_prefix
 
 
 class BaseCall:
-    __slots__ = ("_held", "_scribe")
+    __slots__ = ("_held", "_shard_writer")
 
-    def __init__(self, scribe: Scribe, held: HeldCall) -> None:
-        self._scribe, self._held = scribe, held
+    def __init__(self, shard_writer: ShardWriter, held: HeldCall) -> None:
+        self._shard_writer, self._held = shard_writer, held
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._held.rollout.name!r}, {self.name!r}, tokens={self.tokens})"
@@ -33,15 +34,15 @@ class BaseCall:
     @property
     def ids(self) -> list[int]:
         """All ids generated so far, in any attempt. Give the engine the prompt followed by these."""
-        return self._held.tape.ids.tolist()
+        return self._held.buffer.ids.tolist()
 
     @property
     def logprobs(self) -> list[float]:
-        return self._held.tape.logprobs.tolist()
+        return self._held.buffer.logprobs.tolist()
 
     @property
     def tokens(self) -> int:
-        return len(self._held.tape)
+        return len(self._held.buffer)
 
     @property
     def remaining(self) -> int:
@@ -71,31 +72,31 @@ class BaseCall:
         `arrays` are per-token arrays, such as routed experts. A call has the same ones for all its tokens.
         """
         # This runs for each token of each call, between two steps of the engine, so it does nothing twice.
-        new_ids, new_logprobs = values.token_ids(ids), values.log_probabilities(logprobs)
+        new_ids, new_logprobs = arguments.token_ids(ids), arguments.log_probabilities(logprobs)
         if (count := len(new_ids)) != len(new_logprobs):
             raise errors.UsageError(f"{count} ids came with {len(new_logprobs)} log-probabilities")
-        call, scribe, holdings = self._held, self._scribe, self._scribe.holdings
-        version = call.weight_version if weight_version is None else values.number("weight_version", weight_version)
+        call, shard_writer, worker_state = self._held, self._shard_writer, self._shard_writer.worker_state
+        version = call.weight_version if weight_version is None else arguments.number("weight_version", weight_version)
         columns = None
         if arrays is not None:
-            values.require("arrays", arrays, Mapping, "a mapping from name to array")
-            columns = {name: values.per_token_array(name, rows, count) for name, rows in arrays.items()}
-        with holdings.lock:
-            holdings.require_usable(call.rollout)
-            tape = call.tape
-            tokens, previous = len(tape.ids) + count, tape.newest_version
+            arguments.require("arrays", arrays, Mapping, "a mapping from name to array")
+            columns = {name: arguments.per_token_array(name, rows, count) for name, rows in arrays.items()}
+        with worker_state.lock:
+            worker_state.require_usable(call.rollout)
+            buffer = call.buffer
+            tokens, previous = len(buffer.ids) + count, buffer.newest_version
             self._check_fits(tokens, version, previous)
             if not count:
                 return
-            tape.append(new_ids, new_logprobs, version, columns)
+            buffer.append(new_ids, new_logprobs, version, columns)
             call.weight_version = version
-            holdings.unflushed[call] = None
+            worker_state.unflushed[call] = None
             unflushed = tokens - call.durable
             weights_changed = previous != version and unflushed > count
-            if weights_changed or unflushed >= scribe.flush_tokens:
-                if not holdings.urgent:
-                    scribe.wake()
-                holdings.urgent[call] = None
+            if weights_changed or unflushed >= shard_writer.flush_tokens:
+                if not worker_state.urgent:
+                    shard_writer.wake()
+                worker_state.urgent[call] = None
 
     def _check_fits(self, tokens: int, version: int, previous: int | None) -> None:
         call = self._held
@@ -121,8 +122,8 @@ class BaseCall:
         meta: Mapping[str, Any] | None = None,
     ) -> Steps[CallResult]:
         """Ends the call, and returns once its whole output is durable. Safe to repeat after an error."""
-        yield from sealing.seal(
-            self._scribe, [(self._held, Ending(finish_reason, stop_reason, reasoning_tokens, meta))]
+        yield from seal.seal(
+            self._shard_writer, [(self._held, Ending(finish_reason, stop_reason, reasoning_tokens, meta))]
         )
         return self.result
 

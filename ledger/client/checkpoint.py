@@ -6,13 +6,14 @@ import time
 from collections.abc import Collection
 from typing import Any, Generic, Self, TypeVar
 
-from prefix_ledger.client import snapshotting, values, witnessing
+from prefix_ledger.client import arguments
 from prefix_ledger.client.link import RunLink
+from prefix_ledger.client.restore import high_water, snapshots
 from prefix_ledger.client.results import CheckpointStatus, Contribution
-from prefix_ledger.client.steps import Steps, awaitable, blocking, offload, sleep
+from prefix_ledger.client.sync_async import Steps, awaitable, blocking, offload, sleep
 from prefix_ledger.core import errors
-from prefix_ledger.core.checkpoint_rules import missing_fragments
-from prefix_ledger.postgres.runs import get_run
+from prefix_ledger.core.rules.checkpoints import missing_fragments
+from prefix_ledger.postgres.queries.runs import get_run
 
 CheckpointT = TypeVar("CheckpointT")
 
@@ -63,7 +64,7 @@ class BaseCheckpoint(Generic[CheckpointT]):
 
     def _wait(self, timeout: float = DEFAULT_TIMEOUT) -> Steps[CheckpointStatus]:
         """The status once every shard has contributed, the checkpoint is no longer open, or time is up."""
-        timeout, started, pause = values.timeout(timeout), time.monotonic(), _FIRST_POLL_SECONDS
+        timeout, started, pause = arguments.timeout(timeout), time.monotonic(), _FIRST_POLL_SECONDS
         while True:
             status = yield from self._status()
             waited = time.monotonic() - started
@@ -86,7 +87,7 @@ class BaseCheckpoint(Generic[CheckpointT]):
         except errors.MissingFragments as late:
             yield from self._abort()
             raise errors.MissingFragments(f"{late.message} after {timeout:g} s, and is aborted", late.details) from None
-        yield from offload(witnessing.mark_progress, self._run)
+        yield from offload(high_water.mark_progress, self._run)
         self.timings = {
             "total_save_seconds": max(time.time() - self._since, 0.0),
             "barrier_wait_seconds": self._waited,
@@ -96,11 +97,11 @@ class BaseCheckpoint(Generic[CheckpointT]):
         return (yield from offload(self._others, answer["released"]))
 
     def _save_the_store(self, status: CheckpointStatus) -> Steps[None]:
-        if status.state != "open" or not (yield from offload(snapshotting.is_needed, self._run)):
+        if status.state != "open" or not (yield from offload(snapshots.is_needed, self._run)):
             return
         if status.missing:  # were `commit` sent, the last fragment could slip in ahead of it, with no snapshot taken
             raise missing_fragments(self.number, status.missing)
-        yield from offload(snapshotting.save, self._run, self.number)
+        yield from offload(snapshots.save, self._run, self.number)
 
     def _abort(self) -> Steps[None]:
         """Gives up this open checkpoint."""

@@ -9,20 +9,21 @@ import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Self, TypeVar
 
-from prefix_ledger.client import launching, reading, values
-from prefix_ledger.client.courier import Courier
-from prefix_ledger.client.held import Holdings
+from prefix_ledger.client import arguments, reading
 from prefix_ledger.client.link import Link, RunLink
+from prefix_ledger.client.restore.launch import fragments_for, start_or_restore
 from prefix_ledger.client.run import AsyncRun, BaseRun, Run
-from prefix_ledger.client.scribe import Scribe
 from prefix_ledger.client.shard import AsyncShard, BaseShard, Shard, close_shard
-from prefix_ledger.client.steps import Steps, awaitable, blocking, offload, wait
+from prefix_ledger.client.sync_async import Steps, awaitable, blocking, offload, wait
+from prefix_ledger.client.worker.sender import Sender
+from prefix_ledger.client.worker.state import WorkerState
+from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core.commands import DEFAULT_KEEP
 from prefix_ledger.core.errors import UsageError
 from prefix_ledger.core.validation import validate
-from prefix_ledger.postgres.retry import Retry
-from prefix_ledger.postgres.runs import get_run
+from prefix_ledger.postgres.queries.runs import get_run
 from prefix_ledger.postgres.urls import public_url
+from prefix_ledger.runtime.retry import Retry
 from prefix_ledger.stores.pack import Writer
 from prefix_ledger.stores.registry import store_url
 
@@ -39,8 +40,8 @@ def _seconds(name: str, value: float) -> float:
 
 
 def _link(url: str | None, retry: Retry | None, poll_seconds: float) -> Link:
-    values.require("url", url, str | None, "text")
-    values.require("retry", retry, Retry | None, "a Retry")
+    arguments.require("url", url, str | None, "text")
+    arguments.require("retry", retry, Retry | None, "a Retry")
     if _seconds("poll_seconds", poll_seconds) == math.inf:
         raise UsageError("poll_seconds must be finite")
     return Link(url, retry or Retry(), poll_seconds)
@@ -52,7 +53,7 @@ class BaseLedger(Generic[RunT, ShardT]):
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._scribes: weakref.WeakKeyDictionary[Scribe, int] = weakref.WeakKeyDictionary()
+        self._scribes: weakref.WeakKeyDictionary[ShardWriter, int] = weakref.WeakKeyDictionary()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({public_url(self._link.database.url)!r})"
@@ -77,18 +78,18 @@ class BaseLedger(Generic[RunT, ShardT]):
         It restores the head, or the `checkpoint` or `label` given, or with no head starts from scratch. `store`, `keep`
         and `meta` are fixed by the first start. The default store is a folder in PREFIX_LEDGER_HOME.
         """
-        values.require("store", store, str | os.PathLike | None, "a path or a URL")
+        arguments.require("store", store, str | os.PathLike | None, "a path or a URL")
         url = None if store is None else store_url(store)
-        settings = {"shards": values.names(shards), "store": url, "keep": keep, "meta": values.as_json(meta)}
+        settings = {"shards": arguments.names(shards), "store": url, "keep": keep, "meta": arguments.as_json(meta)}
         start = validate({"op": "start", "run": run, **settings})
-        chosen = {"checkpoint": values.as_json(checkpoint), "label": label, "from_scratch": from_scratch}
+        chosen = {"checkpoint": arguments.as_json(checkpoint), "label": label, "from_scratch": from_scratch}
         target = validate({"op": "restore", "run": run, **chosen})
-        link, restored = yield from launching.start_or_restore(self._link, start, target)
+        link, restored = yield from start_or_restore(self._link, start, target)
         return (yield from offload(self._run_handle, link, restored))
 
     def _attach(self, run: str) -> Steps[RunT]:
         """A handle on the run's current launch. It fences nothing."""
-        values.require("run", run, str, "the run's name")
+        arguments.require("run", run, str, "the run's name")
         record = yield from offload(get_run, self._link.database, run)
         return (yield from offload(self._run_handle, RunLink(self._link, record, record.launch), None))
 
@@ -105,17 +106,19 @@ class BaseLedger(Generic[RunT, ShardT]):
         Pass the trainer's `launch`: without it, a straggler from an old launch could join the current one. Calls are
         cut every `flush_seconds`, and sooner where one has `flush_tokens` uncut tokens or its weights change.
         """
-        values.require("run", run, str, "the run's name")
-        pace = _seconds("flush_seconds", flush_seconds), values.number("flush_tokens", flush_tokens, least=1)
+        arguments.require("run", run, str, "the run's name")
+        pace = _seconds("flush_seconds", flush_seconds), arguments.number("flush_tokens", flush_tokens, least=1)
         record = yield from offload(get_run, self._link.database, run)
-        link = RunLink(self._link, record, record.launch if launch is None else values.number("launch", launch))
+        link = RunLink(self._link, record, record.launch if launch is None else arguments.number("launch", launch))
         yield from offload(link.folder)  # first, so that a machine without the store fences no healthy process
         answer = yield from link.send("join", shard=shard)
-        fragments = yield from offload(launching.fragments_for, link, answer["checkpoint"], shard)
+        fragments = yield from offload(fragments_for, link, answer["checkpoint"], shard)
         states = yield from reading.shard_states(link, fragments)
-        scribe = Scribe(Courier(link, Writer(link.launch, shard, answer["incarnation"]), Holdings()), *pace)
-        self._scribes[scribe] = os.getpid()
-        return self._shard_type(scribe, states.pop(shard, None), states)
+        shard_writer = ShardWriter(
+            Sender(link, Writer(link.launch, shard, answer["incarnation"]), WorkerState()), *pace
+        )
+        self._scribes[shard_writer] = os.getpid()
+        return self._shard_type(shard_writer, states.pop(shard, None), states)
 
     def _apply(self, commands: Iterable[Mapping[str, Any]]) -> Steps[list[dict[str, Any]]]:
         """Sends commands of the protocol as they are, and returns their answers. Refusals are not raised."""
@@ -126,9 +129,9 @@ class BaseLedger(Generic[RunT, ShardT]):
 
     def _close(self) -> Steps[None]:
         """Closes the shards that joined through this ledger, and its connections."""
-        for scribe, pid in list(self._scribes.items()):
+        for shard_writer, pid in list(self._scribes.items()):
             if pid == os.getpid():
-                yield from close_shard(scribe)
+                yield from close_shard(shard_writer)
         yield from offload(self._link.close)
 
 

@@ -10,18 +10,18 @@ from functools import cache, partial
 from typing import Any
 
 from prefix_ledger.client.batcher import Batcher
-from prefix_ledger.client.steps import Steps, offload, outlasting_the_store, wait
-from prefix_ledger.core import checks
+from prefix_ledger.client.sync_async import Steps, offload, outlasting_the_store, wait
 from prefix_ledger.core.commands import Answer, Command
 from prefix_ledger.core.errors import PayloadError, StaleLaunch, UsageError, refusal_from
+from prefix_ledger.core.rules import checks
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.job_queries import JobQueries
-from prefix_ledger.postgres.journal import Journal
-from prefix_ledger.postgres.retry import Retry
-from prefix_ledger.postgres.runs import RunRecord, event_stamps, get_run, note_store_marked
-from prefix_ledger.stores.folder import RunFolder
+from prefix_ledger.postgres.queries.client import JobQueries
+from prefix_ledger.postgres.queries.runs import RunRecord, event_stamps, get_run, note_store_marked
+from prefix_ledger.postgres.write.journal import Journal
+from prefix_ledger.runtime.retry import Retry
 from prefix_ledger.stores.high_water import HighWater
 from prefix_ledger.stores.registry import open_store
+from prefix_ledger.stores.run_folder import RunFolder
 
 
 class _OfThisProcess:

@@ -8,7 +8,7 @@ from typing import Any
 
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.results import CallResult, Trajectory
-from prefix_ledger.client.steps import Steps, offload
+from prefix_ledger.client.sync_async import Steps, offload
 from prefix_ledger.core import errors
 from prefix_ledger.core.resume import Ending
 from prefix_ledger.stores import chains

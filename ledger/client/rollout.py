@@ -6,14 +6,15 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeVar
 
-from prefix_ledger.client import claiming, completing, values
+from prefix_ledger.client import arguments
 from prefix_ledger.client.call import AsyncCall, BaseCall, Call
-from prefix_ledger.client.claiming import Claim, FindEnding, OnMismatch
-from prefix_ledger.client.held import HeldCall, HeldRollout
-from prefix_ledger.client.scribe import Scribe
-from prefix_ledger.client.steps import Steps, awaitable, blocking
+from prefix_ledger.client.sync_async import Steps, awaitable, blocking
+from prefix_ledger.client.worker import complete
+from prefix_ledger.client.worker.open_calls import Claim, FindEnding, OnMismatch, claim_calls
+from prefix_ledger.client.worker.state import HeldCall, HeldRollout
+from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core.errors import UsageError
-from prefix_ledger.postgres.cycles import no_cycle_search
+from prefix_ledger.runtime.cycle_collector import no_cycle_search
 
 CallT = TypeVar("CallT", bound=BaseCall)
 
@@ -47,21 +48,21 @@ def _claim_for(request: CallRequest) -> Claim:
     asked = HeldCall.asked(
         request.rollout._held,
         request.name,
-        values.token_ids(request.prompt_ids),
-        values.as_json(request.sampling or {}),
-        values.number("max_tokens", request.max_tokens, least=1),
-        values.number("weight_version", request.weight_version),
+        arguments.token_ids(request.prompt_ids),
+        arguments.as_json(request.sampling or {}),
+        arguments.number("max_tokens", request.max_tokens, least=1),
+        arguments.number("weight_version", request.weight_version),
     )
-    staleness = None if request.max_staleness is None else values.number("max_staleness", request.max_staleness)
-    return Claim(asked, request.on_mismatch, staleness, values.names(request.continues), request.ending)
+    staleness = None if request.max_staleness is None else arguments.number("max_staleness", request.max_staleness)
+    return Claim(asked, request.on_mismatch, staleness, arguments.names(request.continues), request.ending)
 
 
-def open_calls(scribe: Scribe, requests: Sequence[CallRequest]) -> Steps[list[Any]]:
+def open_calls(shard_writer: ShardWriter, requests: Sequence[CallRequest]) -> Steps[list[Any]]:
     with no_cycle_search(len(requests)):
-        calls = yield from claiming.open_calls(scribe, [_claim_for(request) for request in requests])
-    with scribe.holdings.lock:
+        calls = yield from claim_calls(shard_writer, [_claim_for(request) for request in requests])
+    with shard_writer.worker_state.lock:
         for request, call in zip(requests, calls, strict=True):
-            call.handle = call.handle or request.rollout._call_type(scribe, call)
+            call.handle = call.handle or request.rollout._call_type(shard_writer, call)
             call.weight_version = max(call.weight_version, int(request.weight_version))
         return [call.handle for call in calls]
 
@@ -69,8 +70,8 @@ def open_calls(scribe: Scribe, requests: Sequence[CallRequest]) -> Steps[list[An
 class BaseRollout(Generic[CallT]):
     _call_type: type[CallT]
 
-    def __init__(self, scribe: Scribe, held: HeldRollout) -> None:
-        self._scribe, self._held = scribe, held
+    def __init__(self, shard_writer: ShardWriter, held: HeldRollout) -> None:
+        self._shard_writer, self._held = shard_writer, held
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, attempt={self.attempt})"
@@ -123,17 +124,17 @@ class BaseRollout(Generic[CallT]):
             continues=continues,
             ending=ending,
         )
-        call: CallT = (yield from open_calls(self._scribe, [request]))[0]
+        call: CallT = (yield from open_calls(self._shard_writer, [request]))[0]
         return call
 
-    def _completion(self, meta: Mapping[str, Any] | None, calls: Iterable[str] | None) -> completing.Completion:
-        with self._scribe.holdings.lock:
-            names = completing.default_calls(self._held) if calls is None else values.names(calls)
-        return completing.Completion(self._held, values.as_json(meta), names)
+    def _completion(self, meta: Mapping[str, Any] | None, calls: Iterable[str] | None) -> complete.Completion:
+        with self._shard_writer.worker_state.lock:
+            names = complete.default_calls(self._held) if calls is None else arguments.names(calls)
+        return complete.Completion(self._held, arguments.as_json(meta), names)
 
     def _complete(self, meta: Mapping[str, Any] | None = None, *, calls: Iterable[str] | None = None) -> Steps[None]:
         """Hands the rollout to the trainer. Its trajectory is `calls`, by default all of them in order."""
-        yield from completing.complete(self._scribe, [self._completion(meta, calls)])
+        yield from complete.complete(self._shard_writer, [self._completion(meta, calls)])
 
 
 class Rollout(BaseRollout[Call]):

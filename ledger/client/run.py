@@ -6,14 +6,14 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any, Generic, Literal, TypeVar
 
-from prefix_ledger.client import reading, values
+from prefix_ledger.client import arguments, reading
 from prefix_ledger.client.checkpoint import AsyncCheckpoint, BaseCheckpoint, Checkpoint
-from prefix_ledger.client.launching import reshard
 from prefix_ledger.client.link import RunLink
+from prefix_ledger.client.restore.launch import reshard
 from prefix_ledger.client.results import Trajectory
-from prefix_ledger.client.steps import Steps, awaitable, blocking, offload
+from prefix_ledger.client.sync_async import Steps, awaitable, blocking, offload
 from prefix_ledger.core import errors
-from prefix_ledger.postgres.runs import get_run
+from prefix_ledger.postgres.queries.runs import get_run
 
 CheckpointT = TypeVar("CheckpointT", bound=BaseCheckpoint[Any])
 Meta = Mapping[str, Any]
@@ -22,9 +22,9 @@ Rollouts = str | Trajectory | Iterable[str | Trajectory]
 
 def _attempts(rollouts: Rollouts) -> dict[str, int | None]:
     """A trajectory names its attempt too, so that what was done again since it was read is not taken for it."""
-    values.require("rollouts", rollouts, Trajectory | Iterable, "names or trajectories")
+    arguments.require("rollouts", rollouts, Trajectory | Iterable, "names or trajectories")
     listed = [rollouts] if isinstance(rollouts, str | Trajectory) else list(rollouts)
-    names = values.names(each.name if isinstance(each, Trajectory) else each for each in listed)
+    names = arguments.names(each.name if isinstance(each, Trajectory) else each for each in listed)
     return {name: getattr(each, "attempt", None) for name, each in zip(names, listed, strict=True)}
 
 
@@ -55,7 +55,7 @@ class BaseRun(Generic[CheckpointT]):
         A mapping gives each its own `meta`. One that the restored checkpoint brought back is passed over, so the same
         code runs after a crash. With `exist_ok`, so is any that is live or retired.
         """
-        names, queries = values.names(rollouts), self._link.queries
+        names, queries = arguments.names(rollouts), self._link.queries
         there: set[str] = set()
         if exist_ok or self.launch > 1:
             there = yield from offload(queries.admitted, names, in_an_earlier_launch=not exist_ok)
@@ -66,14 +66,14 @@ class BaseRun(Generic[CheckpointT]):
         metas = rollouts if isinstance(rollouts, Mapping) else {}
         new = [name for name in names if name not in there]
         yield from self._link.link.send(
-            self._link.command("admit", rollout=name, shard=shard, meta=values.as_json(metas.get(name, meta)))
+            self._link.command("admit", rollout=name, shard=shard, meta=arguments.as_json(metas.get(name, meta)))
             for name in new
         )
         return new
 
     def _names(self, complete: bool | None, shard: str | None) -> list[str]:
         if shard is not None:
-            values.names([shard])
+            arguments.names([shard])
         rows = self._link.queries.live(complete=complete, shard=shard)
         self._link.require_current()
         return [row.rollout for row in rows]
@@ -88,14 +88,14 @@ class BaseRun(Generic[CheckpointT]):
 
     def _read(self, rollouts: str | Iterable[str]) -> Steps[list[Trajectory]]:
         """These complete rollouts, in this order, each checked against the ledger's counts and digests."""
-        return (yield from reading.trajectories(self._link, values.names(rollouts)))
+        return (yield from reading.trajectories(self._link, arguments.names(rollouts)))
 
     def _retire(
         self, rollouts: Rollouts, outcome: Literal["trained", "dropped"] = "trained", *, meta: Meta | None = None
     ) -> Steps[None]:
         """Ends rollouts, in one transaction. Retire what the weights have learned from before you `prepare`."""
         yield from self._link.link.send(
-            self._link.command("retire", rollout=name, attempt=attempt, outcome=outcome, meta=values.as_json(meta))
+            self._link.command("retire", rollout=name, attempt=attempt, outcome=outcome, meta=arguments.as_json(meta))
             for name, attempt in _attempts(rollouts).items()
         )
 
@@ -118,7 +118,11 @@ class BaseRun(Generic[CheckpointT]):
 
         `last` tells the shards that the job is about to stop: they turn `draining`.
         """
-        started, version, meta = time.time(), values.number("weight_version", weight_version), values.as_json(meta)
+        started, version, meta = (
+            time.time(),
+            arguments.number("weight_version", weight_version),
+            arguments.as_json(meta),
+        )
         answer = yield from self._link.send(
             "prepare", weight_version=version, label=label, meta=meta, last=last or None
         )
@@ -143,8 +147,8 @@ class BaseRun(Generic[CheckpointT]):
 
     def _reshard(self, shards: Iterable[str], moves: Mapping[str, str] | None = None) -> Steps[None]:
         """Replaces the shards. A leaving shard's rollouts go to one heir, unless `moves` sends them elsewhere."""
-        names = values.names(shards)
-        values.require("moves", moves, Mapping | None, "a mapping from rollout to shard")
+        names = arguments.names(shards)
+        arguments.require("moves", moves, Mapping | None, "a mapping from rollout to shard")
         if not names:
             raise errors.UsageError("a run needs at least one shard")
         yield from reshard(self._link, names, moves or {})

@@ -11,16 +11,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any, Generic, Self, TypeVar
 
-from prefix_ledger.client import completing, contributing, cutting, sealing, values
+from prefix_ledger.client import arguments
 from prefix_ledger.client.call import AsyncCall, BaseCall, Call
 from prefix_ledger.client.checkpoint import BaseCheckpoint
-from prefix_ledger.client.contributing import StateSource
-from prefix_ledger.client.courier import Courier
-from prefix_ledger.client.held import HeldRollout
 from prefix_ledger.client.results import CallResult, Contribution
 from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, CallRequest, CallT, Rollout, open_calls
-from prefix_ledger.client.scribe import Scribe
-from prefix_ledger.client.steps import Steps, awaitable, blocking
+from prefix_ledger.client.sync_async import Steps, awaitable, blocking
+from prefix_ledger.client.worker import complete, flush, fragment, seal
+from prefix_ledger.client.worker.fragment import StateSource
+from prefix_ledger.client.worker.sender import Sender
+from prefix_ledger.client.worker.state import HeldRollout
+from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core import errors
 from prefix_ledger.core.resume import Ending
 
@@ -29,16 +30,16 @@ RolloutT = TypeVar("RolloutT", bound=BaseRollout[Any])
 _log = logging.getLogger("prefix_ledger")
 
 
-def _refresh(courier: Courier, _: list[None]) -> None:
+def _refresh(sender: Sender, _: list[None]) -> None:
     """Brings the held rollouts in line with the ledger's. On the shard's thread, no command of its own is under way."""
-    holdings, queries = courier.holdings, courier.run.queries
-    shard = courier.writer.shard
+    worker_state, queries = sender.worker_state, sender.run.queries
+    shard = sender.writer.shard
     attempts = {row.rollout: row.attempt for row in queries.live(complete=False, shard=shard)}
-    known = {name: held.attempt for name, held in holdings.rollouts.items()}
+    known = {name: held.attempt for name, held in worker_state.rollouts.items()}
     news = [name for name, attempt in attempts.items() if known.get(name) != attempt]
     rollouts, calls = queries.rollouts_and_calls(news) if news else ((), ())
     # Last, so that a fenced process never takes its successor's attempts for its own.
-    contributing.look(courier, [])
+    fragment.look(sender, [])
     fresh = {
         row.rollout: HeldRollout(row.rollout, row.attempt, row.meta, {})
         for row in rollouts
@@ -47,22 +48,26 @@ def _refresh(courier: Courier, _: list[None]) -> None:
     for row in calls:
         if row.rollout in fresh:
             fresh[row.rollout].left[row.call] = row.sealed
-    with holdings.lock:
+    with worker_state.lock:
         for name, attempt in known.items():
             if attempts.get(name) != attempt:
-                holdings.end(holdings.rollouts[name], errors.StaleAttempt(f"attempt {attempt} of {name!r} is over"))
-        holdings.rollouts.update(fresh)
+                worker_state.end(
+                    worker_state.rollouts[name], errors.StaleAttempt(f"attempt {attempt} of {name!r} is over")
+                )
+        worker_state.rollouts.update(fresh)
 
 
-def close_shard(scribe: Scribe) -> Steps[None]:
+def close_shard(shard_writer: ShardWriter) -> Steps[None]:
     try:
-        if scribe.holdings.unflushed and scribe.holdings.stopped is None:
-            yield from scribe.do(cutting.flush, [])
+        if shard_writer.worker_state.unflushed and shard_writer.worker_state.stopped is None:
+            yield from shard_writer.do(flush.flush, [])
     except errors.LedgerError as error:
         if not isinstance(error, errors.Fenced):
-            _log.warning("shard %s closes with tokens that are not durable: %s", scribe.courier.writer.shard, error)
+            _log.warning(
+                "shard %s closes with tokens that are not durable: %s", shard_writer.sender.writer.shard, error
+            )
     finally:
-        scribe.stop()
+        shard_writer.stop()
 
 
 class BaseShard(Generic[RolloutT, CallT]):
@@ -70,9 +75,9 @@ class BaseShard(Generic[RolloutT, CallT]):
 
     _rollout_type: type[RolloutT]
 
-    def __init__(self, scribe: Scribe, state: bytes | None, inherited: dict[str, bytes]) -> None:
-        self._scribe = scribe
-        self.launch, self.name, self.incarnation = scribe.courier.writer
+    def __init__(self, shard_writer: ShardWriter, state: bytes | None, inherited: dict[str, bytes]) -> None:
+        self._shard_writer = shard_writer
+        self.launch, self.name, self.incarnation = shard_writer.sender.writer
         self.state, self.inherited = state, inherited
         self._watched_state: StateSource = None
 
@@ -85,15 +90,15 @@ class BaseShard(Generic[RolloutT, CallT]):
     @property
     def checkpoint_due(self) -> int | None:
         """The open checkpoint that awaits this shard's fragment, as of the last poll. It costs no query."""
-        self._scribe.holdings.require_usable()
-        due = self._scribe.courier.due
+        self._shard_writer.worker_state.require_usable()
+        due = self._shard_writer.sender.due
         return None if due is None else due.checkpoint
 
     @property
     def draining(self) -> bool:
         """Whether to stop generating and call `drain`: SIGTERM has come, or the trainer's last checkpoint."""
-        due = self._scribe.courier.due
-        return self._scribe.preempted or (due is not None and due.last)
+        due = self._shard_writer.sender.due
+        return self._shard_writer.preempted or (due is not None and due.last)
 
     def flush_on_sigterm(self) -> None:
         """Makes SIGTERM a preemption notice: the shard flushes at once, and `draining` turns true.
@@ -101,12 +106,12 @@ class BaseShard(Generic[RolloutT, CallT]):
         Call it from the main thread. It is a promise to call `drain`, so `watch` leaves a last checkpoint to that.
         """
         previous = signal.getsignal(signal.SIGTERM)
-        alive = weakref.ref(self._scribe)  # the handler outlives the shard, and must not keep its tokens
+        alive = weakref.ref(self._shard_writer)  # the handler outlives the shard, and must not keep its tokens
 
         def on_notice(number: int, frame: FrameType | None) -> None:
-            if scribe := alive():
-                scribe.preempted = True
-                scribe.wake()
+            if shard_writer := alive():
+                shard_writer.preempted = True
+                shard_writer.wake()
             if callable(previous):
                 previous(number, frame)
 
@@ -114,54 +119,56 @@ class BaseShard(Generic[RolloutT, CallT]):
             signal.signal(signal.SIGTERM, on_notice)
         except ValueError:
             raise errors.UsageError("flush_on_sigterm works only in the main thread") from None
-        self._scribe.drains = True
+        self._shard_writer.drains = True
 
     def _rollouts(self, *, only_new: bool = False) -> Steps[list[RolloutT]]:
         """This shard's rollouts that are not complete, new and restored alike.
 
         `only_new` leaves out the attempts that an earlier call has given.
         """
-        yield from self._scribe.do(_refresh, [])
-        with self._scribe.holdings.lock:
-            chosen = [held for held in self._scribe.holdings.rollouts.values() if not (only_new and held.handle)]
+        yield from self._shard_writer.do(_refresh, [])
+        with self._shard_writer.worker_state.lock:
+            chosen = [
+                held for held in self._shard_writer.worker_state.rollouts.values() if not (only_new and held.handle)
+            ]
             for held in chosen:
-                held.handle = held.handle or self._rollout_type(self._scribe, held)
+                held.handle = held.handle or self._rollout_type(self._shard_writer, held)
             return [held.handle for held in chosen]
 
     def _own(self, handles: Iterable[BaseCall | BaseRollout[Any]], kind: type, what: str) -> None:
         for handle in handles:
-            values.require(f"each {what}", handle, kind, "one that this shard gave")
-            if handle._scribe is not self._scribe:
+            arguments.require(f"each {what}", handle, kind, "one that this shard gave")
+            if handle._shard_writer is not self._shard_writer:
                 raise errors.UsageError(f"shard {self.name!r} was given another shard's {what}")
 
     def _calls(self, requests: Iterable[CallRequest]) -> Steps[list[CallT]]:
         """`rollout.call` for many calls, in one transaction."""
-        values.require("requests", requests, Iterable, "a list")
+        arguments.require("requests", requests, Iterable, "a list")
         listed = list(requests)
         for request in listed:
-            values.require("each request", request, CallRequest, "a CallRequest")
+            arguments.require("each request", request, CallRequest, "a CallRequest")
         self._own((request.rollout for request in listed), BaseRollout, "rollout")
-        return (yield from open_calls(self._scribe, listed))
+        return (yield from open_calls(self._shard_writer, listed))
 
     def _seal(self, endings: Mapping[CallT, str | Ending]) -> Steps[list[CallResult]]:
         """`call.seal` for many calls, each with its finish reason or `Ending`, in one pack and one transaction."""
-        values.require("endings", endings, Mapping, "a mapping from call to finish reason")
+        arguments.require("endings", endings, Mapping, "a mapping from call to finish reason")
         self._own(endings, BaseCall, "call")
         pairs = [(call._held, end if isinstance(end, Ending) else Ending(end)) for call, end in endings.items()]
-        yield from sealing.seal(self._scribe, pairs)
+        yield from seal.seal(self._shard_writer, pairs)
         return [call.result for call in endings]
 
     def _complete(self, rollouts: Sequence[RolloutT] | Mapping[RolloutT, Mapping[str, Any] | None]) -> Steps[None]:
         """`rollout.complete` for many rollouts, in one transaction. A mapping gives each its `meta`."""
-        values.require("rollouts", rollouts, Iterable, "a list or a mapping")
+        arguments.require("rollouts", rollouts, Iterable, "a list or a mapping")
         listed = list(rollouts)
         self._own(listed, BaseRollout, "rollout")
         metas = rollouts if isinstance(rollouts, Mapping) else dict.fromkeys(listed)
-        yield from completing.complete(self._scribe, [each._completion(meta, None) for each, meta in metas.items()])
+        yield from complete.complete(self._shard_writer, [each._completion(meta, None) for each, meta in metas.items()])
 
     def _flush(self) -> Steps[None]:
         """Cuts every running call now, and returns once that is durable."""
-        yield from self._scribe.do(cutting.flush, [])
+        yield from self._shard_writer.do(flush.flush, [])
 
     def _contribute(self, checkpoint: int | BaseCheckpoint[Any], *, state: StateSource = None) -> Steps[Contribution]:
         """Cuts every running call and sends this shard's fragment, with its own state as bytes or from a callback.
@@ -169,25 +176,25 @@ class BaseShard(Generic[RolloutT, CallT]):
         From before the callback until the fragment is in, no call begins and no rollout completes.
         """
         number = checkpoint.number if isinstance(checkpoint, BaseCheckpoint) else checkpoint
-        return (yield from contributing.contribute(self._scribe, values.number("checkpoint", number), state))
+        return (yield from fragment.contribute(self._shard_writer, arguments.number("checkpoint", number), state))
 
     def _start_watching(self, state: StateSource) -> None:
-        if self._scribe.watched:
+        if self._shard_writer.watched:
             raise errors.UsageError("this shard is watching already")
-        self._scribe.watched, self._watched_state = True, contributing.checked(state)
+        self._shard_writer.watched, self._watched_state = True, fragment.checked(state)
 
     def _drain(self, timeout: float = 30.0, *, state: StateSource = None) -> Steps[bool]:
         """Call it once generation has stopped. Flushes, and contributes to checkpoints until the trainer's last.
 
         True if that one holds every token; False after `timeout` seconds without it. `state` is by default `watch`'s.
         """
-        timeout, state = values.timeout(timeout), contributing.checked(state)
-        self._scribe.drains = True
-        return (yield from contributing.drain(self._scribe, self._watched_state if state is None else state, timeout))
+        timeout, state = arguments.timeout(timeout), fragment.checked(state)
+        self._shard_writer.drains = True
+        return (yield from fragment.drain(self._shard_writer, self._watched_state if state is None else state, timeout))
 
     def _close(self) -> Steps[None]:
         """Flushes what it can, and stops the shard's background work."""
-        yield from close_shard(self._scribe)
+        yield from close_shard(self._shard_writer)
 
 
 _Sync = BaseShard[Rollout, Call]
@@ -208,8 +215,10 @@ class Shard(BaseShard[Rollout, Call]):
     def watch(self, state: StateSource = None) -> None:
         """Contributes to every checkpoint from now on, in a thread, which also calls `state`."""
         self._start_watching(state)
-        watching = blocking(contributing.watch)
-        threading.Thread(target=watching, args=(self._scribe, state), name="prefix-ledger-watch", daemon=True).start()
+        watching = blocking(fragment.watch)
+        threading.Thread(
+            target=watching, args=(self._shard_writer, state), name="prefix-ledger-watch", daemon=True
+        ).start()
 
     def __enter__(self) -> Self:
         return self
@@ -233,7 +242,7 @@ class AsyncShard(BaseShard[AsyncRollout, AsyncCall]):
         """Contributes to every checkpoint from now on, in a task of the running loop, which also calls `state`."""
         loop = asyncio.get_running_loop()
         self._start_watching(state)
-        self._watcher = loop.create_task(awaitable(contributing.watch)(self._scribe, state))
+        self._watcher = loop.create_task(awaitable(fragment.watch)(self._shard_writer, state))
 
     async def __aenter__(self) -> Self:
         return self

@@ -16,7 +16,7 @@ def open_tokenizer(model: str, endpoint: str | None = None, *, kind: str | None 
     _check_choice(model, endpoint, kind)
     if endpoint is not None:
         require("served", "httpx")
-        from prefix_ledger.engines.served import connect
+        from prefix_ledger.engines.servers.engine import connect
 
         return connect(model, endpoint, kind)
     if _synthetic_pace(model) is not None:
@@ -49,8 +49,8 @@ def open_engine(
             raise UsageError(f"`{name}` must be 1 or more, not {count}.")
     if endpoint is not None:
         require("served", "httpx")
-        from prefix_ledger.engines.endpoint import Patience
-        from prefix_ledger.engines.served import ServedEngine, connect
+        from prefix_ledger.engines.servers.endpoint import Patience
+        from prefix_ledger.engines.servers.engine import ServedEngine, connect
 
         server = connect(model, endpoint, kind, Patience(retries, backoff, timeout))
         return ServedEngine(server, capacity or server.slots)

@@ -9,8 +9,9 @@ from typing import Any
 import psycopg
 
 from prefix_ledger.core.errors import DatabaseUnreachable, UsageError
-from prefix_ledger.postgres import binaries, schema
+from prefix_ledger.postgres import schema
 from prefix_ledger.postgres.connections import connect, translated_errors
+from prefix_ledger.postgres.embedded import binaries
 from prefix_ledger.postgres.urls import parameters_of, public_url
 
 _FAULT_OF_THE_QUERY = (psycopg.ProgrammingError, psycopg.DataError, psycopg.NotSupportedError)

@@ -9,12 +9,20 @@ from typing import Any, Self, TypeVar
 
 import sqlalchemy
 
-from prefix_ledger.postgres import schema
+from prefix_ledger.postgres import embedded, schema
 from prefix_ledger.postgres.connections import connect, create_engine, translated_errors
-from prefix_ledger.postgres.retry import Retry, retrying
-from prefix_ledger.postgres.urls import public_url, resolve_url
+from prefix_ledger.postgres.urls import libpq_url, public_url
+from prefix_ledger.runtime.retry import Retry, retrying
 
 T = TypeVar("T")
+
+URL_VARIABLE = "PREFIX_LEDGER_URL"
+
+
+def resolve_url(url: str | None = None) -> str:
+    """What libpq should connect to: the URL given, else PREFIX_LEDGER_URL, else the embedded server's."""
+    url = url or os.environ.get(URL_VARIABLE)
+    return libpq_url(url) if url else embedded.start()
 
 
 class Database:

@@ -12,9 +12,9 @@ from prefix_ledger.core.key_sets import to_bytes
 from prefix_ledger.core.state import RunState
 from prefix_ledger.postgres import tables
 from prefix_ledger.postgres.arrays import array_literal, json_text, unnested
-from prefix_ledger.postgres.inserts import insert
 from prefix_ledger.postgres.lookups import by_index
-from prefix_ledger.postgres.transaction import Statement
+from prefix_ledger.postgres.write.inserts import insert
+from prefix_ledger.postgres.write.transaction import Statement
 
 Row = tuple[Any, ...]
 

@@ -1,8 +1,7 @@
-"""Which database is meant, in any of the usual spellings, and how to speak of it without its password."""
+"""A database's URL in any of the usual spellings, and how to speak of it without its password."""
 
 from __future__ import annotations
 
-import os
 import re
 from urllib.parse import quote
 
@@ -11,8 +10,6 @@ from psycopg.conninfo import conninfo_to_dict
 
 from prefix_ledger.core.errors import UsageError
 
-URL_VARIABLE = "PREFIX_LEDGER_URL"
-
 _SQLALCHEMY_SCHEME = re.compile(r"^postgres(ql)?\+\w+://")
 _SQLALCHEMY_HOST = re.compile(r"(?<=[?&])host=([\w.-]+)(?::(\d+))?(?:&|$)")
 _SECRETS = ("password", "sslpassword", "oauth_client_secret", "scram_client_key", "scram_server_key")
@@ -20,13 +17,8 @@ _PORTS = re.compile(r"[0-9]{0,5}(,[0-9]{0,5})*")
 _MISPLACED_PASSWORD = re.compile(r"password=|://.*@", re.IGNORECASE)
 
 
-def resolve_url(url: str | None = None) -> str:
-    """What libpq should connect to: the URL given, else PREFIX_LEDGER_URL, else the embedded server's."""
-    url = url or os.environ.get(URL_VARIABLE)
-    if not url:
-        from prefix_ledger.postgres import embedded
-
-        return embedded.start()
+def libpq_url(url: str) -> str:
+    """The URL as libpq takes it, from SQLAlchemy's spelling too."""
     url = _with_hosts_joined(_SQLALCHEMY_SCHEME.sub("postgresql://", url.strip()))
     if not url:
         raise _malformed()  # libpq would take it for its own default database

@@ -18,9 +18,9 @@ import pytest
 
 from prefix_ledger.core.errors import PayloadCorrupt, PayloadMissing, StoreUnreachable, WrongStore
 from prefix_ledger.stores.base import Entry, Range, Store
-from prefix_ledger.stores.folder import MARK, RunFolder
 from prefix_ledger.stores.pack import Writer
 from prefix_ledger.stores.registry import open_store
+from prefix_ledger.stores.run_folder import MARK, RunFolder
 
 _WRITER = Writer(1, "w0", 1)
 Opener = Callable[[str], Store]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 from prefix_ledger.core.errors import HistoryRewound
-from prefix_ledger.stores.folder import RunFolder
+from prefix_ledger.stores.run_folder import RunFolder
 
 Stamps = Callable[[Collection[int]], Mapping[int, int]]
 """The stamps of those of these positions that the log has, and of its last event."""

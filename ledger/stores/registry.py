@@ -14,13 +14,13 @@ from prefix_ledger.stores.base import Store, stays_inside
 
 ENTRY_POINT_GROUP = "prefix_ledger.stores"
 
-_S3 = ("prefix_ledger.stores.s3:S3Store", "s3")
+_S3 = ("prefix_ledger.stores.s3.store:S3Store", "s3")
 _BUILT_IN = {  # scheme: class, and the extra that it needs
     "file": ("prefix_ledger.stores.directory:DirectoryStore", None),
     "s3": _S3,
     "gs": _S3,
     "az": _S3,
-    "tq": ("prefix_ledger.stores.transferqueue:TransferQueueStore", "transferqueue"),
+    "tq": ("prefix_ledger.stores.transferqueue.store:TransferQueueStore", "transferqueue"),
 }
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 _SECRET_OPTION = re.compile(r"[?&;#][^=&]*(key|secret|token|pass|pwd|sig|credential|auth)[^=&]*=", re.IGNORECASE)

@@ -19,10 +19,10 @@ import pytest
 from prefix_ledger import Ledger, LedgerError, Retry
 from prefix_ledger.engines import Request, open_engine
 from prefix_ledger.gc import Collector
-from prefix_ledger.jobs import drill
-from prefix_ledger.stores import s3
+from prefix_ledger.jobs.drill import compare
 from prefix_ledger.stores.pack import encode_pack
 from prefix_ledger.stores.payload import Payload, Span, encode_payload
+from prefix_ledger.stores.s3 import store as s3
 from tests.support.commands import Commands
 from tests.support.job import Job, ask, generate
 from tests.support.operations import operate, select, send
@@ -291,9 +291,11 @@ def drills_children(witness, folder, monkeypatch):
     started = []
     with monkeypatch.context() as patch, suppress(Enough):
         patch.setattr(subprocess, "Popen", Noted)
-        patch.setattr(drill.tempfile, "tempdir", str(folder))
-        patch.setattr(drill.Victim, "kill_in_turn", stop)
-        drill.drill(drill.Plan(prompts=folder / "one.txt", store=str(folder / "store")), witness.url, witness.url)
+        patch.setattr(compare.tempfile, "tempdir", str(folder))
+        patch.setattr(compare.Victim, "kill_in_turn", stop)
+        compare.drill(
+            compare.DrillOptions(prompts=folder / "one.txt", store=str(folder / "store")), witness.url, witness.url
+        )
     assert any(" generate " in each for each in started) and any(" gc " in each for each in started)
     witness.seen += started
 

@@ -10,7 +10,7 @@ import zlib
 
 import pytest
 
-from prefix_ledger.audit import export_format
+from prefix_ledger.audit.admin import export_format
 from prefix_ledger.stores.pack import encode_pack
 from tests.support.commands import Commands
 from tests.support.journals import journal_on
@@ -97,7 +97,9 @@ def test_prompts(tmp_path):
         "wide.jsonl": "line 1: it has more values",
         "": "Is a directory",
     }
-    assert_refused(320, tmp_path, causes, "from prefix_ledger.jobs.prompts import Prompts", "len(Prompts(path))")
+    assert_refused(
+        320, tmp_path, causes, "from prefix_ledger.jobs.generate.prompts import Prompts", "len(Prompts(path))"
+    )
 
 
 def test_payloads_and_packs_whose_headers_lie(tmp_path):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from prefix_ledger.cli.commands.gc import _say_work
+from prefix_ledger.cli.commands.admin.gc import _say_work
 from prefix_ledger.gc import Report
 from tests.support.commands import Commands
 from tests.support.operations import send

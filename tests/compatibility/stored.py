@@ -15,12 +15,12 @@ from unittest.mock import patch
 import numpy as np
 
 from prefix_ledger import Ledger
-from prefix_ledger.audit.export import export
-from prefix_ledger.audit.history import LedgerHistory
+from prefix_ledger.audit.admin.export import export
+from prefix_ledger.audit.history.source import LedgerHistory
 from prefix_ledger.gc import collect
 from prefix_ledger.postgres import schema
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.server import Server
+from prefix_ledger.postgres.embedded.server import Server
 
 RUN, STORE = "stored", "file:///prefixes"
 PROMPT, SAMPLING = [11, 12, 13], {"temperature": 0.7, "stop_token_ids": [2]}

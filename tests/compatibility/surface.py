@@ -77,7 +77,7 @@ def _from_source(name, node):
 
 def adapters():
     for adapter in ADAPTERS:
-        body = ast.parse((ROOT / "ledger/integrations" / f"{adapter}.py").read_text()).body
+        body = ast.parse((ROOT / "ledger/integrations" / adapter / "__init__.py").read_text()).body
         defined = {node.name: node for node in body if hasattr(node, "name")}
         [exported] = [node.value for node in body if isinstance(node, ast.Assign) and node.targets[0].id == "__all__"]
         for each in ast.literal_eval(exported):

@@ -10,7 +10,7 @@ import pytest
 
 from prefix_ledger import Ledger, errors
 from prefix_ledger.audit import replay
-from prefix_ledger.audit.verify import verify
+from prefix_ledger.audit.verify.verifier import verify
 from prefix_ledger.gc import collect
 from prefix_ledger.postgres import schema
 from tests.compatibility.stored import PROMPT, RUN, ask, store_in

@@ -10,11 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from prefix_ledger.postgres import binaries, schema
+from prefix_ledger.postgres import schema
 from prefix_ledger.postgres.connections import connect
+from prefix_ledger.postgres.embedded import binaries
+from tests.support.jobs.steady_job import LONG, SteadyJob
 from tests.support.processes import run, wait_until
-from tests.support.servers import own_server
-from tests.support.steady_job import LONG, SteadyJob
+from tests.support.services.servers import own_server
 from tests.support.tools import tool
 
 pytestmark = pytest.mark.peers

@@ -9,13 +9,13 @@ import psycopg
 import pytest
 from psycopg.conninfo import make_conninfo
 
-from prefix_ledger.audit.doctor import examine
+from prefix_ledger.audit.live.doctor import examine
 from prefix_ledger.postgres import schema
 from prefix_ledger.postgres.database import Database
-from tests.support.pgbouncer import pgbouncer
-from tests.support.proxy import Proxy
-from tests.support.servers import own_server, signal_server
-from tests.support.steady_job import LONG, SteadyJob
+from tests.support.jobs.steady_job import LONG, SteadyJob
+from tests.support.services.pgbouncer import pgbouncer
+from tests.support.services.proxy import Proxy
+from tests.support.services.servers import own_server, signal_server
 
 
 @pytest.fixture

@@ -13,9 +13,9 @@ from psycopg.conninfo import make_conninfo
 
 from prefix_ledger import errors
 from tests.support.freezing import seconds_lost_to_a_frozen_holder
+from tests.support.jobs.steady_job import LONG, SteadyJob
+from tests.support.jobs.steady_roles import RUN
 from tests.support.processes import spawn_cli
-from tests.support.steady_job import LONG, SteadyJob
-from tests.support.steady_roles import RUN
 
 
 @pytest.fixture

@@ -6,17 +6,17 @@ import os
 import pytest
 
 from prefix_ledger import errors
-from prefix_ledger.audit.doctor import examine
-from prefix_ledger.audit.verify import verify
+from prefix_ledger.audit.live.doctor import examine
+from prefix_ledger.audit.verify.verifier import verify
 from prefix_ledger.gc import Collector, collect
 from prefix_ledger.stores.directory import DirectoryStore
-from tests.support.collected_job import jobs
+from tests.support.jobs.collected_job import jobs
+from tests.support.jobs.steady_job import SteadyJob
+from tests.support.jobs.steady_roles import RUN
 from tests.support.journals import journal_on
 from tests.support.operations import login
 from tests.support.processes import wait_until
-from tests.support.servers import Backup
-from tests.support.steady_job import SteadyJob
-from tests.support.steady_roles import RUN
+from tests.support.services.servers import Backup
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ import pytest
 
 from prefix_ledger import Ledger, errors
 from prefix_ledger.gc import collect
+from tests.support.jobs.steady_job import SteadyJob
+from tests.support.jobs.steady_roles import PARKED_AT, RUN
 from tests.support.processes import spawn, wait_until
-from tests.support.steady_job import SteadyJob
-from tests.support.steady_roles import PARKED_AT, RUN
 
 
 class Disk:

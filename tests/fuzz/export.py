@@ -15,15 +15,15 @@ from datetime import UTC, datetime, timedelta
 import typer
 
 # The commands would import these too late for them to be instrumented.
-import prefix_ledger.audit.inquiry
-import prefix_ledger.audit.verify  # noqa: F401
-from prefix_ledger.audit.export_format import FileHistory, write_lines
-from prefix_ledger.audit.history import PagedHistory, unobserved
-from prefix_ledger.audit.report import summarise
-from prefix_ledger.cli.commands.replay import replay
-from prefix_ledger.cli.commands.verify import verify
-from prefix_ledger.core.decisions import submit
+import prefix_ledger.audit.history.moments
+import prefix_ledger.audit.verify.verifier  # noqa: F401
+from prefix_ledger.audit.admin.export_format import FileHistory, write_lines
+from prefix_ledger.audit.history.source import PagedHistory, unobserved
+from prefix_ledger.audit.report.page import summarise
+from prefix_ledger.cli.commands.history.replay import replay
+from prefix_ledger.cli.commands.history.verify import verify
 from prefix_ledger.core.errors import LedgerError
+from prefix_ledger.core.rules.decisions import submit
 from prefix_ledger.core.state import RunState
 from prefix_ledger.core.validation import validate
 from prefix_ledger.postgres.log import data_of

@@ -5,7 +5,7 @@ from zlib import crc32
 
 from prefix_ledger.core.errors import PayloadError
 from prefix_ledger.stores.pack import encode_pack, member_keys
-from prefix_ledger.stores.reader import PackReader
+from prefix_ledger.stores.pack_reader import PackReader
 
 _NAME = "c-1-1-0123456789abcdef-w0"
 _ASKED = 8

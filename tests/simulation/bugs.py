@@ -27,48 +27,52 @@ BUGS = {
     ),
     "retire-skips-the-capture": Bug("core.effects:_retire", "_capture(state, rollout)", "pass", seed=3),
     "retired-on-every-branch": Bug("core.state:RunState.is_retired", "map(self.in_lineage,", "map(bool,"),
-    "zombies-are-not-fenced": Bug("core.checks:current_launch", "launch != state.launch", "launch > state.launch"),
-    "newer-weights-enter-a-checkpoint": Bug("core.call_rules:_check_payload", "> saved and", "> saved + 1 and"),
-    "holds-are-ignored": Bug("core.run_rules:condemn", "if state.holds:", "if False:", seed=3),
+    "zombies-are-not-fenced": Bug(
+        "core.rules.checks:current_launch", "launch != state.launch", "launch > state.launch"
+    ),
+    "newer-weights-enter-a-checkpoint": Bug("core.rules.calls:_check_payload", "> saved and", "> saved + 1 and"),
+    "holds-are-ignored": Bug("core.rules.collection:condemn", "if state.holds:", "if False:", seed=3),
     # The client
     "unanswered-commands-are-forgotten": Bug(
-        "client.courier:Courier.resend",
+        "client.worker.sender:Sender.resend",
         "commands, settle = self._unanswered",
         "(commands, settle), self._unanswered = self._unanswered, None",
     ),
-    "commands-have-no-id": Bug("client.courier:Courier.send", 'command["id"] = new_id()', "pass"),
+    "commands-have-no-id": Bug("client.worker.sender:Sender.send", 'command["id"] = new_id()', "pass"),
     "fragment-does-not-cut": Bug(
-        "client.contributing:_send_one",
-        "generated = {call: len(call.tape) for call in holdings.unflushed}",
+        "client.worker.fragment:_send_one",
+        "generated = {call: len(call.buffer) for call in worker_state.unflushed}",
         "generated = {}",
     ),
-    "calls-begin-during-a-save": Bug("client.scribe:Scribe._do_jobs", "self._gate_closers > 0", "False"),
-    "resumed-logprobs-are-out-of-order": Bug("client.tape:Tape.of", "(payload.logprobs)", "(payload.logprobs[::-1])"),
+    "calls-begin-during-a-save": Bug("client.worker.writer:ShardWriter._do_jobs", "self._gate_closers > 0", "False"),
+    "resumed-logprobs-are-out-of-order": Bug(
+        "client.worker.token_buffer:TokenBuffer.of", "(payload.logprobs)", "(payload.logprobs[::-1])"
+    ),
     "retire-is-dropped-after-a-restore": Bug(
         "client.run:BaseRun._retire",
         "yield from self._link.link.send(",
         "yield from () if self.launch > 1 else self._link.link.send(",
     ),
-    "prompts-are-not-mended": Bug("client.completing:_uprooted", "uprooted.append(held[name])", "pass"),
+    "prompts-are-not-mended": Bug("client.worker.complete:_uprooted", "uprooted.append(held[name])", "pass"),
     "rollback-reports-the-old-head": Bug(
-        "client.launching:_restore", 'return run, answer["checkpoint"]', "return run, record.head"
+        "client.restore.launch:_restore", 'return run, answer["checkpoint"]', "return run, record.head"
     ),
-    "fence-goes-unnoticed": Bug("client.courier:Courier.look", "if now.finished:", "if False:"),
+    "fence-goes-unnoticed": Bug("client.worker.sender:Sender.look", "if now.finished:", "if False:"),
     # Packs
     "failed-write-counts-as-stored": Bug(
-        "stores.folder:RunFolder.write",
+        "stores.run_folder:RunFolder.write",
         "if not self.store.put(PACKS + name, encode_pack(group)):",
         """try: self.store.put(PACKS + name, encode_pack(group))
             except StoreUnreachable: pass
             if False:""",
     ),
     "index-is-one-member-short": Bug(
-        "stores.folder:RunFolder.members", "len(index.crcs)", "max(len(index.crcs) - 1, 1)"
+        "stores.run_folder:RunFolder.members", "len(index.crcs)", "max(len(index.crcs) - 1, 1)"
     ),
     "merged-read-is-misplaced": Bug(
-        "stores.reader:_unpack", "stretch.start, len(data)", "stretch.entries.bounds[0], len(data)"
+        "stores.pack_reader:_unpack", "stretch.start, len(data)", "stretch.entries.bounds[0], len(data)"
     ),
-    "torn-packs-go-unrecognised": Bug("stores.folder:_classify", "_leftover_writer(name)", "None"),
+    "torn-packs-go-unrecognised": Bug("stores.run_folder:_classify", "_leftover_writer(name)", "None"),
     # The collector
     "pack-goes-with-its-first-member": Bug(
         "gc.packs:Packs.settle",

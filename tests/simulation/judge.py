@@ -7,10 +7,10 @@ import sys
 from collections import Counter
 
 from prefix_ledger.core.errors import LedgerError, PayloadError
-from prefix_ledger.stores.folder import HIGH_WATER
 from prefix_ledger.stores.pack import decode_index, member_keys, split_key
+from prefix_ledger.stores.pack_reader import PACKS
 from prefix_ledger.stores.payload import decode_payload
-from prefix_ledger.stores.reader import PACKS
+from prefix_ledger.stores.run_folder import HIGH_WATER
 from tests.simulation import model
 from tests.simulation.scheduler import fail
 from tests.support.oracle import Oracle, end_of

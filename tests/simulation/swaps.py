@@ -14,20 +14,22 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from prefix_ledger import client, gc
-from prefix_ledger.postgres import collection, job_queries, retry, runs
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.journal import Journal
-from prefix_ledger.stores import folder
+from prefix_ledger.postgres.queries import collector, runs
+from prefix_ledger.postgres.queries.client import JobQueries
+from prefix_ledger.postgres.write.journal import Journal
+from prefix_ledger.runtime import retry
+from prefix_ledger.stores import run_folder
 from prefix_ledger.stores.registry import open_store
-from tests.simulation import primitives, queries
-from tests.simulation.store import SimulatedStore
-from tests.simulation.transport import SimulatedDatabase, SimulatedJournal
+from tests.simulation.parts import primitives, queries
+from tests.simulation.parts.store import SimulatedStore
+from tests.simulation.parts.transport import SimulatedDatabase, SimulatedJournal
 
 
 @functools.cache
 def _modules():
-    names = [each.name for at in (client, gc) for each in pkgutil.iter_modules(at.__path__, f"{at.__name__}.")]
-    return [retry, folder, *map(importlib.import_module, names)]
+    names = [each.name for at in (client, gc) for each in pkgutil.walk_packages(at.__path__, f"{at.__name__}.")]
+    return [retry, run_folder, *map(importlib.import_module, names)]
 
 
 def _stand_ins(world):
@@ -43,12 +45,15 @@ def _stand_ins(world):
         (concurrent.futures.ThreadPoolExecutor, primitives.ThreadPoolExecutor),
         (secrets, SimpleNamespace(token_urlsafe=lambda size: random.randbytes(size).hex())),
         (retry._jitter, random),
-        (folder.RunFolder, functools.partial(folder.RunFolder, random_bytes=random.randbytes, pack_bytes=pack_bytes)),
+        (
+            run_folder.RunFolder,
+            functools.partial(run_folder.RunFolder, random_bytes=random.randbytes, pack_bytes=pack_bytes),
+        ),
         (open_store, lambda url, run: SimulatedStore(world)),
         (Database, functools.partial(SimulatedDatabase, world)),
         (Journal, SimulatedJournal),
-        (job_queries.JobQueries, queries.JobQueries),
-        (collection.CollectionQueries, queries.CollectionQueries),
+        (JobQueries, queries.JobQueries),
+        (collector.CollectionQueries, queries.CollectionQueries),
         *((getattr(runs, name), getattr(queries, name)) for name in of_runs),
     ]
 

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from prefix_ledger.postgres import collection, job_queries, runs
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.journal import Journal
-from tests.simulation import queries
-from tests.simulation.transport import RUN, Log
+from prefix_ledger.postgres.queries import client, collector, runs
+from prefix_ledger.postgres.write.journal import Journal
+from tests.simulation.parts import queries
+from tests.simulation.parts.transport import RUN, Log
 from tests.simulation.world import simulate
 
 _MOMENTS = 20
@@ -34,7 +34,7 @@ def _job_questions(state):
         yield "live", {"complete": flag}
         yield "admitted", {"names": names, "in_an_earlier_launch": flag}
     for shard in (*state.shards, "unknown"):
-        yield "standing", {"shard": shard}
+        yield "shard_status", {"shard": shard}
         yield "live", {"complete": False, "shard": shard}
         if state.head:
             yield "former_homes", {"checkpoint": state.head, "shard": shard}
@@ -48,10 +48,10 @@ def _collector_questions(state):
     yield from ((name, {"packs": packs}) for name in ("uncondemned_members", "condemned_members", "untracked_packs"))
     yield "untracked_keys", {"keys": keys}
     yield from (("horizon", {"min_age": age}) for age in (0, 1e-6, 1e6))
-    for horizon in (0, state.position * 3 // 4, max(state.position - 5, 0), collection.NO_HORIZON):
-        yield from ((name, {"horizon": horizon}) for name in ("standing", "count_young"))
+    for horizon in (0, state.position * 3 // 4, max(state.position - 5, 0), collector.NO_HORIZON):
+        yield from ((name, {"horizon": horizon}) for name in ("run_status", "count_young"))
         yield "collectable", {"horizon": horizon, "after": "", "limit": 1000}
-    yield "collectable", {"horizon": collection.NO_HORIZON, "after": keys[len(keys) // 2], "limit": 3}
+    yield "collectable", {"horizon": collector.NO_HORIZON, "after": keys[len(keys) // 2], "limit": 3}
     yield "undeleted", {"after": "", "limit": 1000}
     yield "undeleted", {"after": keys[len(keys) // 2], "limit": 3}
 
@@ -69,8 +69,8 @@ def _compare(database, memory, answers):
     positions = [1, state.position // 2, state.position + 1]
     assert queries.event_stamps(memory, RUN, positions).keys() == runs.event_stamps(database, RUN, positions).keys()
     for real, simulated, questions in (
-        (job_queries.JobQueries, queries.JobQueries, _job_questions),
-        (collection.CollectionQueries, queries.CollectionQueries, _collector_questions),
+        (client.JobQueries, queries.JobQueries, _job_questions),
+        (collector.CollectionQueries, queries.CollectionQueries, _collector_questions),
     ):
         for name, given in questions(state):
             expected = _plain(getattr(real(database, record.id), name)(**given))

@@ -6,9 +6,9 @@ from greenlet import getcurrent
 
 from prefix_ledger import Ledger, Retry, errors
 from tests.simulation.model import Weights
-from tests.simulation.primitives import Thread, sleep
+from tests.simulation.parts.primitives import Thread, sleep
+from tests.simulation.parts.transport import RUN
 from tests.simulation.scheduler import fail
-from tests.simulation.transport import RUN
 from tests.simulation.worker import Worker
 
 _SHARDS = ("w0", "w1", "w2", "w3")

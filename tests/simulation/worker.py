@@ -6,8 +6,8 @@ from itertools import islice
 
 from prefix_ledger import Ledger, Retry, errors
 from tests.simulation import model
-from tests.simulation.primitives import Thread, sleep
-from tests.simulation.transport import RUN
+from tests.simulation.parts.primitives import Thread, sleep
+from tests.simulation.parts.transport import RUN
 
 _ATTEMPT_IS_OVER = (errors.StaleAttempt, errors.RolloutRetired, errors.RolloutComplete, errors.Fenced)
 _WORTH_REPEATING = (errors.Unreachable, errors.CheckpointDue, errors.WeightsRegressed)

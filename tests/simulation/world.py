@@ -9,14 +9,14 @@ from typing import NamedTuple
 from prefix_ledger import Ledger, Retry, errors
 from prefix_ledger.core.key_sets import keys_in
 from prefix_ledger.gc import Collector
-from prefix_ledger.stores.folder import HIGH_WATER, MARK, PACK_BYTES
+from prefix_ledger.stores.run_folder import HIGH_WATER, MARK, PACK_BYTES
 from tests.simulation.faults import Faults
 from tests.simulation.judge import Judge
-from tests.simulation.primitives import Event, now, sleep
+from tests.simulation.parts.primitives import Event, now, sleep
+from tests.simulation.parts.transport import RUN, Log
 from tests.simulation.scheduler import Scheduler, Violation, fail
 from tests.simulation.swaps import swapped
 from tests.simulation.trainer import Trainer
-from tests.simulation.transport import RUN, Log
 
 _SECONDS_TO_FINISH = 120
 _SECONDS_TO_EMPTY = 600  # a collector that stalled during a listing waits twenty times as long for its next

@@ -7,9 +7,9 @@ import time
 import psycopg
 
 from prefix_ledger import Retry
+from tests.support.jobs.steady_roles import RUN
 from tests.support.journals import journal_on
 from tests.support.processes import wait_until
-from tests.support.steady_roles import RUN
 
 _HOLDER = """
 SELECT pid FROM pg_locks JOIN pg_stat_activity USING (pid)

@@ -4,7 +4,7 @@ import pytest
 
 from prefix_ledger import Ledger, Retry
 from prefix_ledger.core.errors import StoreUnreachable
-from prefix_ledger.stores.folder import RunFolder
+from prefix_ledger.stores.run_folder import RunFolder
 
 PROMPT = [901, 902, 903]
 NO_TIMED_FLUSH = 3600

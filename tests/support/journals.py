@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.journal import Journal
+from prefix_ledger.postgres.write.journal import Journal
 
 
 @contextmanager

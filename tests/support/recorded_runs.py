@@ -4,8 +4,8 @@ import hashlib
 import json
 from random import Random
 
-from prefix_ledger.audit.export import export
-from prefix_ledger.audit.sources import open_history
+from prefix_ledger.audit.admin.export import export
+from prefix_ledger.audit.history.open_source import open_history
 from tests.support.command_source import CommandSource
 from tests.support.commands import Commands, accepted, entry, refused
 from tests.support.oracle import Oracle

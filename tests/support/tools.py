@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from prefix_ledger.postgres import binaries, conda
+from prefix_ledger.postgres.embedded import binaries, conda
 from tests.support.processes import ROOT
 
 TOOLS = ROOT / ".tools"

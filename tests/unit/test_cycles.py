@@ -4,8 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from prefix_ledger.postgres import cycles
-from prefix_ledger.postgres.cycles import no_cycle_search
+from prefix_ledger.runtime import cycle_collector
+from prefix_ledger.runtime.cycle_collector import no_cycle_search
 from tests.support.processes import wait_until
 
 
@@ -19,10 +19,10 @@ def test_the_search_resumes_after_an_error():
 
 
 def test_a_long_wait_does_not_keep_it_off_and_its_end_leaves_a_later_pause_alone(monkeypatch):
-    monkeypatch.setattr(cycles, "_LONGEST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(cycle_collector, "_LONGEST_PAUSE_SECONDS", 0.01)
     with ExitStack() as later:
         with no_cycle_search():
-            wait_until(lambda: not cycles._pausing.locked())
+            wait_until(lambda: not cycle_collector._pausing.locked())
             assert gc.isenabled()
             monkeypatch.undo()
             later.enter_context(no_cycle_search())

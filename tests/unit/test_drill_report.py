@@ -1,6 +1,6 @@
 import pytest
 
-from prefix_ledger.jobs.drill_report import DrillReport, Kill
+from prefix_ledger.jobs.drill.report import DrillReport, Kill
 
 RESULT = {"id": 0, "sample": 0, "text": "a", "token_ids": [1, 2], "logprobs": [-1.0, -2.0], "finish_reason": "stop"}
 

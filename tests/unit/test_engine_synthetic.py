@@ -10,7 +10,7 @@ from prefix_ledger.core.errors import LedgerError, UsageError
 from prefix_ledger.engines import Request, noise_seed, open_engine, open_tokenizer
 from prefix_ledger.engines.interface import Progress
 from prefix_ledger.engines.noise import sample
-from tests.support.engine_loop import assert_continues, drive, resumed, run
+from tests.support.jobs.engine_loop import assert_continues, drive, resumed, run
 
 REQUEST = Request("r", list(b"Once upon a time"), [], 200, temperature=1.0, seed=noise_seed(0, "r"))
 

@@ -11,11 +11,12 @@ from prefix_ledger.postgres.tables import metadata
 from tests.support.processes import ROOT
 
 PUBLIC_API = {"", "errors"}
-BELOW = {"core", "postgres", "stores"}
+BELOW = {"core", "postgres", "runtime", "stores"}
 MAY_IMPORT = {
     "ledger/core": set(),
     "migrations": {"core", "postgres"},
-    "ledger/postgres": {"core", "migrations"},
+    "ledger/runtime": {"core"},
+    "ledger/postgres": {"core", "migrations", "runtime"},
     "ledger/stores": {"core"},
     "ledger/client": BELOW,
     "ledger/audit": BELOW,
@@ -24,7 +25,7 @@ MAY_IMPORT = {
     "ledger/jobs": PUBLIC_API | {"engines"},
     "ledger/integrations": PUBLIC_API | {"gc", "jobs"},
 }
-# By the start of a file's name.
+# By the name of a folder.
 EXCEPTIONS = {
     "drill": {"postgres", "stores"},  # it looks for leaks behind the client's back
     "gym": BELOW | {"client"},  # Gym's workers share one shard, which the public client does not offer
@@ -45,7 +46,7 @@ def imported(path):
 def test_a_folder_imports_only_what_lies_below_it(folder):
     strays = []
     for path in (ROOT / folder).rglob("*.py"):
-        excepted = (layers for start, layers in EXCEPTIONS.items() if path.name.startswith(start))
+        excepted = (layers for start, layers in EXCEPTIONS.items() if start in path.relative_to(ROOT).parts)
         allowed = MAY_IMPORT[folder].union([folder.rpartition("/")[2]], *excepted)
         ours = (name for name in imported(path) if name.partition(".")[0] == "prefix_ledger")
         strays += [(path.name, name) for name in ours if [*name.split("."), ""][1] not in allowed]
@@ -53,7 +54,7 @@ def test_a_folder_imports_only_what_lies_below_it(folder):
 
 
 def test_the_core_has_no_io_clock_or_randomness():
-    used = {name.partition(".")[0] for path in (ROOT / "ledger/core").glob("*.py") for name in imported(path)}
+    used = {name.partition(".")[0] for path in (ROOT / "ledger/core").rglob("*.py") for name in imported(path)}
     assert not used & {"os", "io", "pathlib", "socket", "time", "datetime", "random", "secrets", "uuid", "psycopg"}
 
 
@@ -75,5 +76,5 @@ def test_the_architecture_page_has_these_layers_and_every_table():
     rows = [line.strip("|").split("|") for line in page.splitlines() if line.startswith("| `")]
     names = {row[0].strip(" `"): [set(re.findall(r"`(\w+)`", cell)) for cell in row] for row in rows}
     assert {folder: names[folder][2] for folder in MAY_IMPORT} == {f: may - PUBLIC_API for f, may in MAY_IMPORT.items()}
-    assert {files.partition("/")[2][:-1]: row[1] for files, row in names.items() if files.endswith("*")} == EXCEPTIONS
+    assert {files.split("/")[1]: row[1] for files, row in names.items() if files.endswith("*")} == EXCEPTIONS
     assert [table.name for table in metadata.tables.values() if f"`{table.name}`" not in page] == []

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from prefix_ledger.errors import UsageError
-from prefix_ledger.jobs import prompt_file
-from prefix_ledger.jobs.prompts import Prompts
+from prefix_ledger.jobs.generate import prompt_file
+from prefix_ledger.jobs.generate.prompts import Prompts
 
 CHAT = [{"role": "user", "content": "Grüß dich"}]
 RECORDS = [{"id": "café", "prompt": "one\u2028line 海"}, {"id": 7, "messages": CHAT}, {"prompt": " third "}]

@@ -3,7 +3,8 @@ import traceback
 import pytest
 
 from prefix_ledger.core.errors import UsageError
-from prefix_ledger.postgres.urls import parameters_of, public_url, resolve_url
+from prefix_ledger.postgres.database import resolve_url
+from prefix_ledger.postgres.urls import parameters_of, public_url
 
 USUAL = {"user": "u", "password": "hu@sh", "host": "h", "port": "1", "dbname": "d"}
 

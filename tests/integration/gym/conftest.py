@@ -28,7 +28,7 @@ def run(ledger, tmp_path):
 @pytest.fixture
 def connect(url, run):
     """Gives the three endpoints of one process, for the launch that is current."""
-    from tests.support.gym_server import ModelServer
+    from tests.support.services.gym_server import ModelServer
 
     servers = []
 

@@ -11,10 +11,10 @@ import pytest
 
 from prefix_ledger import errors
 from prefix_ledger.gc import collect
-from prefix_ledger.integrations import gym_payloads, gym_plans, gym_writer
-from prefix_ledger.integrations.gym import StagingSink
+from prefix_ledger.integrations.gym import StagingSink, commands, payloads
+from prefix_ledger.integrations.gym.writer import RowWriter
 from tests.support import processes
-from tests.support.gym_server import FIRST_TOKEN, commit, staged
+from tests.support.services.gym_server import FIRST_TOKEN, commit, staged
 
 
 @pytest.fixture
@@ -37,14 +37,14 @@ def meanwhile(monkeypatch):
     """Runs an action once, between a writer's look at the ledger and its transaction."""
 
     def arrange(action):
-        carry_out = gym_writer.RowWriter._carry_out
+        carry_out = RowWriter._carry_out
 
         def interrupted(writer, plans):
-            monkeypatch.setattr(gym_writer.RowWriter, "_carry_out", carry_out)
+            monkeypatch.setattr(RowWriter, "_carry_out", carry_out)
             action()
             carry_out(writer, plans)
 
-        monkeypatch.setattr(gym_writer.RowWriter, "_carry_out", interrupted)
+        monkeypatch.setattr(RowWriter, "_carry_out", interrupted)
 
     return arrange
 
@@ -175,7 +175,7 @@ def test_newer_weights_wait_for_the_checkpoint_and_hold_up_nobody(ledger, run, c
 
 
 def test_the_wait_for_a_checkpoint_has_an_end(run, server, monkeypatch):
-    monkeypatch.setattr(gym_plans, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(commands, "PATIENCE_SECONDS", 0.1)
     server.play("r", ["c0"])
     run.prepare(0)
     assert "awaits shard 'gym'" in server.sink.stage(staged("r", "newer", weight_version=1)).error
@@ -204,7 +204,7 @@ def test_a_pack_whose_writer_died_before_naming_it_goes_with_the_launch(ledger, 
         raise errors.DatabaseUnreachable("the database is away")
 
     with monkeypatch.context() as patch:
-        patch.setattr(gym_writer.RowWriter, "_send", lost)
+        patch.setattr(RowWriter, "_send", lost)
         assert not server.sink.stage(staged("r", "c")).ok
     ledger.join("job", "gym")
     ledger.join("job", "gym")
@@ -228,11 +228,9 @@ def test_a_refused_call_leaves_nothing_begun_or_stored(url, run, server, freed, 
 
 
 def test_a_damaged_or_missing_payload_fails_closed_without_quoting_tokens(server, packs, monkeypatch):
-    encode = gym_payloads._token_payload
+    encode = payloads._token_payload
     with monkeypatch.context() as patch:  # the ledger's digest does not cover log-probabilities, and Gym's does
-        patch.setattr(
-            gym_payloads, "_token_payload", lambda r: replace(encode(r), arrays={"mask": gym_payloads.np.zeros(1)})
-        )
+        patch.setattr(payloads, "_token_payload", lambda r: replace(encode(r), arrays={"mask": payloads.np.zeros(1)}))
         server.sink.stage(staged("r", "c", ids=[FIRST_TOKEN]))
     with pytest.raises(errors.PayloadCorrupt, match="Gym's own digest") as raised:
         server.source.fetch(["r/c"])

@@ -22,7 +22,7 @@ from nemo_gym.token_id_capture.staging.records import StagedCallRecord
 from prefix_ledger import errors
 from prefix_ledger.integrations.gym import CaptureLedger, rollout_name
 from tests.support import processes
-from tests.support.gym_server import (
+from tests.support.services.gym_server import (
     ModelServer,
     assistant,
     commit,

@@ -1,0 +1,1 @@
+"""Commands that look after the database and what it keeps."""

@@ -1,0 +1,154 @@
+"""`prefix-ledger runs`, `status` and `checkpoints`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+
+from prefix_ledger.cli.cells import ago, moment
+from prefix_ledger.cli.options import AsJson, RunName, Url
+from prefix_ledger.cli.output import say, say_json, say_table, size, write
+
+app = typer.Typer()
+
+Row = dict[str, Any]
+
+_WATCH_SECONDS = 2.0
+_WAIT_PER_SECOND_QUERIED = 4
+_MOST_SHARDS = 20
+
+
+@app.command()
+def runs(url: Url = None, as_json: AsJson = False) -> None:
+    """List the ledger's runs."""
+    from prefix_ledger.audit.live.public_views import all_runs
+    from prefix_ledger.postgres.database import Database
+
+    with Database(url) as database:
+        found = all_runs(database)
+    if as_json:
+        say_json(found)
+    elif not found:
+        say("The ledger has no runs.")
+    else:
+        counts = ("launch", "shards", "rollouts", "head", "position")
+        say_table(
+            ["RUN", "STATE", "LAUNCH", "SHARDS", "ROLLOUTS", "HEAD", "EVENTS", "LAST EVENT", "STORE"],
+            ([r["run"], _state(r), *map(r.get, counts), moment(r["last_event_at"]), r["store"]] for r in found),
+        )
+
+
+@app.command()
+def checkpoints(
+    run: RunName,
+    retained: Annotated[bool, typer.Option("--retained", help="Only those that are open or committed.")] = False,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    """List a run's checkpoints."""
+    from prefix_ledger.audit.live.public_views import read_run
+    from prefix_ledger.postgres.database import Database
+    from prefix_ledger.postgres.queries.archives import require_not_archived
+
+    with Database(url) as database:
+        found = read_run(database, run, lambda views: views.checkpoints(retained_only=retained))
+        require_not_archived(database, run)
+    if as_json:
+        say_json(found)
+    elif found:
+        _say_checkpoints(found)
+    else:
+        say(f"{run} has no {'retained ' if retained else ''}checkpoints.")
+
+
+@app.command()
+def status(
+    run: RunName,
+    watch: Annotated[bool, typer.Option("--watch", help="Show it again every few seconds, until Ctrl-C.")] = False,
+    url: Url = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show where a run stands: shards, calls, checkpoints, storage and the collector."""
+    from prefix_ledger.audit.live import status as audit
+    from prefix_ledger.audit.live.public_views import read_run
+    from prefix_ledger.postgres.database import Database
+
+    with Database(url) as database, suppress(*([KeyboardInterrupt] if watch else [])):
+        while True:
+            started = time.monotonic()
+            found = read_run(database, run, audit.status)
+            if watch and not as_json:
+                write(["\x1b[H\x1b[J" if os.isatty(1) else "\n"])
+            (say_json if as_json else _say_status)(found)
+            if not watch:
+                return
+            time.sleep(max(_WATCH_SECONDS, (time.monotonic() - started) * _WAIT_PER_SECOND_QUERIED))
+
+
+def _state(run: Row) -> str:
+    return str(run["mode"] if run["mode"] != "live" else "finished" if run["finished"] else "live")
+
+
+def _say_status(found: Row) -> None:
+    now, rollouts = found["now"], found["rollouts"]
+    if found["mode"] == "archived":
+        say(f"{found['run']}: archived. The view ledger.archives names the file that has its events.")
+        return
+    say(f"{found['run']}: {_state(found)}, launch {found['launch']} (opened {ago(found['launched_at'], now)})")
+    for concern in found["attention"]:
+        say(f"! {concern}")
+    calls = (f"{each['calls']:,} {state} ({each['tokens']:,} tokens)" for state, each in found["calls"].items())
+    passes = (f"{each['host']} passed {ago(each['last_pass'], now)}" for each in found["collectors"][:3])
+    refusals = (f"{each['count']:,} {each['code']}" for each in found["recent_refusals"])
+    facts = [
+        ["Events", f"{found['position']:,}, the last {ago(found['last_event_at'], now)}"],
+        ["Recent refusals", ", ".join(refusals) or "none"],
+        ["Rollouts", f"{rollouts['live']:,} live, {rollouts['complete']:,} of them complete"],
+        ["Calls", ", ".join(calls)],
+        ["Store", found["store"]],
+        ["Collector", ", ".join(passes) or "has never passed"],
+    ]
+    say()
+    say_table([], facts)
+    for section, show in (("shards", _say_shards), ("checkpoints", _say_checkpoints), ("storage", _say_storage)):
+        if found[section]:
+            say()
+            show([{**row, "now": now} for row in found[section]])
+
+
+def _say_shards(shards: Sequence[Row]) -> None:
+    shown = shards
+    if len(shards) > _MOST_SHARDS:
+        shown = sorted(shards, key=lambda s: (s["last_heard"] is not None, s["last_heard"]))[:_MOST_SHARDS]
+    say_table(
+        ["SHARD", "INCARNATION", "ROLLOUTS", "LAST HEARD", "HOST", "PID"],
+        (
+            [s["shard"], s["incarnation"], s["rollouts"], ago(s["last_heard"], s["now"]), s["host"], s["pid"]]
+            for s in shown
+        ),
+    )
+    if len(shown) < len(shards):
+        say(f"and {len(shards) - len(shown):,} more, heard from no earlier; --json has them all")
+
+
+def _say_checkpoints(found: Sequence[Row]) -> None:
+    def row(c: Row) -> list[object]:
+        state = ", ".join([c["state"], *(mark for mark in ("head", "pinned") if c[mark])])
+        fragments = f"{c['shards'] - c['missing_fragments']}/{c['shards']}"
+        facts = map(c.get, ("label", "weight_version", "launch", "parent"))
+        return [c["checkpoint"], state, *facts, fragments, moment(c["prepared_at"])]
+
+    say_table(["CHECKPOINT", "STATE", "LABEL", "WEIGHTS", "LAUNCH", "PARENT", "FRAGMENTS", "PREPARED"], map(row, found))
+
+
+def _say_storage(stored: Sequence[Row]) -> None:
+    def row(s: Row) -> list[object]:
+        holder = {"call": "live calls", "checkpoint": f"checkpoint {s['checkpoint']}", "hold": "a hold"}
+        return [s["state"], holder.get(s["holder"]), f"{s['keys']:,}", size(s["bytes"])]
+
+    say_table(["STORAGE", "HELD BY", "KEYS", "BYTES"], map(row, stored))

@@ -1,0 +1,1 @@
+"""Questions about a run's past, answered by replaying its log."""

@@ -1,0 +1,209 @@
+"""One rollout through its attempts and launches, and the life of each of its keys."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from prefix_ledger.audit.history.source import Event
+from prefix_ledger.core.state import Key, RunState
+
+_CAN_TOUCH_ANY_ROLLOUT = frozenset({"restore", "finish", "prepare", "commit", "abort", "release"})
+
+
+@dataclass(slots=True)
+class Step:
+    position: int
+    at: datetime
+    launch: int
+    attempt: int | None
+    type: str
+    call: str | None
+    what: str
+    abandoned: bool = False
+
+
+@dataclass(slots=True)
+class Phase:
+    """From this position on, a key is in this state, for this reason."""
+
+    position: int
+    at: datetime
+    state: str
+    held_by_call: bool
+    checkpoints: list[int]
+    ground: str | None
+
+
+@dataclass(slots=True)
+class Life:
+    key: str
+    kind: str
+    call: str | None
+    start: int
+    end: int
+    bytes: int | None
+    phases: list[Phase] = field(default_factory=list)
+
+
+def _describe(event: Event) -> str:
+    command, answer = event.command, event.answer
+    match event.type:
+        case "refused":
+            return f"{command['op']}: {answer['code']}: {answer['message']}"
+        case "admit":
+            return f"on shard {command['shard']}"
+        case "begin" if "restart" in command:
+            return f"restarted, declining {answer.get('declined_tokens', 0)} tokens: {command['restart']}"
+        case "begin":
+            return f"{command['prompt_tokens']} prompt tokens, a budget of {command['max_tokens']}"
+        case "cut":
+            return f"tokens {command['offset']} to {answer['tokens']}, weights {command['weight_version']}"
+        case "consume":
+            return f"{answer['state']} with {answer['tokens']} tokens"
+        case "seal":
+            return f"{command['tokens']} tokens, {command['finish_reason']}"
+        case "supersede":
+            carry = "with carry" if command["carry"] else "without carry"
+            return f"{carry}: {command['reason']}" if "reason" in command else carry
+        case "complete":
+            return f"{len(command['calls'])} calls"
+    return str(command.get("outcome", ""))
+
+
+class Story:
+    """Sees each event that may concern the rollout, just after it is applied."""
+
+    def __init__(self, rollout: str) -> None:
+        self.rollout = rollout
+        self.steps: list[Step] = []
+        self.lives: dict[str, Life] = {}
+        self.shard: str | None = None  # while it is live
+        self._attempt: int | None = None
+        self._uncondemned: list[Life] = []
+        # The steps that can be undone form a tree. `_tip` ends the branch that the run is on, and `_saved` the branch
+        # that each retained checkpoint would bring back.
+        self._parents: dict[int, int | None] = {}
+        self._tip: int | None = None
+        self._saved: dict[int, int | None] = {}
+
+    def see(self, event: Event, state: RunState) -> None:
+        live = state.rollouts.get(self.rollout)
+        attempt = None if live is None else live.attempt
+        if not event.answer["ok"]:
+            self._note(event, _describe(event), event.command.get("attempt"))
+            return
+        capture = state.captures.get(self.rollout, {}).get(state.open or 0)
+        if capture is not None and capture.at == event.position:
+            self._advance(event, f"by checkpoint {capture.checkpoint}", self._attempt, "capture")
+            self._saved[capture.checkpoint] = self._tip
+        if "rollout" in event.command:
+            self._advance(event, _describe(event), attempt or self._attempt)
+        else:
+            self._see_on_run(event, state, attempt, None if live is None else live.shard)
+        self._attempt, self.shard = attempt, None if live is None else live.shard
+        self._see_keys(event, state)
+
+    def _see_on_run(self, event: Event, state: RunState, attempt: int | None, shard: str | None) -> None:
+        match event.type:
+            case "prepare":
+                self._saved = {n: tip for n, tip in self._saved.items() if state.checkpoints[n].retained}
+                self._saved[event.answer["checkpoint"]] = self._tip
+            case "restore":
+                number, before = event.answer["checkpoint"], self._tip
+                self._tip = self._saved.get(number)
+                origin = "from scratch" if number is None else f"from checkpoint {number}"
+                if attempt is not None:
+                    calls = state.rollouts[self.rollout].calls.values()
+                    self._advance(event, f"{origin}, with {sum(call.tokens for call in calls)} tokens", attempt)
+                elif self._tip != before:
+                    self._note(event, f"{origin}, without this rollout", None)
+            case "finish" if self._attempt is not None:
+                self._advance(event, "the run ends", self._attempt)
+            case "join" if attempt != self._attempt:
+                self._advance(
+                    event, f"shard {shard} starts again, as incarnation {event.answer['incarnation']}", attempt
+                )
+            case "reshard" if shard != self.shard:
+                self._advance(event, f"moved from shard {self.shard} to {shard}", attempt)
+
+    def _note(self, event: Event, what: str, attempt: int | None, kind: str | None = None) -> None:
+        call = event.command.get("call")
+        self.steps.append(Step(event.position, event.at, event.launch, attempt, kind or event.type, call, what))
+
+    def _advance(self, event: Event, what: str, attempt: int | None, kind: str | None = None) -> None:
+        self._parents[len(self.steps)], self._tip = self._tip, len(self.steps)
+        self._note(event, what, attempt, kind)
+
+    def _see_keys(self, event: Event, state: RunState) -> None:
+        if event.type in ("cut", "seal"):
+            key = state.keys[event.command["key"]]
+            life = Life(key.key, key.kind, key.call, event.command.get("offset", 0), key.tokens, key.bytes)
+            self.lives[key.key] = life
+            self._uncondemned.append(life)
+        if event.type == "cut":
+            _enter(life, event, state, key)
+            return
+        self._uncondemned = [life for life in self._uncondemned if life.key in state.keys]
+        for life in self._uncondemned:
+            _enter(life, event, state, state.keys[life.key])
+
+    def see_collection(self, event: Event, keys: list[str]) -> None:
+        standing = "condemned" if event.type == "condemn" else "deleted"
+        moved = [self.lives[key] for key in keys if self.lives[key].phases[-1].state not in (standing, "deleted")]
+        for life in moved:
+            life.phases.append(Phase(event.position, event.at, standing, False, [], life.phases[-1].ground))
+        if moved:
+            self._note(event, f"{len(moved)} of its keys", None)
+
+    def mark_abandoned(self) -> None:
+        """Marks each step that a restore has undone, as things stand now."""
+        standing = set()
+        index = self._tip
+        while index is not None:
+            standing.add(index)
+            index = self._parents[index]
+        for index in self._parents:
+            self.steps[index].abandoned = index not in standing
+
+
+def _enter(life: Life, event: Event, state: RunState, key: Key) -> None:
+    by_call, checkpoints = key.died is None, sorted(state.checkpoints_holding(key))
+    last = life.phases[-1] if life.phases else None
+    if last is None or (last.held_by_call, last.checkpoints) != (by_call, checkpoints):
+        standing = "protected" if by_call or checkpoints else "collectable"
+        life.phases.append(Phase(event.position, event.at, standing, by_call, checkpoints, key.ground))
+
+
+class Stories:
+    """Hands each event to the stories that it may concern."""
+
+    def __init__(self, rollouts: Iterable[str]) -> None:
+        self.by_rollout = {rollout: Story(rollout) for rollout in rollouts}
+        self._by_key: dict[str, Story] = {}
+
+    def see(self, event: Event, state: RunState) -> None:
+        command = event.command
+        if "rollout" in command:
+            if story := self.by_rollout.get(command["rollout"]):
+                story.see(event, state)
+                if event.type in ("cut", "seal"):
+                    self._by_key[command["key"]] = story
+        elif event.type in ("condemn", "deleted"):
+            named: dict[Story, list[str]] = {}
+            for key in event.answer["condemned"] if event.type == "condemn" else command["keys"]:
+                if key in self._by_key:
+                    named.setdefault(self._by_key[key], []).append(key)
+            for story, keys in named.items():
+                story.see_collection(event, keys)
+        elif event.answer["ok"]:
+            for story in self.by_rollout.values():
+                at_home = story.shard is not None and command.get("shard", story.shard) == story.shard
+                if at_home or (story.steps and event.type in _CAN_TOUCH_ANY_ROLLOUT):
+                    story.see(event, state)
+
+    def finished(self) -> list[Story]:
+        for story in self.by_rollout.values():
+            story.mark_abandoned()
+        return list(self.by_rollout.values())

@@ -1,0 +1,88 @@
+"""Where a run stands. Each query here costs by the run's live state, and none by its age."""
+
+from __future__ import annotations
+
+from datetime import timedelta
+
+from prefix_ledger.audit.live.public_views import Row, RunViews
+
+COLLECTOR_SILENCE = timedelta(minutes=5)
+RECENT_EVENTS = 10_000
+
+_NAMED_SHARDS = 10
+_SHARDS = """
+SELECT shard, incarnation, rollouts, joined_at, last_heard, host, pid
+FROM ledger.shards WHERE run = :run AND active ORDER BY shard
+"""
+_CALLS = "SELECT state, count(*) AS calls, sum(tokens) AS tokens FROM ledger.calls WHERE run = :run GROUP BY state"
+_ROLLOUTS = """
+SELECT count(*) AS live, count(*) FILTER (WHERE complete) AS complete FROM ledger.rollouts WHERE run = :run
+"""
+_MISSING = "SELECT shard FROM ledger.fragments WHERE run = :run AND checkpoint = :number AND missing ORDER BY shard"
+_STORAGE = """
+SELECT state, holder, checkpoint, sum(keys) AS keys, sum(bytes) AS bytes
+FROM ledger.storage WHERE run = :run AND state <> 'deleted'
+GROUP BY state, holder, checkpoint ORDER BY state <> 'protected', state, holder, checkpoint DESC
+"""
+_REFUSALS = """
+SELECT code, count(*) AS count, max(at) AS last_at FROM ledger.refusals
+WHERE run = :run AND position > :after GROUP BY code ORDER BY count DESC, code
+"""
+_COLLECTORS = """
+SELECT host, pid, last_pass, age, error, terminal_missing FROM ledger.collectors WHERE run = :run ORDER BY age
+"""
+
+
+def status(views: RunViews) -> Row:
+    run = views.about("*, now() AS now")
+    calls = {row.pop("state"): row for row in views.rows(_CALLS)}
+    found = {
+        **run,
+        "shards": views.rows(_SHARDS),
+        "rollouts": views.first(_ROLLOUTS),
+        "calls": {state: calls.get(state, {"calls": 0, "tokens": 0}) for state in ("running", "offered", "sealed")},
+        "checkpoints": views.checkpoints(retained_only=True),
+        "waiting_for": [row["shard"] for row in views.rows(_MISSING, number=run["open_checkpoint"] or 0)],
+        "holds": views.holds(),
+        "storage": storage(views),
+        "collectors": collectors(views),
+        "recent_refusals": views.rows(_REFUSALS, after=run["position"] - RECENT_EVENTS),
+    }
+    return {**found, "attention": _attention(found) if run["mode"] == "live" else []}
+
+
+def storage(views: RunViews) -> list[Row]:
+    """What is still in the store."""
+    return views.rows(_STORAGE)
+
+
+def collectors(views: RunViews) -> list[Row]:
+    """The latest pass from each host, newest first."""
+    return [{**row, "alive": row["age"] < COLLECTOR_SILENCE} for row in views.rows(_COLLECTORS)]
+
+
+def backlog(stored: list[Row]) -> int:
+    """How many keys a collector could condemn now."""
+    return sum(row["keys"] for row in stored if row["state"] == "collectable" and row["holder"] is None)
+
+
+def collector_concerns(passes: list[Row], stored: list[Row]) -> list[str]:
+    concerns = [f"the collector on {each['host']} met {each['error']}" for each in passes[:1] if each["error"]]
+    waiting = backlog(stored) + sum(row["keys"] for row in stored if row["state"] == "condemned")
+    if waiting and not any(each["alive"] for each in passes):
+        since = f"since {passes[0]['last_pass']:%Y-%m-%d %H:%M:%S %Z}" if passes else "yet"
+        concerns.append(f"no collector has passed {since}, and the backlog is {waiting:,}: run `prefix-ledger gc`")
+    return concerns
+
+
+def _attention(found: Row) -> list[str]:
+    concerns = []
+    if waiting := found["waiting_for"]:
+        more = f" and {len(waiting) - _NAMED_SHARDS} more" if len(waiting) > _NAMED_SHARDS else ""
+        concerns.append(f"checkpoint {found['open_checkpoint']} waits for {', '.join(waiting[:_NAMED_SHARDS])}{more}")
+    elif found["open_checkpoint"] is not None:
+        concerns.append(f"checkpoint {found['open_checkpoint']} has every fragment, and waits for the trainer's commit")
+    concerns += [f"the hold {hold['name']!r} stops collection" for hold in found["holds"]]
+    if found["store"] is not None:
+        concerns += collector_concerns(found["collectors"], found["storage"])
+    return concerns

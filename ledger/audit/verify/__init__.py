@@ -1,0 +1,1 @@
+"""Checking a run's log, projections and store against each other."""

@@ -1,0 +1,34 @@
+"""Letting the store vouch for the log: see `stores.high_water`."""
+
+from __future__ import annotations
+
+import logging
+from functools import partial
+
+from prefix_ledger.client.link import RunLink
+from prefix_ledger.core.errors import HistoryRewound, LedgerError
+from prefix_ledger.postgres.queries.runs import event_stamps
+from prefix_ledger.stores.high_water import HighWater
+from prefix_ledger.stores.run_folder import RunFolder
+
+_log = logging.getLogger("prefix_ledger")
+
+
+def _high_water(run: RunLink, folder: RunFolder) -> HighWater:
+    return HighWater(folder, partial(event_stamps, run.link.database, run.name))
+
+
+def require_whole_history(run: RunLink, folder: RunFolder) -> None:
+    _high_water(run, folder).check()
+
+
+def mark_progress(run: RunLink) -> None:
+    """Comes after a launch or a commit, which stands even if the store cannot take note of it."""
+    if run.store is None:
+        return
+    try:
+        _high_water(run, run.folder()).advance()
+    except HistoryRewound:
+        raise
+    except LedgerError as error:
+        _log.warning("the store's high-water mark for run %s stays where it was: %s", run.name, error)

@@ -1,0 +1,1 @@
+"""Engines that run in an inference server and are reached over HTTP."""

@@ -1,0 +1,36 @@
+"""vLLM, through /v1/completions with token ids in and out."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+
+from prefix_ledger.engines.interface import Progress
+from prefix_ledger.engines.servers.base import Piece, PretrainedServer, stream_seed
+from prefix_ledger.engines.servers.endpoint import StreamInterrupted
+
+
+class Vllm(PretrainedServer):
+    kind = "vllm"
+
+    def stream(self, progress: Progress) -> Generator[Piece]:
+        prompt = list(progress.context)
+        body = {
+            **self._plain_sampling(progress),
+            "model": self.name,
+            "prompt": prompt,
+            "max_tokens": progress.remaining,
+            "seed": stream_seed(progress),
+            "stream": True,
+            "logprobs": 0,
+            "return_token_ids": True,
+        }
+        for event in self.endpoint.events("/v1/completions", body):
+            # The usage report, which a server can be set to send always, has no choice.
+            for choice in event["choices"]:
+                reason = choice.get("finish_reason")
+                if reason not in (None, "stop", "length"):
+                    raise StreamInterrupted("it aborted the request")
+                if read := choice.get("prompt_token_ids"):
+                    self._check_prompt_length(len(prompt), len(read))
+                logprobs = (choice.get("logprobs") or {}).get("token_logprobs", [])
+                yield Piece(self._pair(choice.get("token_ids"), logprobs), reason == "stop", choice.get("stop_reason"))

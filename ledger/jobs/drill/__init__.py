@@ -1,0 +1,1 @@
+"""`prefix-ledger drill`: killing a job to show that it recovers."""

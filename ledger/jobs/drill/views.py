@@ -1,0 +1,94 @@
+"""What the drill sees of a run: the public views, and the store's own listing."""
+
+from __future__ import annotations
+
+from contextlib import closing
+from typing import Any, NamedTuple
+
+from prefix_ledger.jobs.generate.shards.worker import patiently
+from prefix_ledger.postgres.database import Database
+from prefix_ledger.stores.registry import open_store
+from prefix_ledger.stores.run_folder import RunFolder
+
+_PROGRESS = """
+SELECT r.launch, r.head,
+    EXISTS (SELECT FROM ledger.checkpoints WHERE run = :run AND checkpoint = r.head AND launch = r.launch),
+    (SELECT coalesce(sum(incarnation), 0) FROM ledger.shards WHERE run = :run),
+    EXISTS (SELECT FROM ledger.calls WHERE run = :run AND state = 'offered')
+FROM ledger.runs AS r WHERE r.run = :run
+"""
+_PREFIXES_IN_CHECKPOINT = """
+SELECT entry ->> 'rollout', CAST(entry ->> 'tokens' AS bigint)
+FROM ledger.fragments AS f
+JOIN ledger.events AS e ON e.run = :run AND e.position = f.position
+CROSS JOIN jsonb_array_elements(e.data -> 'calls') AS entry
+WHERE f.run = :run AND f.checkpoint = :checkpoint
+"""
+_RUNNING = """
+SELECT s.shard, s.pid, c.rollout, c.tokens
+FROM ledger.calls AS c JOIN ledger.rollouts USING (run, rollout) JOIN ledger.shards AS s USING (run, shard)
+WHERE run = :run AND c.state = 'running'
+"""
+_RECOVERIES = """
+SELECT position, type, shard, checkpoint, calls_recovered, tokens_recovered, calls_restarted
+FROM ledger.recoveries WHERE run = :run ORDER BY position
+"""
+
+
+class RunProgress(NamedTuple):
+    launch: int = 0
+    head: int | None = None
+    committed_in_launch: bool = False
+    joins: int = 0
+    has_offered_calls: bool = False
+
+
+class DrillViews:
+    def __init__(self, database: Database, run: str) -> None:
+        self._database, self.run = database, run
+
+    def _rows(self, query: str, **parameters: object) -> list[Any]:
+        return list(self._database.rows(query, {"run": self.run, **parameters}))
+
+    def _value(self, query: str) -> Any:
+        return next((row[0] for row in self._rows(query)), None)
+
+    def progress(self) -> RunProgress:
+        return next((RunProgress(*row) for row in self._rows(_PROGRESS)), RunProgress())
+
+    def position(self) -> int:
+        return int(self._value("SELECT position FROM ledger.runs WHERE run = :run") or 0)
+
+    def store(self) -> str | None:
+        store: str | None = self._value("SELECT store FROM ledger.runs WHERE run = :run")
+        return store
+
+    def prefixes_in(self, checkpoint: int | None) -> dict[str, int]:
+        """The tokens that the checkpoint has of each rollout whose call was running."""
+        return dict(map(tuple, self._rows(_PREFIXES_IN_CHECKPOINT, checkpoint=checkpoint or 0)))
+
+    def running(self) -> dict[tuple[str, int], dict[str, int]]:
+        """By shard and its process id, the durable tokens of each rollout whose call is running."""
+        shards: dict[tuple[str, int], dict[str, int]] = {}
+        for shard, pid, rollout, tokens in self._rows(_RUNNING):
+            shards.setdefault((shard, pid), {})[rollout] = tokens
+        return shards
+
+    def recoveries(self) -> list[Any]:
+        return self._rows(_RECOVERIES)
+
+    def last_collection(self) -> Any:
+        return self._value("SELECT max(last_pass) FROM ledger.collectors WHERE run = :run")
+
+    def keys(self) -> tuple[int, int]:
+        """How many are deleted, and how many are not."""
+        counts = dict(
+            self._rows("SELECT state = 'deleted', count(*) FROM ledger.protection WHERE run = :run GROUP BY 1")
+        )
+        return counts.get(True, 0), counts.get(False, 0)
+
+    def stored_objects(self) -> int:
+        if (store := self.store()) is None:
+            return 0
+        with closing(RunFolder(open_store(store, self.run))) as folder:
+            return patiently(lambda: sum(1 for _ in folder.objects()))

@@ -1,0 +1,1 @@
+"""`prefix-ledger generate`: batch generation that survives any kill."""

@@ -1,0 +1,89 @@
+"""The seam between a job and wherever its shards run. All that crosses it can be pickled."""
+
+from __future__ import annotations
+
+import queue
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import TypeVar
+
+from prefix_ledger.errors import LedgerError
+from prefix_ledger.jobs.generate.settings import Job
+
+T = TypeVar("T")
+
+Work = dict[str, list[int]]
+"""The prompt ids of rollouts that a shard has been given. They travel this way because the ledger holds no token."""
+
+
+@dataclass(frozen=True)
+class Orders:
+    """All that one shard needs, but for the database."""
+
+    job: Job
+    run: str
+    launch: int
+    shard: str
+    model_identity: str
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The shard has joined and loaded its model. It is sent the work that it had, so each life must begin with this."""
+
+    capacity: int
+
+
+@dataclass(frozen=True)
+class Advanced:
+    tokens: int
+    completed: list[str]
+
+
+@dataclass(frozen=True)
+class Failed:
+    """Starting the shard again would not help. With `draining`, it waits to contribute to a last checkpoint."""
+
+    error: LedgerError
+    draining: bool = False
+
+
+@dataclass(frozen=True)
+class Ended:
+    """The shard's life is over, and its pool has nothing more to say of it."""
+
+    how: str
+
+
+News = Ready | Advanced | Failed | Ended
+
+
+def all_waiting(items: queue.SimpleQueue[T], timeout: float | None) -> list[T]:
+    """Waits up to `timeout` seconds for the first. It is for the queue's only reader."""
+    try:
+        return [items.get(timeout=timeout), *(items.get() for _ in range(items.qsize()))]
+    except queue.Empty:
+        return []
+
+
+class ShardPool(ABC):
+    """Runs `worker.work` for each shard. The job decides when to start one again. Only `news` may wait for a shard."""
+
+    @abstractmethod
+    def start(self, orders: Orders) -> None: ...
+
+    @abstractmethod
+    def send(self, shard: str, work: Work) -> None:
+        """Work for a shard that has died is dropped."""
+
+    @abstractmethod
+    def news(self, timeout: float) -> list[tuple[str, News]]:
+        """What each shard has said since the last call, in order. It waits up to `timeout` seconds for the first."""
+
+    @abstractmethod
+    def kill(self, shard: str) -> None:
+        """Ends a shard that does not answer. `Ended` follows."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Ends every shard at once. They must also end by themselves if this process is killed."""

@@ -1,0 +1,52 @@
+"""The program that `ProcessPool` runs for each shard. Its arguments only label it in a list of processes."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import queue
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from prefix_ledger.engines import Engine
+from prefix_ledger.jobs.generate.meter import METER_VARIABLE, Meter, MeteredEngine
+from prefix_ledger.jobs.generate.shards.pool import News, Orders, Work
+from prefix_ledger.jobs.generate.shards.worker import engine_for, work
+
+
+def _listen(inbox: queue.SimpleQueue[Work]) -> None:
+    """The pipe closes when the job's process ends, however it ends."""
+    with suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            inbox.put(pickle.load(sys.stdin.buffer))
+    os._exit(1)
+
+
+def _engine(orders: Orders) -> Engine:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    shares = orders.job.shards > 1 and "OMP_NUM_THREADS" not in os.environ
+    engine = engine_for(orders, max(cores // orders.job.shards, 1) if shares else None)
+    folder = os.environ.get(METER_VARIABLE)
+    return MeteredEngine(engine, Meter(Path(folder))) if folder else engine
+
+
+def main() -> None:
+    pipe = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints must stay out of the pipe
+
+    def tell(news: News) -> None:
+        pickle.dump(news, pipe)
+        pipe.flush()
+
+    inbox: queue.SimpleQueue[Work] = queue.SimpleQueue()
+    with suppress(EOFError, BrokenPipeError):
+        orders = pickle.load(sys.stdin.buffer)
+        threading.Thread(target=_listen, args=[inbox], daemon=True).start()
+        work(orders, None, inbox, tell, _engine)
+    os._exit(0)  # the listener holds standard input, which a normal exit would wait for
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The write transaction: taking the lock, appending events and updating the projections."""

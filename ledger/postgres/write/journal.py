@@ -1,0 +1,243 @@
+"""The one way in: batches of commands become events and answers, each exactly once."""
+
+from __future__ import annotations
+
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import starmap
+from typing import Self
+
+from prefix_ledger.core import errors
+from prefix_ledger.core.commands import Answer
+from prefix_ledger.core.fields import MAX_BATCH
+from prefix_ledger.core.rules.decisions import unknown_run
+from prefix_ledger.core.validation import validate, validate_cuts
+from prefix_ledger.postgres import log
+from prefix_ledger.postgres.connections import connect, translated_errors
+from prefix_ledger.postgres.database import Database
+from prefix_ledger.postgres.load.scope import Scope
+from prefix_ledger.postgres.projections import Row
+from prefix_ledger.postgres.queries.contacts import Contacts
+from prefix_ledger.postgres.write.append import Appender, Submission, is_small
+from prefix_ledger.postgres.write.pipeline import Wire
+from prefix_ledger.postgres.write.projector import LockedRun, Segment
+from prefix_ledger.postgres.write.transaction import COMMIT, Statement, Transaction
+from prefix_ledger.runtime.cycle_collector import no_cycle_search
+from prefix_ledger.runtime.retry import retrying
+
+_MAX_BATCH_BYTES = 64 * 2**20  # far from PostgreSQL's 1 GiB a message
+_MAX_BATCH_RUNS = 32  # each takes a slot in the server's lock table
+_LEAST_LOCK_PATIENCE = 10.0  # enough to outwait a frozen holder, even with retries switched off
+_REGISTER_WRITER = """
+INSERT INTO ledger_state.writers (id, host, pid) VALUES (%(id)s, %(host)s, %(pid)s) ON CONFLICT DO NOTHING
+"""
+_WROTE = "SELECT FROM ledger_state.events WHERE run = %(run)s AND position = %(position)s AND writer = %(writer)s"
+# An answer may rest on a commit that no synchronous standby has yet, and only a transaction that writes waits for one.
+# This writes to PostgreSQL's own log alone, and needs no grant.
+_AWAIT_STANDBY: Statement = ("SELECT pg_logical_emit_message(true, 'prefix-ledger', '')", None)
+
+_Batch = dict[str, list[Submission]]  # by run
+
+
+class _Writer:
+    """One process's connection, and the id under which it writes."""
+
+    def __init__(self) -> None:
+        self.pid = os.getpid()
+        self.id = secrets.randbits(63)
+        self.turn = threading.Lock()
+        self.wire: Wire | None = None
+        self.registered = False
+
+    def disconnect(self) -> None:
+        if self.wire is not None:
+            self.wire.close()
+        self.wire, self.registered = None, False
+
+
+class Journal:
+    """Safe across threads, which take turns, and across forks."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._writers: dict[int, _Writer] = {}  # by process id
+        self._patience = max(database.retry.timeout, _LEAST_LOCK_PATIENCE)
+        self._contacts = Contacts()
+        self._reached: dict[str, LockedRun] = {}  # each run, as this journal last saw it
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        with self._writer.turn:
+            self._writer.disconnect()
+
+    @property
+    def _writer(self) -> _Writer:
+        """One `setdefault`, so that the threads of a forked child agree on it."""
+        return self._writers.get(pid := os.getpid()) or self._writers.setdefault(pid, _Writer())
+
+    def apply(self, commands: Sequence[object]) -> list[Answer]:
+        """An answer for each command, in order. An `Invalid` may stand for a line that could not be parsed.
+
+        A lost connection is retried, and repeats nothing. After `DatabaseUnreachable` a batch may or may not have been
+        committed, and only commands with an `id` are safe to send again.
+        """
+        with no_cycle_search(len(commands)):
+            return self._apply(commands)
+
+    def _apply(self, commands: Sequence[object]) -> list[Answer]:
+        cuts = validate_cuts(commands) if len(commands) > 1 else None
+        entries = [Submission(cut, "", {}) for cut in cuts] if cuts else [_entry_for(sent) for sent in commands]
+        with self._writer.turn:
+            for batch in _batches([entry for entry in entries if not entry.answer]):
+                self._commit(batch)
+        return [entry.answer for entry in entries]
+
+    @contextmanager
+    def locked(self, run: str) -> Iterator[Transaction]:
+        """A transaction that holds the run's lock for as long as upkeep takes, and commits at the end. Not retried."""
+        with self._writer.turn, self._transaction() as transaction:
+            transaction.lock([run], self._patience)
+            with transaction.pinging():
+                yield transaction
+            transaction.run([COMMIT])
+
+    @contextmanager
+    def _transaction(self) -> Iterator[Transaction]:
+        writer = self._writer
+        with translated_errors(self._database.url):
+            try:
+                writer.wire = writer.wire or Wire(connect(self._database.url))
+                yield Transaction(writer.wire)
+            except BaseException:
+                writer.disconnect()  # rolls back, whatever state the connection is in
+                raise
+
+    def _commit(self, batch: _Batch) -> None:
+        writer = self._writer
+        in_doubt: Statement | None = None  # finds the first event of a try whose COMMIT had no answer
+        runs: list[LockedRun] = []
+
+        def attempt() -> None:
+            nonlocal in_doubt, runs
+            with self._transaction() as transaction:
+                found, early = self._lock(transaction, batch)
+                # With the lock held, that try is over. Only this writer's can have put its id at that position.
+                if in_doubt and transaction.run([in_doubt])[0]:
+                    transaction.run([_AWAIT_STANDBY, COMMIT])
+                    return
+                in_doubt = None
+                runs, first_event = self._append(transaction, batch, found, early)
+                unsent: list[Statement] = []
+                if first_event and not writer.registered:
+                    identity = {"id": writer.id, "host": socket.gethostname(), "pid": writer.pid}
+                    unsent.append((_REGISTER_WRITER, identity))
+                if runs and not first_event:
+                    unsent.append(_AWAIT_STANDBY)
+                in_doubt = first_event
+                transaction.run([*unsent, COMMIT])
+                writer.registered |= first_event is not None
+
+        retrying(self._database.retry, attempt)
+        for run in runs:
+            self._reached[run.name] = run
+
+    def _lock(self, transaction: Transaction, batch: _Batch) -> tuple[list[list[Row]], Segment | None]:
+        """Gives each run's own row, and after those the rows of an early segment's first reads."""
+        early: Segment | None = None
+
+        def reads() -> list[Statement]:
+            nonlocal early
+            early = self._early_segment(batch)
+            positions = {name: self._reached[name].position if name in self._reached else 0 for name in batch}
+            return [*starmap(LockedRun.query, positions.items()), *(early.first_reads if early else ())]
+
+        return transaction.lock(batch, self._patience, then=reads), early
+
+    def _append(
+        self, transaction: Transaction, batch: _Batch, found: list[list[Row]], early: Segment | None
+    ) -> tuple[list[LockedRun], Statement | None]:
+        """Gives the runs that took commands, and the query for a first event, if any was appended."""
+        writer, runs, first_event = self._writer.id, [], None
+        for (name, entries), rows in zip(batch.items(), found, strict=False):
+            if run := self._open(transaction, name, LockedRun.from_rows(name, rows), entries):
+                before, appender = run.position, Appender(transaction, run, writer, self._contacts)
+                if early and early.run == run.id:
+                    appender.append_loaded(entries, early, found[1:])
+                else:
+                    appender.append(entries)
+                runs.append(run)
+                if run.position > before:
+                    run.last_writer = writer
+                    first_event = (_WROTE, {"run": run.id, "position": before + 1, "writer": writer})
+        return runs, first_event
+
+    def _early_segment(self, batch: _Batch) -> Segment | None:
+        """A small batch for a known run reads in the round trip that takes the lock, and so holds that for one."""
+        [(name, entries), *others] = batch.items()
+        if others or (run := self._reached.get(name)) is None or not is_small(entries):
+            return None
+        return Segment(run.id, name, Scope.of([entry.command for entry in entries]), run.hints)
+
+    def _open(
+        self, transaction: Transaction, name: str, run: LockedRun | None, entries: list[Submission]
+    ) -> LockedRun | None:
+        """The run, if it can take commands. Otherwise its entries get their answer here."""
+        if run is None and any(entry.command["op"] == "start" for entry in entries):
+            run = LockedRun.create(transaction, name)
+        if run is None or run.mode != "live":
+            refusal = unknown_run(name) if run is None else errors.RunReadOnly(f"run {name!r} is {run.mode}")
+            for entry in entries:
+                entry.answer = errors.answer_from(refusal)
+            return None
+        if (reached := self._reached.get(name)) and reached.uid == run.uid:
+            _refuse_if_rewound(run, reached)
+            run.hints = reached.hints
+        return run
+
+
+def _refuse_if_rewound(run: LockedRun, reached: LockedRun) -> None:
+    """Other writers may already have filled the lost positions again, so the position alone does not tell."""
+    if run.earlier_writer != reached.last_writer:
+        raise errors.HistoryRewound(
+            f"run {run.name!r} has lost the event that it had at position {reached.position}",
+            {"expected": reached.position, "actual": run.position},
+        )
+
+
+def _entry_for(sent: object) -> Submission:
+    """Validates and serialises before any lock is taken. Cuts are small, and are serialised while the server works."""
+    if isinstance(sent, errors.Invalid):
+        return Submission({}, "", errors.answer_from(sent))
+    try:
+        command = validate(sent)
+    except errors.Invalid as invalid:
+        return Submission({}, "", errors.answer_from(invalid))
+    return Submission(command, "" if command["op"] == "cut" else log.data_of(command), {})
+
+
+def _batches(entries: list[Submission]) -> Iterator[_Batch]:
+    """Each fits one transaction. Runs are independent, so only the order within a run matters."""
+    runs, sizes = {entry.command["run"] for entry in entries}, [len(entry.data) for entry in entries]
+    if len(runs) == 1 and len(entries) <= MAX_BATCH and sum(sizes) <= _MAX_BATCH_BYTES:
+        yield {runs.pop(): entries}
+        return
+    batch: _Batch = {}
+    count = size = 0
+    for entry in entries:
+        run = entry.command["run"]
+        if count == MAX_BATCH or size > _MAX_BATCH_BYTES or (len(batch) == _MAX_BATCH_RUNS and run not in batch):
+            yield batch
+            batch, count, size = {}, 0, 0
+        batch.setdefault(run, []).append(entry)
+        count, size = count + 1, size + len(entry.data)
+    if batch:
+        yield batch

@@ -1,0 +1,89 @@
+"""`doctor`, on a sound ledger and with one thing wrong at a time."""
+
+import shutil
+import subprocess
+
+import pytest
+
+from prefix_ledger.postgres import schema
+from prefix_ledger.postgres.embedded.server import Server
+from tests.support.operations import login, night_shift, operate, report, select
+from tests.support.processes import spawn, wait_until
+
+
+def trouble(url, exit_code):
+    """The shared server has fsync off, which is left out here."""
+    found = report(url, "doctor", exit_code=exit_code)
+    assert found["ok"] == (exit_code == 0)
+    checks = [check for check in found["checks"] if check["result"] != "ok" and check["check"] != "fsync"]
+    return {check["check"]: f"{check['result']}: {check['detail']}" for check in checks}
+
+
+@pytest.fixture
+def durable(tmp_path):
+    server = Server(tmp_path / "postgres", settings={"fsync": "off"})
+    server.start()
+    server.stop()
+    server.settings["fsync"] = "on"  # only now, since initdb would flush every file
+    server.start()
+    yield server
+    server.kill()
+
+
+def test_a_sound_server_passes_and_an_asynchronous_standby_is_named(durable, tmp_path):
+    url = durable.url()
+    schema.migrate(url)
+    auditor = login(url, "auditor")
+    checks = report(auditor, "doctor")["checks"]
+    assert {check["result"] for check in checks} == {"ok"}
+    assert len(checks) == 7
+
+    (tmp_path / "wal").mkdir()
+    follower = [durable.programs() / "pg_receivewal", "-d", f"{url}&application_name=far", "-D", tmp_path / "wal"]
+    with spawn(*follower, "--synchronous", stderr=subprocess.DEVNULL):
+        wait_until(lambda: select(url, "SELECT 1 FROM pg_stat_replication WHERE flush_lsn IS NOT NULL"))
+        assert trouble(auditor, 0)["standbys"].startswith("warning: asynchronous: far.")
+        select(url, "ALTER SYSTEM SET synchronous_standby_names = 'far'")
+        select(url, "SELECT pg_reload_conf()")
+        wait_until(lambda: trouble(url, 0) == {})
+        assert "takes pg_read_all_stats" in trouble(auditor, 0)["standbys"]
+    wait_until(lambda: not select(url, "SELECT 1 FROM pg_stat_replication"))
+    assert "none is connected" in trouble(auditor, 1)["standbys"]
+
+
+def test_no_server_no_schema_and_no_fsync(empty_url, tmp_path):
+    absent = f"postgresql://someone:hunter2@/ledger?host={tmp_path}"
+    assert trouble(absent, 3)["connection"].startswith("unreachable")
+    assert "hunter2" not in operate(absent, "doctor").stdout
+    assert "prefix-ledger migrate" in trouble(empty_url, 1)["schema"]
+    assert "fsync is off" in operate(empty_url, "doctor").stdout
+
+
+def test_a_disabled_trigger_is_a_fault(url, sql):
+    assert trouble(url, 1) == {}
+    sql.execute("ALTER TABLE ledger_state.events DISABLE TRIGGER append_only")
+    assert list(trouble(url, 1)) == ["append_only"]
+
+
+def test_the_store_and_the_collector(url, sql, cli, tmp_path):
+    folder = tmp_path / "store" / "grpo-7b"
+    folder.mkdir(parents=True)
+    for key in ("loose", "answer"):
+        (folder / key).write_bytes(b"payload")
+    night_shift(url, store=folder.parent.as_uri())
+    auditor = login(url, "auditor")
+    assert trouble(auditor, 1) == {
+        "collector": "warning: no collector has passed yet, and the backlog is 3: run `prefix-ledger gc`"
+    }
+    assert sorted(path.name for path in folder.iterdir()) == ["answer", "loose"]
+
+    assert cli("gc", "--url", login(url, "collector")).returncode == 0
+    assert trouble(auditor, 1) == {}
+    assert [each["alive"] for each in report(auditor, "status", "grpo-7b")["collectors"]] == [True]
+
+    sql.execute("UPDATE ledger_state.collectors SET passed = now() - interval '1 hour', error = 'disk: full'")
+    assert [each["alive"] for each in report(auditor, "status", "grpo-7b")["collectors"]] == [False]
+    shutil.rmtree(folder)
+    found = trouble(auditor, 1)
+    assert "met disk: full" in found["collector"]
+    assert "Is the store mounted?" in found["store"]

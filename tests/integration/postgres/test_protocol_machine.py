@@ -1,0 +1,210 @@
+"""Random batches for two runs at once, on PostgreSQL and on the oracle. MACHINE_EXAMPLES=1000 runs it for longer."""
+
+import os
+from collections import Counter
+from copy import deepcopy
+from itertools import count
+from random import Random
+
+import psycopg
+import pytest
+from hypothesis import Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
+
+from prefix_ledger.core import effects, views
+from prefix_ledger.core.errors import REFUSALS
+from prefix_ledger.core.state import RunState
+from prefix_ledger.postgres import log
+from prefix_ledger.postgres.database import Database
+from prefix_ledger.postgres.projections import PROJECTIONS, RUN_COLUMNS, run_row
+from prefix_ledger.postgres.write import bulk_condemn
+from prefix_ledger.postgres.write.append import Appender
+from prefix_ledger.postgres.write.journal import Journal
+from tests.support.command_source import CommandSource
+from tests.support.commands import Commands
+from tests.support.oracle import Oracle, keys_of
+
+EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", "12"))
+RIGHTWARDS = ("protected", "collectable", "condemned", "deleted")
+PUBLIC_COLUMNS = {
+    "protection": ("key", "kind", "bytes", "state"),
+    "rollouts": ("rollout", "shard", "attempt", "complete"),
+    "calls": ("rollout", "call", "state", "tokens"),
+    "checkpoints": ("checkpoint", "label", "weight_version", "parent", "pinned", "state"),
+}
+
+
+class Run:
+    def __init__(self, name, sql, random):
+        self.name, self.sql = name, sql
+        self.oracle, self.replayed = Oracle(), RunState()
+        self.source = CommandSource(name, self.oracle, random)
+        self.standing, self.event_types = {}, []
+
+    def select(self, columns, relation):
+        run = "%s" if relation.startswith("ledger.") else "(SELECT id FROM ledger_state.runs WHERE name = %s)"
+        return f"SELECT {', '.join(columns)} FROM {relation} WHERE run = {run}", [self.name]
+
+    def rows(self, columns, relation):
+        return self.sql.execute(*self.select(columns, relation)).fetchall()
+
+    def check(self):
+        if self.oracle.launch:
+            self.replay_new_events()
+            self.replay_equals_the_projections()
+            self.views_equal_the_oracle_and_the_replay()
+            self.states_only_move_right()
+
+    def replay_new_events(self):
+        query, name = self.select(log.EVENT_COLUMNS, "ledger_state.events")
+        for row in self.sql.execute(f"{query} AND position > {self.replayed.position} ORDER BY position", name):
+            event = log.event_from(self.name, row)
+            assert event.position == self.replayed.position + 1
+            effects.apply(self.replayed, event)
+            self.event_types.append(event.type)
+        assert self.event_types == self.oracle.event_types
+
+    def replay_equals_the_projections(self):
+        own_row = f"SELECT {', '.join(RUN_COLUMNS)} FROM ledger_state.runs WHERE name = %s"
+        assert self.sql.execute(own_row, [self.name]).fetchone() == run_row(self.replayed)
+        for projection in PROJECTIONS:
+            stored = sorted(self.rows(projection.names, str(projection.table)), key=projection.identity)
+            assert stored == sorted(projection.rows(self.replayed), key=projection.identity), projection.table
+
+    def views_equal_the_oracle_and_the_replay(self):
+        for view, expected in self.oracle.views().items():
+            public = PUBLIC_COLUMNS[view]
+            columns = (*public, "reason") if view == "protection" else public
+            shown = self.rows(columns, f"ledger.{view}")
+            assert Counter(row[: len(public)] for row in shown) == Counter(expected), view
+            assert set(shown) == {tuple(map(row.get, columns)) for row in views.VIEWS[view](self.replayed)}, view
+
+    def states_only_move_right(self):
+        now = {row["key"]: RIGHTWARDS.index(row["state"]) for row in views.protection(self.replayed)}
+        assert all(now[key] >= before for key, before in self.standing.items())
+        self.standing = now
+        for number in self.oracle.numbers("open", "committed"):
+            assert all(now[key] == 0 for key in keys_of(self.oracle.checkpoints[number].rollouts))
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, journal, sql, names, reached):
+        super().__init__()
+        self.journal, self.sql, self.names, self.reached = journal, sql, names, reached
+        self.runs, self.sound, self.ending = [], False, False
+
+    @initialize(seed=st.integers(0, 2**32))
+    def two_runs(self, seed):
+        self.random = Random(seed)
+        self.runs = [Run(next(self.names), self.sql, self.random) for _ in range(2)]
+
+    @rule(size=st.sampled_from([12, 1, 2, 3, 5, 8, 20, 40, 90]), share=st.sampled_from([0.8, 1, 0.5]))
+    def batch(self, size, share):
+        def commands():
+            for _ in range(size):
+                run = self.runs[self.random.random() > share]
+                yield run, run.source.next()
+
+        self.send(commands(), spoil=0.02)
+
+    @rule(size=st.sampled_from([9, 3, 16]))
+    def batch_on_rollouts(self, size):
+        run, kinds = self.runs[0], ["work", "admit", "supersede", "complete", "retire"]
+        self.send((run, run.source.next(kinds)) for _ in range(size))
+
+    def send(self, commands, spoil=0.0):
+        self.sound = False
+        batch, expected = [], []
+        for run, command in commands:
+            if self.random.random() < spoil:
+                batch.append({**command, self.random.choice(["surprise", "launch", "id", "run"]): -1})
+                expected.append({"invalid"})
+            batch.append(command)
+            expected.append(self.ask_oracle(run.oracle, command))
+        for command, right, answer in zip(batch, expected, self.journal.apply(batch), strict=True):
+            if isinstance(right, set):
+                assert answer.get("code") in right, command
+                self.reached[answer["code"]] += 1
+                assert "mismatch" not in answer["code"] or {"expected", "actual"} <= answer["details"].keys()
+            else:
+                unordered = {name: sorted(answer[name]) for name in ("condemned", "kept") if name in answer}
+                assert answer["ok"], (command, answer)
+                assert {name: (answer | unordered)[name] for name in right} == right, command
+        for run in self.runs:
+            run.check()
+        self.sound = True
+
+    def ask_oracle(self, oracle, command):
+        live, head, events = keys_of(oracle.rollouts), oracle.head, len(oracle.event_types)
+        answer = deepcopy(oracle.answer(deepcopy(command)))
+        if isinstance(answer, dict) and not self.ending:
+            self.reached[command["op"] if len(oracle.event_types) > events else "retried"] += 1
+            if command["op"] == "restore":
+                self.reached["rollback"] += 0 < (oracle.head or 0) < (head or 0)
+                self.reached["revived keys"] += len(keys_of(oracle.rollouts) - live)
+            self.reached["released by keep"] += len(answer.get("released", ()))
+            self.reached["kept"] += len(answer.get("kept", ()))
+            self.reached["moves"] += len(command.get("moves", ()))
+        return answer
+
+    def teardown(self):
+        self.ending = True
+        for run in self.runs:
+            if self.sound and run.oracle.launch:
+                self.every_retained_checkpoint_restores_whole(run)
+                self.nothing_outlives_the_run(run)
+
+    def every_retained_checkpoint_restores_whole(self, run):
+        for number in run.oracle.numbers("committed"):
+            self.send([(run, Commands(run.name).restore(checkpoint=number))])
+            saved = keys_of(run.oracle.checkpoints[number].rollouts)
+            reasons = run.rows(["key", "reason"], "ledger.protection")
+            assert {key for key, reason in reasons if reason in ("prefix", "terminal_row")} == saved
+            c = Commands(run.name, run.oracle.launch)
+            left = [(name, r.attempt, call) for name, r in run.oracle.rollouts.items() for call in r.calls]
+            self.send((run, c.consume(name, attempt=at, call=call, weight_version=2**53)) for name, at, call in left)
+
+    def nothing_outlives_the_run(self, run):
+        c = Commands(run.name, run.oracle.launch)
+        releases = [each for n in run.oracle.numbers("committed") for each in (c.pin(n, False), c.release(n))]
+        self.send((run, command) for command in [c.finish(), *releases])
+        assert ("protected",) not in run.rows(["state"], "ledger.protection")
+
+
+def take_large_batches_paths(monkeypatch, reached):
+    thresholds = {
+        "write.append.SLICE": 2,
+        "write.bulk_condemn.MANY_KEYS": 1,
+        "write.inserts._MANY_ROWS": 2,
+        "load.batch_state._NAMES_A_STATEMENT": 2,
+        "load.unused_names._FEW": 1,
+    }
+    for name, value in thresholds.items():
+        monkeypatch.setattr(f"prefix_ledger.postgres.{name}", value)
+
+    def count(owner, name, case):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *arguments: reached.update([case]) or real(*arguments))
+
+    count(Appender, "_append_in_slices", "slices")
+    count(bulk_condemn, "move_condemned", "keys moved by the server")
+
+
+@pytest.mark.timeout(max(600, EXAMPLES * 20))
+@pytest.mark.parametrize("as_if_large", [False, True], ids=["small batches", "the paths of large ones"])
+def test_postgres_agrees_with_the_oracle_and_with_replay(url, monkeypatch, as_if_large):
+    reached = Counter()
+    if as_if_large:
+        take_large_batches_paths(monkeypatch, reached)
+    names = (f"run{number}" for number in count())
+    length = settings(max_examples=EXAMPLES, stateful_step_count=40, phases=[Phase.generate])
+    with Database(url) as database, Journal(database) as journal, psycopg.connect(url, autocommit=True) as sql:
+        sql.execute("SET jit = off")
+        run_state_machine_as_test(lambda: Machine(journal, sql, names, reached), settings=length)
+    print(dict(reached))
+    hard_cases = ["commit", "rollback", "revived keys", "released by keep", "moves", "condemn", "kept", "retried"]
+    hard_cases += ["slices", "keys moved by the server"] * as_if_large
+    assert {case: reached[case] for case in hard_cases if reached[case] < 5} == {}
+    # Which rare codes come up depends on Hypothesis's version. Each has a test of its own as well.
+    assert len(set(REFUSALS) - reached.keys()) <= 4, set(REFUSALS) - reached.keys()

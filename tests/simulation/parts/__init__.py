@@ -1,0 +1,1 @@
+"""Simulated threads, queries, store and database connection."""

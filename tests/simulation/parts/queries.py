@@ -1,0 +1,264 @@
+"""The client's and the collector's queries over the log in memory. test_queries.py holds them equal to the SQL."""
+
+import functools
+import json
+from bisect import bisect_right
+from collections import namedtuple
+from operator import attrgetter
+
+from prefix_ledger.core.key_sets import has_key, keys_in
+from prefix_ledger.core.rules.decisions import unknown_run
+from prefix_ledger.postgres.log import data_of
+from prefix_ledger.postgres.queries.collector import NO_HORIZON, Candidate, RunStatus, Undeleted
+from prefix_ledger.postgres.queries.runs import RunRecord
+from tests.simulation.parts.transport import RUN
+
+ShardStanding = namedtuple("ShardStanding", "launch finished incarnation checkpoint weight_version last")
+Live = namedtuple("Live", "rollout shard attempt admitted")
+Details = namedtuple("Details", "rollout shard attempt admitted meta completion")
+CallRow = namedtuple("CallRow", "rollout call sealed")
+TerminalRow = namedtuple("TerminalRow", "rollout call key tokens digest ending")
+CheckpointRow = namedtuple("CheckpointRow", "checkpoint label weight_version meta state")
+FragmentRow = namedtuple("FragmentRow", "shard position state_key state_digest report")
+
+
+def find_run(database, name):
+    def read():
+        log, state = database.log, database.log.state
+        facts = attrgetter("launch", "finished", "keep", "store", "head", "open", "position")(state)
+        if state.launch and name == RUN:
+            return RunRecord(1, RUN, "uid", "live", *facts, log.store_marked, bool(state.keys))
+        return None
+
+    return database.ask(read)
+
+
+def get_run(database, name):
+    if record := find_run(database, name):
+        return record
+    raise unknown_run(name)
+
+
+def all_runs(database):
+    return [record] if (record := find_run(database, RUN)) else []
+
+
+def event_stamps(database, run, positions):
+    def read():
+        times = database.log.times
+        return {at: round(times[at - 1] * 1e6) for at in (*positions, len(times)) if 0 < at <= len(times)}
+
+    return database.ask(read)
+
+
+def note_store_marked(database, run):
+    if not run.store_marked:
+        database.ask(lambda: setattr(database.log, "store_marked", True))
+
+
+def _round_trip(method):
+    @functools.wraps(method)
+    def ask(self, *args, **named):
+        return self._database.ask(lambda: method(self, *args, **named))
+
+    return ask
+
+
+def _row(kind, source):
+    return kind(*attrgetter(*kind._fields)(source))
+
+
+class _Queries:
+    def __init__(self, database, run):
+        self._database, self._log, self._state = database, database.log, database.log.state
+
+
+class JobQueries(_Queries):
+    def _rollouts(self, names=None):
+        chosen = (each for name, each in self._state.rollouts.items() if names is None or name in names)
+        return sorted(chosen, key=attrgetter("admitted"))
+
+    def _details(self, names):
+        def completion(position):
+            return json.loads(data_of(self._log.event(position).command))
+
+        return [
+            Details(
+                *_row(Live, each),
+                self._log.event(each.admitted).command.get("meta"),
+                each.completed and completion(each.completed),
+            )
+            for each in self._rollouts(names)
+        ]
+
+    def _last_keys(self, names):
+        calls = (call for rollout in self._rollouts(names) for call in rollout.calls.values())
+        return sorted((call.keys[-1] for call in calls if call.keys), key=attrgetter("recorded"))
+
+    def _checkpoints(self, wanted):
+        return [_row(CheckpointRow, each) for each in self._state.checkpoints.values() if wanted(each)]
+
+    @_round_trip
+    def meta(self):
+        return self._log.event(1).command.get("meta")
+
+    @_round_trip
+    def shards(self):
+        return sorted(name for name, shard in self._state.shards.items() if shard.active)
+
+    @_round_trip
+    def shard_status(self, shard):
+        state, due = self._state, (None, None, None)
+        if (opened := state.checkpoints.get(state.open)) and shard in opened.missing_shards():
+            due = state.open, opened.weight_version, self._log.event(opened.prepared).command.get("last")
+        incarnation = state.shards[shard].incarnation if shard in state.shards else None
+        return ShardStanding(state.launch, state.finished, incarnation, *due)
+
+    @_round_trip
+    def note_contact(self, shard):
+        pass
+
+    @_round_trip
+    def live(self, *, complete=None, shard=None):
+        return [
+            _row(Live, each)
+            for each in self._rollouts()
+            if shard in (None, each.shard) and complete in (None, each.completed is not None)
+        ]
+
+    @_round_trip
+    def launch(self):
+        return self._state.launch
+
+    @_round_trip
+    def retired(self, names):
+        return set(filter(self._state.is_retired, names))
+
+    @_round_trip
+    def admitted(self, names, *, in_an_earlier_launch):
+        opened = self._state.lineage[-1]
+        return {each.rollout for each in self._rollouts(names) if not in_an_earlier_launch or each.admitted < opened}
+
+    @_round_trip
+    def rollouts_and_calls(self, names):
+        calls = [CallRow(key.rollout, key.call, key.kind == "terminal") for key in self._last_keys(names)]
+        return [self._details(names), calls]
+
+    @_round_trip
+    def rollouts_and_terminal_rows(self, names):
+        rows = [_row(TerminalRow, key) for key in self._last_keys(names) if key.kind == "terminal"]
+        return [self._details(names), rows]
+
+    @_round_trip
+    def checkpoints(self, numbers):
+        return self._checkpoints(lambda each: each.checkpoint in numbers)
+
+    @_round_trip
+    def retained_checkpoints(self):
+        return self._checkpoints(attrgetter("retained"))
+
+    @_round_trip
+    def fragments(self, checkpoint):
+        return [
+            FragmentRow(
+                shard,
+                each.position,
+                each.state_key,
+                each.state_digest,
+                each.position and self._log.event(each.position).answer["report"],
+            )
+            for shard, each in sorted(self._state.checkpoints[checkpoint].fragments.items())
+        ]
+
+    @_round_trip
+    def former_homes(self, checkpoint, shard):
+        captures = (self._state.captures.get(name, {}) for name in self._state.homes.get(shard, ()))
+        return {each[checkpoint].shard for each in captures if checkpoint in each}
+
+
+def _pack_of(key):
+    """No plain key in the simulation has a `#`."""
+    return key.rpartition("#")[0] or None
+
+
+class CollectionQueries(_Queries):
+    def _collectable(self):
+        return [key for key in self._state.keys.values() if not self._state.is_protected(key)]
+
+    def _is_old(self, key, horizon):
+        lately = (each for each in self._state.checkpoints.values() if (each.ended or 0) > horizon)
+        return key.died <= horizon and not any(
+            each.prepared <= key.died and (each.committed or each.ended) >= key.recorded for each in lately
+        )
+
+    def _only_ground(self, key):
+        rollout = self._state.rollouts.get(key.rollout)
+        if key.ground == "sealed" and rollout and (call := rollout.calls.get(key.call)) and call.keys:
+            row = call.keys[-1]
+            return row.key if (row.recorded, row.attempt) == (key.died, rollout.attempt) else None
+        return None
+
+    @_round_trip
+    def horizon(self, min_age):
+        return bisect_right(self._log.times, self._database.now() - min_age) if min_age else NO_HORIZON
+
+    @_round_trip
+    def run_status(self, horizon):
+        state, events = self._state, self._log.events
+        accepted = (events[at] for at in reversed(range(min(horizon, len(events)))) if events[at].answer["ok"])
+        then = next((event.launch for event in accepted), 0)
+        if then != state.launch:
+            return RunStatus(True, bool(state.holds), then, False, {})
+        finished = state.finished and all(event.type != "finish" for event in events[horizon:])
+        rejoined = (each for each in state.shards.values() if each.incarnation > 1 and each.joined <= horizon)
+        return RunStatus(True, bool(state.holds), then, finished, {each.shard: each.incarnation for each in rejoined})
+
+    @_round_trip
+    def collectable(self, horizon, after, limit):
+        keys = (key for key in self._collectable() if key.key > after and self._is_old(key, horizon))
+        return sorted(Candidate(key.key, key.bytes, self._only_ground(key)) for key in keys)[:limit]
+
+    @_round_trip
+    def count_collectable(self):
+        return len(self._collectable())
+
+    @_round_trip
+    def count_young(self, horizon):
+        return sum(not self._is_old(key, horizon) for key in self._collectable())
+
+    @_round_trip
+    def undeleted(self, after, limit):
+        state, in_use = self._state, set(map(_pack_of, self._state.keys)) - {None}
+        page = sorted(each for each in state.undeleted.items() if each[0] > after)[:limit]
+        sizes = {stem: state.tombstones[stem].bytes for stem, _ in page if stem in state.tombstones}
+        return [Undeleted(stem, bitmap, sizes.get(stem), _pack_of(stem) in in_use) for stem, bitmap in page]
+
+    @_round_trip
+    def count_condemned(self):
+        return len(keys_in(self._state.undeleted))
+
+    @_round_trip
+    def uncondemned_members(self, packs):
+        return {pack: sum(key.startswith(f"{pack}#") for key in self._state.keys) for pack in sorted(packs)}
+
+    @_round_trip
+    def condemned_members(self, packs):
+        found, tombstones = {pack: {} for pack in packs}, self._state.tombstones
+        for key in sorted(key for key in tombstones if key.partition("#")[0] in found):
+            found[_pack_of(key)][key] = not has_key(self._state.undeleted, key)
+        return found
+
+    @_round_trip
+    def untracked_packs(self, packs):
+        expected = [*self._state.keys, *keys_in(self._state.undeleted)]
+        return sorted(set(packs).difference(key.partition("#")[0] for key in expected))
+
+    @_round_trip
+    def untracked_keys(self, keys):
+        state = self._state
+        unrecorded = {key: state.tombstones.get(key) for key in sorted(keys) if key not in state.keys}
+        return {key: gone is not None for key, gone in unrecorded.items() if not has_key(state.undeleted, key)}
+
+    @_round_trip
+    def note_pass(self, error, terminal_missing):
+        pass
