@@ -1,1 +1,1 @@
-"""Benchmarks: `make bench`. docs/performance.md has the figures and the method."""
+"""Benchmarks: `make bench`. docs/internals/performance.md has the figures and the method."""

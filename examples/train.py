@@ -2,7 +2,7 @@
 
     python examples/train.py --run demo --dir /tmp/demo --steps 12
 
-It needs torch. The last line's `trained_sha256` is the same with and without kills. See docs/training.md.
+It needs torch. The last line's `trained_sha256` is the same with and without kills. See docs/guides/training.md.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """The resume rules: which requests are the same, which can be continued from a prefix, and what is left to ask for.
 
-Settings have their OpenAI or vLLM names. docs/resuming.md has the rules as a table.
+Settings have their OpenAI or vLLM names. docs/reference/resuming.md has the rules as a table.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Packs: many payloads behind one index, in one immutable object. docs/stores.md specifies names and bytes."""
+"""Packs: many payloads behind one index, in one immutable object. See docs/reference/stores.md for the format."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The payload format: generated tokens and what goes with them, as bytes. docs/stores.md specifies it."""
+"""The payload format: generated tokens and what goes with them, as bytes. docs/reference/stores.md specifies it."""
 
 from __future__ import annotations
 

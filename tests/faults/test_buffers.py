@@ -1,4 +1,4 @@
-"""What a shard's tokens cost in memory while it cannot get rid of them, against the figures in docs/client.md."""
+"""What a shard's tokens cost in memory during an outage, against the figures in docs/reference/client.md."""
 
 import gc
 import logging

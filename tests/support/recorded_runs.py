@@ -52,7 +52,7 @@ def exported(url, path, run="run"):
 
 
 def rewrite(path, change):
-    """Applies `change` to the list of lines, and hashes them again as docs/export.md says."""
+    """Applies `change` to the list of lines, and hashes them again as docs/operations/export.md says."""
     lines = [json.loads(line) for line in path.read_bytes().splitlines()]
     change(lines)
     running, text = "", ""

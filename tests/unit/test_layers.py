@@ -1,4 +1,4 @@
-"""The imports of each folder, against the table in docs/architecture.md."""
+"""The imports of each folder, against the table in docs/internals/architecture.md."""
 
 import ast
 import re
@@ -72,7 +72,7 @@ def test_every_error_has_one_home_and_those_of_the_python_api_are_exported():
 
 
 def test_the_architecture_page_has_these_layers_and_every_table():
-    page = (ROOT / "docs/architecture.md").read_text()
+    page = (ROOT / "docs/internals/architecture.md").read_text()
     rows = [line.strip("|").split("|") for line in page.splitlines() if line.startswith("| `")]
     names = {row[0].strip(" `"): [set(re.findall(r"`(\w+)`", cell)) for cell in row] for row in rows}
     assert {folder: names[folder][2] for folder in MAY_IMPORT} == {f: may - PUBLIC_API for f, may in MAY_IMPORT.items()}

@@ -1,4 +1,4 @@
-"""An export's lines: writing them, and reading them back with every check. docs/export.md specifies them."""
+"""An export's lines: writing them, and reading them back with every check. docs/operations/export.md specifies them."""
 
 from __future__ import annotations
 

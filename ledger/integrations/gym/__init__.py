@@ -1,4 +1,4 @@
-"""NeMo Gym's staging sink, staging source and capture ledger, on a run of the ledger. See docs/nemo-gym.md."""
+"""NeMo Gym's staging sink, staging source and capture ledger, on a run of the ledger. See docs/guides/nemo-gym.md."""
 
 from __future__ import annotations
 

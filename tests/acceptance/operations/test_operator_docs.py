@@ -13,7 +13,7 @@ from prefix_ledger.postgres import schema
 from tests.support.operations import login, night_shift, operate, owned_database, report, select, tuples
 from tests.support.processes import ROOT, run, run_cli
 
-_COOKBOOK = (ROOT / "docs/sql.md").read_text()
+_COOKBOOK = (ROOT / "docs/reference/sql.md").read_text()
 RECIPES = dict(re.findall(r"^### (.+)\n\n```sql\n((?s:.+?))```", _COOKBOOK, re.MULTILINE))
 
 
@@ -84,7 +84,7 @@ def test_the_runbooks_backup_and_restore(url, postgres_server, tmp_path):
         ("pg_dump", "--format=custom", f"--file={tmp_path}/dump", url),
         ("pg_restore", "--no-owner --no-acl --exit-on-error", f"--dbname={owner}", tmp_path / "dump"),
     ]:
-        assert f"{program} {flags} " in (ROOT / "docs/runbook.md").read_text()
+        assert f"{program} {flags} " in (ROOT / "docs/operations/runbook.md").read_text()
         result = run(postgres_server.programs() / program, *flags.split(), *rest)
         assert result.returncode == 0, result.stderr
     select(admin, operate(admin, "roles").stdout)
@@ -101,5 +101,5 @@ def test_the_runbooks_backup_and_restore(url, postgres_server, tmp_path):
 
 
 def test_the_manual_lists_every_command():
-    table = (ROOT / "docs/cli.md").read_text().partition("## Commands\n")[2].partition("\n## ")[0]
+    table = (ROOT / "docs/reference/cli.md").read_text().partition("## Commands\n")[2].partition("\n## ")[0]
     assert set(re.findall(r"^\| `([\w-]+)", table, re.MULTILINE)) == set(typer.main.get_command(app).commands)

@@ -1,4 +1,4 @@
-"""The commands of docs/post-mortem.md, on a real drill."""
+"""The commands of docs/operations/post-mortem.md, on a real drill."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from string import Template
 from tests.support.operations import login, operate, report, select, tuples
 from tests.support.processes import ROOT
 
-PAGE = (ROOT / "docs/post-mortem.md").read_text()
+PAGE = (ROOT / "docs/operations/post-mortem.md").read_text()
 
 
 def page_commands(variables):

@@ -1,4 +1,4 @@
-"""A crash within a call changes nothing that the trainer learns from. docs/training.md lists the cases."""
+"""A crash within a call changes nothing that the trainer learns from. docs/guides/training.md lists the cases."""
 
 import pytest
 

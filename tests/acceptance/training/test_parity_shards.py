@@ -1,4 +1,4 @@
-"""Several shards, and all that can go wrong between them and a checkpoint. docs/training.md lists the cases."""
+"""Several shards, and all that can go wrong between them and a checkpoint. docs/guides/training.md lists the cases."""
 
 import json
 import signal

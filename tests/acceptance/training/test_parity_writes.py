@@ -1,4 +1,4 @@
-"""Kills between one write and the next, and deletes that fail. docs/training.md lists the cases."""
+"""Kills between one write and the next, and deletes that fail. docs/guides/training.md lists the cases."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""DuckDB and pandas read an export as it is, with the code in docs/export.md."""
+"""DuckDB and pandas read an export as it is, with the code in docs/operations/export.md."""
 
 import json
 import re
@@ -48,7 +48,7 @@ def test_pandas(folder, suffix):
 
 def test_the_pages_examples(folder, monkeypatch):
     monkeypatch.chdir(folder)
-    page = (ROOT / "docs/export.md").read_text()
+    page = (ROOT / "docs/operations/export.md").read_text()
     [query] = re.findall(r"```sql\n(.*?)```", page, re.DOTALL)
     assert duckdb.sql(query).fetchall() == [(1, 8)]
     names = {}

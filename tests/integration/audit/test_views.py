@@ -25,7 +25,7 @@ def test_every_view_column_and_function_has_a_comment_and_a_place_in_the_docs(sh
         SELECT proname, '', obj_description(oid) FROM pg_proc WHERE pronamespace = 'ledger'::regnamespace""")
     assert len(comments) > 150
     assert [(name, column) for name, column, comment in comments if not comment] == []
-    manual = (ROOT / "docs/sql.md").read_text()
+    manual = (ROOT / "docs/reference/sql.md").read_text()
     assert {name for name, _, _ in comments if f"| `{name}" not in manual} == set()
 
 

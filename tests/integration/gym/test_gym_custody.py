@@ -99,7 +99,7 @@ def test_calls_live_through_a_restore_and_go_when_nothing_needs_them(ledger, run
 
 def test_the_query_in_the_docs_lists_a_rollouts_calls(server, sql):
     server.play("r7-a1", ["c0", "c1"])
-    query = (processes.ROOT / "docs/nemo-gym.md").read_text().split("```sql")[1].split("```")[0]
+    query = (processes.ROOT / "docs/guides/nemo-gym.md").read_text().split("```sql")[1].split("```")[0]
     rows = sql.execute(query.replace("grpo-7b", "job")).fetchall()
     assert rows == [("a1/tokens/c0", None, "7", "0", "protected"), ("a1/tokens/c1", "c0", "7", "0", "protected")]
 

@@ -461,6 +461,8 @@ class TestCollection:
 
 
 def test_the_reference_names_every_command_field_and_code():
-    named = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs/protocol.md").read_text()))))
+    named = set(
+        re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs/reference/protocol.md").read_text())))
+    )
     fields = {name for shape in SHAPES.values() for name in shape.__annotations__}
     assert {*SHAPES, *fields, *set(REFUSALS)} - named == set()

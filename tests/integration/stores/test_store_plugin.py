@@ -1,4 +1,4 @@
-"""A third party's store: the one in docs/stores.md, added by an entry point and held to the contract."""
+"""A third party's store: the one in docs/reference/stores.md, added by an entry point and held to the contract."""
 
 import re
 import sys
@@ -13,7 +13,7 @@ from tests.support.processes import ROOT
 
 @pytest.fixture
 def installed(tmp_path, monkeypatch):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/stores.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/reference/stores.md").read_text(), re.DOTALL)
     (tmp_path / "my_store.py").write_text(next(block for block in blocks if "class MemoryStore" in block))
     info = tmp_path / "my_store-1.0.dist-info"
     info.mkdir()
