@@ -13,40 +13,32 @@ from pathlib import Path
 
 from benchmarks.harness import Bench, Figure, Generation
 
-NAMES = (
-    "appending",
-    "sealing",
-    "checkpointing",
-    "collecting",
-    "replaying",
-    "generating",
-    "ageing",
-    "sharing",
-    "footprint",
-    "soak",
-)
+# Every module in a folder of this package is a benchmark. None is imported here, since each may need its own peers.
+MODULES = {
+    path.stem: f"benchmarks.{path.parent.name}.{path.stem}" for path in sorted(Path(__file__).parent.glob("*/[!_]*.py"))
+}
 
 
 def _number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
-def _row(figure: Figure) -> str:
+def _row(name: str, figure: Figure) -> str:
     spread = f"{_number(figure.least)} to {_number(figure.greatest)} ({figure.samples})" if figure.samples > 1 else ""
-    return f"| {figure.what} | {_number(figure.median)} {figure.unit} | {spread} | {figure.detail} |"
+    return f"| {name} | {figure.what} | {_number(figure.median)} {figure.unit} | {spread} | {figure.detail} |"
 
 
 def _run_apart(python: str, name: str, bench: Bench) -> None:
     command = [python, "-m", "benchmarks", name, "--within", str(bench.folder), *["--tiny"] * bench.tiny]
     command += [f"--{option}={value}" for option, value in bench.generation._asdict().items()]
     lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
-    print(*(_row(Figure(**json.loads(line))) for line in lines), sep="\n", flush=True)
+    print(*(_row(name, Figure(**json.loads(line))) for line in lines), sep="\n", flush=True)
     shutil.rmtree(bench.folder / "stores", ignore_errors=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(NAMES)}; by default all")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(MODULES)}; by default all")
     parser.add_argument("--tiny", action="store_true", help="only check that they work")
     parser.add_argument("--gym-python", default=sys.executable, help="a Python that has NeMo Gym, for `sealing`")
     parser.add_argument("--within", type=Path, help=argparse.SUPPRESS)
@@ -60,17 +52,17 @@ def main() -> None:
     generation = Generation(options.model, options.calls, options.tokens, options.rounds)
     if min(generation.calls, generation.tokens, generation.rounds) < 1:
         parser.error("--calls, --tokens and --rounds must be 1 or more")
-    if unknown := set(options.names) - set(NAMES):
+    if unknown := set(options.names) - set(MODULES):
         parser.error(f"there is no benchmark {min(unknown)!r}")
     if options.within:
-        importlib.import_module(f"benchmarks.{options.names[0]}").run(Bench(options.within, options.tiny, generation))
+        importlib.import_module(MODULES[options.names[0]]).run(Bench(options.within, options.tiny, generation))
         return
     with tempfile.TemporaryDirectory(prefix="prefix-ledger-bench-") as folder:
         bench = Bench(Path(folder), options.tiny, generation)
         bench.server.start()
         try:
-            print("| What | Median | Least to greatest (samples) | Behind it |\n|---|---|---|---|")
-            for name in options.names or NAMES:
+            print("| Benchmark | What | Median | Least to greatest (samples) | Behind it |\n|---|---|---|---|---|")
+            for name in options.names or MODULES:
                 _run_apart(options.gym_python if name == "sealing" else sys.executable, name, bench)
         finally:
             bench.server.kill()

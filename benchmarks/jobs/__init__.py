@@ -1,0 +1,1 @@
+"""Benchmarks of whole jobs, with an engine or a trainer."""

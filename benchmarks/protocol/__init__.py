@@ -1,0 +1,1 @@
+"""Benchmarks that send protocol commands, with no client in between."""
