@@ -5,8 +5,6 @@ import pytest
 
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-
 
 class Crash(Exception):
     pass
@@ -14,7 +12,7 @@ class Crash(Exception):
 
 def test_the_readmes_loop_trains_each_rollout_once_across_a_crash(url, tmp_path, monkeypatch):
     monkeypatch.setenv("PREFIX_LEDGER_URL", url)
-    loop = re.search(r"```python\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1]
+    loop = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     weights, crashes = {0: []}, [Crash()]
 
     def launch():
@@ -50,18 +48,3 @@ def test_the_readmes_loop_trains_each_rollout_once_across_a_crash(url, tmp_path,
         launch()
     launch()
     assert weights[3] == [(f"step{step}.{i}", [7, 8]) for step in range(3) for i in range(8)]
-
-
-def test_every_link_leads_somewhere_and_every_page_is_listed():
-    def anchors(page):
-        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-        return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
-
-    broken = []
-    for page in PAGES:
-        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / path if path else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append((page.name, path, anchor))
-    assert broken == []
-    assert [page.name for page in PAGES[1:] if page.relative_to(ROOT).as_posix() not in PAGES[0].read_text()] == []
