@@ -11,6 +11,7 @@ import psycopg
 import typer
 
 from prefix_ledger.cli.main import app
+from prefix_ledger.stores.contract import StoreContract
 from tests.support.processes import ROOT
 
 PINNED = Path(__file__).with_name("surface.txt")
@@ -64,6 +65,12 @@ def python():
                 yield from _parameters(name, value)
 
 
+def store_contract():
+    """What a store's own suite overrides or builds on. The inherited tests may change, so they are no promise."""
+    yield (name := f"{StoreContract.__module__}.{StoreContract.__name__}")
+    yield from (f"{name}.{member}" for member in vars(StoreContract) if not member.startswith(("_", "test_")))
+
+
 def _from_source(name, node):
     yield name
     if isinstance(node, ast.ClassDef):
@@ -97,7 +104,7 @@ def commands(command=None, name="prefix-ledger"):
 
 def surface(url):
     with psycopg.connect(url) as sql:
-        return {*python(), *adapters(), *commands(), *(line for (line,) in sql.execute(_SQL))}
+        return {*python(), *store_contract(), *adapters(), *commands(), *(line for (line,) in sql.execute(_SQL))}
 
 
 if __name__ == "__main__":
