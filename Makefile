@@ -1,6 +1,6 @@
 # make drill          kill a job in mid-generation and prove that it recovers
-# make test           every test that needs only Python
-# make test PEERS=1   all the tests, with the real torch, Ray, SeaweedFS and the rest
+# make test           the quick tests, which need only Python
+# make test PEERS=1   all the tests: the slow ones too, and those with the real torch, Ray, SeaweedFS and the rest
 # make test-newest    the core tests on the newest Python and PostgreSQL
 # make test-gym       the NeMo Gym adapter, on the same Python, with the real Gym
 # make soak           ten million simulated steps (SEED=... for others), a crash at each step, and all tests at length
@@ -44,7 +44,7 @@ test: $(VENV)/.test $(if $(WITH_PEERS),$(VENV)/.peers tools)
 	$(if $(POSTGRESQL),PREFIX_LEDGER_PG_BIN="$$PWD/.tools/postgresql-$(POSTGRESQL)/bin") \
 	PATH="$$(cd $(BIN) && pwd):$$PATH" OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder \
-		$(if $(WITH_PEERS),,-m "not peers") $(ARGS) $(TESTS)
+		$(if $(WITH_PEERS),,-m "not peers and not slow") $(ARGS) $(TESTS)
 
 newest: $(VENV)/.base
 	$(FETCH) python3.13

@@ -1,7 +1,6 @@
 """A real PostgreSQL for each test process, and a database of its own for each test."""
 
 import itertools
-import os
 import re
 import secrets
 import shutil
@@ -39,21 +38,18 @@ _numbers = itertools.count()
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "peers: needs what only `make test PEERS=1` installs")
-    config.addinivalue_line("markers", "soak: does not fit in CI's time, and runs only with SOAK=1, as in `make soak`")
+    config.addinivalue_line("markers", "slow: left out of `make test` to keep it quick, and run with PEERS=1")
 
 
 def pytest_ignore_collect(collection_path, config):
     """Leaves unimported the files that are all `peers`, since what they import may not be installed."""
-    if config.getoption("markexpr") == "not peers" and collection_path.match("test_*.py"):
+    if config.getoption("markexpr").startswith("not peers") and collection_path.match("test_*.py"):
         return bool(_ALL_PEERS.search(collection_path.read_bytes())) or None
     return None
 
 
-def pytest_collection_modifyitems(config, items):
+def pytest_collection_modifyitems(items):
     """The longest files go first, so that no worker starts one while the others are finishing."""
-    if not os.environ.get("SOAK"):
-        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("soak")])
-        items[:] = [item for item in items if not item.get_closest_marker("soak")]
     places = {f"test_{name}.py": place for place, name in enumerate(_LONGEST_FILES)}
     items.sort(key=lambda item: places.get(item.path.name, len(places)))
 

@@ -111,7 +111,7 @@ def test_workers_and_visitors_forked_from_a_connected_trainer(job):
     assert "cannot reach" not in (job.folder / "job.log").read_text(), "a child ended its parent's connection"
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_32_writers_and_3_collectors(url, tmp_path, database):
     with SteadyJob(url, tmp_path, shards=32, per_shard=1, pace=1) as job:
         job.start(collectors=3)

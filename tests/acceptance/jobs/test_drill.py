@@ -79,7 +79,7 @@ def test_it_fails_when_the_collector_ignores_protection(cli, small, tmp_path):
     assert "-o report.html" in done.stdout
 
 
-@pytest.mark.soak
+@pytest.mark.slow
 def test_a_job_too_short_to_kill_and_a_leak_that_only_the_store_shows_both_fail(cli, small, tmp_path):
     done = cli(*small, "--max-tokens", 1, "--json", env=patched(tmp_path, ONLY_PRETENDS_TO_DELETE))
     report = json.loads(done.stdout)

@@ -165,7 +165,6 @@ def test_kills_and_preemption_change_nothing_that_is_trained(unbroken, training)
     job.assert_keeps_just_the_weights_it_needs()
 
 
-@pytest.mark.soak
 def test_with_async_calls_span_weight_versions_and_each_rollout_is_trained_once(unbroken, training):
     job = training("async")
     launches = [job.to_the_end(6, "--async", dies=("unanswered", 2))]

@@ -202,7 +202,6 @@ def test_the_shards_of_a_local_model_fit_the_gpus(shards, gpus, share):
     assert _gpu_share(SimpleNamespace(endpoint="http://server", model="gpt2", shards=shards), gpus) == 0
 
 
-@pytest.mark.soak
 def test_the_example(cluster, tcp_url, tmp_path):
     example = ROOT / "examples/ray_shards.py"
     result = run(sys.executable, example, tmp_path, env={**cluster.env, "PREFIX_LEDGER_URL": tcp_url})

@@ -208,7 +208,6 @@ def test_an_empty_queue_is_never_all_deleted_yet_the_run_can_start_over(job, led
 
 
 @pytest.mark.parametrize(("saved", "survives"), [(True, False), (False, True)])
-@pytest.mark.soak
 def test_a_label_commits_an_open_checkpoint_whose_payloads_can_be_had(job, ledger, saved, survives):
     checkpoint = job.prepare(label="step-1")
     if saved:
@@ -231,7 +230,6 @@ def test_a_label_does_not_commit_what_was_never_saved_nor_take_an_older_bearer(j
 
 
 @pytest.mark.parametrize("victim", ["simple_storage/*.pkl", "controller_state.pkl", "prefix-ledger.json"])
-@pytest.mark.soak
 def test_a_torn_snapshot_is_refused_before_anything_is_fenced(job, ledger, tmp_path, victim):
     job.prepare().commit()
     (path,) = tmp_path.glob(f"job/*/1/{victim}")
@@ -256,7 +254,6 @@ def test_a_queue_serves_one_run(job, ledger):
         ledger.attach("other")
 
 
-@pytest.mark.soak
 def test_branches_can_be_restored_in_turn_into_a_queue_that_lives(job, ledger, url):
     first = job.prepare()
     first.commit()
@@ -268,7 +265,6 @@ def test_branches_can_be_restored_in_turn_into_a_queue_that_lives(job, ledger, u
         collect_cleanly(url)
 
 
-@pytest.mark.soak
 def test_a_shard_and_the_keeper_restart_alone_and_lose_nothing(job, ledger):
     job.prepare().commit()
     job.advance(c=20)
@@ -313,7 +309,6 @@ def test_a_collector_actor_deletes_while_snapshots_are_taken(job, ledger, url, t
 
 
 @pytest.mark.parametrize("survives", [True, False], ids=["queue lives", "queue lost"])
-@pytest.mark.soak
 def test_a_database_restored_from_a_backup(job, ledger, url, postgres_server, database, cli, tmp_path, survives):
     job.prepare().commit()
     backup = Backup(postgres_server, database, tmp_path / "dump")
@@ -333,7 +328,6 @@ def test_a_database_restored_from_a_backup(job, ledger, url, postgres_server, da
     assert collect(url)[0].problems == {}
 
 
-@pytest.mark.soak
 def test_a_snapshot_is_no_larger_than_what_it_holds(job, tmp_path):
     store = open_store(job.run.store, "job")
     for n in range(16):
@@ -342,7 +336,6 @@ def test_a_snapshot_is_no_larger_than_what_it_holds(job, tmp_path):
     assert 16 * 2**20 < sum(path.stat().st_size for path in tmp_path.glob("job/*/1/**/*.pkl")) < 17 * 2**20
 
 
-@pytest.mark.soak
 def test_the_example(cluster, url, tmp_path):
     lose_the_queue()
     command = [sys.executable, ROOT / "examples/transferqueue_store.py", tmp_path]
@@ -351,7 +344,6 @@ def test_the_example(cluster, url, tmp_path):
     assert "found 8 tokens" in outputs[1].stdout
 
 
-@pytest.mark.soak
 def test_a_dead_storage_unit_or_controller_is_unreachable_and_commits_nothing(job, ledger, monkeypatch):
     """Last, because it ends the queue."""
     monkeypatch.setattr("prefix_ledger.stores.transferqueue.store._SECONDS_TO_ANSWER", 1)
