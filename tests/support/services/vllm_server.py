@@ -1,0 +1,62 @@
+"""The real vLLM on the CPU. It looks for its own address at the start, so it runs only within `run_isolated`."""
+
+import subprocess
+import urllib.request
+from contextlib import ExitStack
+
+from tests.support.processes import free_port, spawn, wait_until
+from tests.support.services.ray_cluster import IS_ISOLATED, kill_tree
+from tests.support.tools import tool
+
+_ENVIRONMENT = {
+    "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "PYTHONDONTWRITEBYTECODE": None,  # or each start takes minutes
+    "PYTHONPATH": None,
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_SERVER_DEV_MODE": "1",  # for /pause and /resume
+    "VLLM_WORKER_MULTIPROC_METHOD": "fork",
+}
+_OPTIONS = (
+    "--host=127.0.0.1 --dtype=float32 --enforce-eager --max-model-len=1024 --max-num-seqs=16 --enable-scale-out "
+    "--kv-cache-memory-bytes=1000000000 --gpu-memory-utilization=0.1 --distributed-executor-backend=uni"
+)
+
+
+class Vllm:
+    """`with Vllm(model, log) as server` gives `server.url`. After `kill`, `start` brings it back at the same URL."""
+
+    def __init__(self, model, log, *options):
+        if not IS_ISOLATED:
+            raise RuntimeError("vLLM runs only within run_isolated")
+        port = free_port()
+        self.model, self.url, self._log = str(model), f"http://127.0.0.1:{port}", log
+        self._command = [tool("vllm"), "serve", model, f"--port={port}", *_OPTIONS.split(), *options]
+        self._stack = ExitStack()
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.kill()
+
+    def start(self):
+        output = self._stack.enter_context(self._log.open("a"))
+        process = spawn(*self._command, env=_ENVIRONMENT, stdout=output, stderr=subprocess.STDOUT)
+        self._process = self._stack.enter_context(process)
+        wait_until(lambda: self._process.poll() is not None or self._is_up(), timeout=900, interval=0.5)
+        assert self._process.poll() is None, self._log.read_text()[-4000:]
+
+    def kill(self):
+        kill_tree(self._process.pid)
+        self._stack.close()
+
+    def _is_up(self):
+        try:
+            return urllib.request.urlopen(f"{self.url}/health", timeout=60).status == 200
+        except OSError:
+            return False
