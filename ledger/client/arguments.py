@@ -6,8 +6,9 @@ import math
 import operator
 from array import array
 from collections.abc import Iterable, Mapping
+from numbers import Real
 from types import UnionType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from prefix_ledger.core.errors import UsageError
 from prefix_ledger.core.fields import MAX_META_DEPTH, MAX_NUMBER
@@ -71,10 +72,27 @@ def require(name: str, value: object, kind: type | UnionType, described: str) ->
         raise UsageError(f"{name} must be {described}, not {type(value).__name__}")
 
 
+def _real(value: Any) -> float:
+    """NaN for whatever is not a number."""
+    return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+
+
 def timeout(value: Any) -> float:
-    if not isinstance(value, int | float) or math.isnan(value):
+    if math.isnan(seconds := _real(value)):
         raise UsageError("timeout must be a number of seconds, which may be math.inf")
-    return value
+    return seconds
+
+
+def interval(name: str, value: Any) -> float:
+    if not (seconds := _real(value)) > 0:
+        raise UsageError(f"{name} must be a number of seconds above 0")
+    return seconds
+
+
+def flush_seconds(value: Any) -> float | Literal["auto"]:
+    if isinstance(value, str) and value == "auto":
+        return "auto"
+    return interval('flush_seconds, unless it is "auto",', value)
 
 
 def as_json(value: Any, depth: int = 0) -> Any:

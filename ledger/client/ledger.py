@@ -15,8 +15,7 @@ from prefix_ledger.client.restore.launch import fragments_for, start_or_restore
 from prefix_ledger.client.run import AsyncRun, BaseRun, Run
 from prefix_ledger.client.shard import AsyncShard, BaseShard, Shard, close_shard
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking, offload, wait
-from prefix_ledger.client.worker.sender import Sender
-from prefix_ledger.client.worker.state import WorkerState
+from prefix_ledger.client.worker.interval import FlushSeconds
 from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core.commands import DEFAULT_KEEP
 from prefix_ledger.core.errors import UsageError
@@ -33,16 +32,10 @@ ShardT = TypeVar("ShardT", bound=BaseShard[Any, Any])
 _POLL_SECONDS = 0.5
 
 
-def _seconds(name: str, value: float) -> float:
-    if not isinstance(value, int | float) or not value > 0:
-        raise UsageError(f"{name} must be a number of seconds above 0")
-    return value
-
-
 def _link(url: str | None, retry: Retry | None, poll_seconds: float) -> Link:
     arguments.require("url", url, str | None, "text")
     arguments.require("retry", retry, Retry | None, "a Retry")
-    if _seconds("poll_seconds", poll_seconds) == math.inf:
+    if (poll_seconds := arguments.interval("poll_seconds", poll_seconds)) == math.inf:
         raise UsageError("poll_seconds must be finite")
     return Link(url, retry or Retry(), poll_seconds)
 
@@ -99,24 +92,29 @@ class BaseLedger(Generic[RunT, ShardT]):
         return self._run_type(link, queries.shards(), link.store, queries.meta(), row)
 
     def _join(
-        self, run: str, shard: str, *, launch: int | None = None, flush_seconds: float = 10.0, flush_tokens: int = 4096
+        self,
+        run: str,
+        shard: str,
+        *,
+        launch: int | None = None,
+        flush_seconds: FlushSeconds = 10.0,
+        flush_tokens: int = 4096,
     ) -> Steps[ShardT]:
         """Becomes the shard, and fences any process that was it before.
 
         Pass the trainer's `launch`: without it, a straggler from an old launch could join the current one. Calls are
-        cut every `flush_seconds`, and sooner where one has `flush_tokens` uncut tokens or its weights change.
+        cut every `flush_seconds`, and sooner where one has `flush_tokens` uncut tokens or its weights change. With
+        "auto" that is about every second, or as much less often as keeps the run's lock under a quarter busy.
         """
         arguments.require("run", run, str, "the run's name")
-        pace = _seconds("flush_seconds", flush_seconds), arguments.number("flush_tokens", flush_tokens, least=1)
+        pace = arguments.flush_seconds(flush_seconds), arguments.number("flush_tokens", flush_tokens, least=1)
         record = yield from offload(get_run, self._link.database, run)
         link = RunLink(self._link, record, record.launch if launch is None else arguments.number("launch", launch))
         yield from offload(link.folder)  # first, so that a machine without the store fences no healthy process
         answer = yield from link.send("join", shard=shard)
         fragments = yield from offload(fragments_for, link, answer["checkpoint"], shard)
         states = yield from reading.shard_states(link, fragments)
-        shard_writer = ShardWriter(
-            Sender(link, Writer(link.launch, shard, answer["incarnation"]), WorkerState()), *pace
-        )
+        shard_writer = ShardWriter(link, Writer(link.launch, shard, answer["incarnation"]), *pace)
         self._scribes[shard_writer] = os.getpid()
         return self._shard_type(shard_writer, states.pop(shard, None), states)
 

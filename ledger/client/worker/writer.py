@@ -13,10 +13,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.sync_async import Steps, uncancellable, wait
 from prefix_ledger.client.worker.flush import cut
+from prefix_ledger.client.worker.interval import FlushInterval, FlushSeconds
 from prefix_ledger.client.worker.sender import Sender
+from prefix_ledger.client.worker.state import WorkerState
 from prefix_ledger.core.errors import Fenced, LedgerError, UsageError
+from prefix_ledger.stores.pack import Writer
 
 T = TypeVar("T")
 
@@ -33,9 +37,10 @@ class _Job:
 
 
 class ShardWriter:
-    def __init__(self, sender: Sender, flush_seconds: float, flush_tokens: int) -> None:
-        self.sender, self.worker_state = sender, sender.worker_state
-        self.flush_seconds, self.flush_tokens = flush_seconds, flush_tokens
+    def __init__(self, run: RunLink, writer: Writer, flush_seconds: FlushSeconds, flush_tokens: int) -> None:
+        self.worker_state = WorkerState()
+        self.sender = Sender(run, writer, self.worker_state)
+        self.flush_seconds, self.flush_tokens = FlushInterval(flush_seconds).seconds(1), flush_tokens
         self.preempted = False
         self.watched = False  # someone contributes to checkpoints unasked
         self.drains = False  # the generating loop will call `drain`
@@ -45,7 +50,7 @@ class ShardWriter:
         self._gate_closers = 0
         self._flushed_on_notice = False
         self._next_look = self._urgent_allowed = time.monotonic()
-        self._next_flush = time.monotonic() + flush_seconds
+        self._next_flush = time.monotonic() + self.flush_seconds
         self._thread = threading.Thread(target=self._serve, name="prefix-ledger-shard", daemon=True)
         self._thread.start()
 
