@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from prefix_ledger.client import arguments
 from prefix_ledger.client.results import CallResult
@@ -14,12 +14,17 @@ from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core import errors
 from prefix_ledger.core.resume import Ending, after_prefix
 
+if TYPE_CHECKING:
+    from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, Rollout  # noqa: F401
 
-class BaseCall:
-    __slots__ = ("_held", "_shard_writer")
+RolloutT = TypeVar("RolloutT", bound="BaseRollout[Any]")
 
-    def __init__(self, shard_writer: ShardWriter, held: HeldCall) -> None:
-        self._shard_writer, self._held = shard_writer, held
+
+class BaseCall(Generic[RolloutT]):
+    __slots__ = ("_held", "_shard_writer", "rollout")
+
+    def __init__(self, shard_writer: ShardWriter, held: HeldCall, rollout: RolloutT) -> None:
+        self._shard_writer, self._held, self.rollout = shard_writer, held, rollout
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._held.rollout.name!r}, {self.name!r}, tokens={self.tokens})"
@@ -120,19 +125,27 @@ class BaseCall:
         stop_reason: str | int | None = None,
         reasoning_tokens: int | None = None,
         meta: Mapping[str, Any] | None = None,
+        complete: bool | Mapping[str, Any] = False,
     ) -> Steps[CallResult]:
-        """Ends the call, and returns once its whole output is durable. Safe to repeat after an error."""
-        yield from seal.seal(
-            self._shard_writer, [(self._held, Ending(finish_reason, stop_reason, reasoning_tokens, meta))]
-        )
+        """Ends the call, and returns once its whole output is durable. Safe to repeat after an error.
+
+        `complete` also completes the rollout, in the same transaction. A mapping is the `meta` of that.
+        """
+        arguments.require("complete", complete, bool | Mapping, "True, False or the rollout's meta")
+        ending = Ending(finish_reason, stop_reason, reasoning_tokens, meta)
+        if complete is False:
+            yield from seal.seal(self._shard_writer, [(self._held, ending)])
+        else:
+            completion = self.rollout._completion(None if complete is True else complete, None)
+            yield from seal.seal_and_complete(self._shard_writer, self._held, ending, completion)
         return self.result
 
 
-class Call(BaseCall):
+class Call(BaseCall["Rollout"]):
     __slots__ = ()
-    seal = blocking(BaseCall._seal)
+    seal = blocking(BaseCall["Rollout"]._seal)
 
 
-class AsyncCall(BaseCall):
+class AsyncCall(BaseCall["AsyncRollout"]):
     __slots__ = ()
-    seal = awaitable(BaseCall._seal)
+    seal = awaitable(BaseCall["AsyncRollout"]._seal)

@@ -46,7 +46,7 @@ class BaseLedger(Generic[RunT, ShardT]):
 
     def __init__(self, link: Link) -> None:
         self._link = link
-        self._scribes: weakref.WeakKeyDictionary[ShardWriter, int] = weakref.WeakKeyDictionary()
+        self._shard_writers: weakref.WeakKeyDictionary[ShardWriter, int] = weakref.WeakKeyDictionary()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({public_url(self._link.database.url)!r})"
@@ -115,7 +115,7 @@ class BaseLedger(Generic[RunT, ShardT]):
         fragments = yield from offload(fragments_for, link, answer["checkpoint"], shard)
         states = yield from reading.shard_states(link, fragments)
         shard_writer = ShardWriter(link, Writer(link.launch, shard, answer["incarnation"]), *pace)
-        self._scribes[shard_writer] = os.getpid()
+        self._shard_writers[shard_writer] = os.getpid()
         return self._shard_type(shard_writer, states.pop(shard, None), states)
 
     def _apply(self, commands: Iterable[Mapping[str, Any]]) -> Steps[list[dict[str, Any]]]:
@@ -127,7 +127,7 @@ class BaseLedger(Generic[RunT, ShardT]):
 
     def _close(self) -> Steps[None]:
         """Closes the shards that joined through this ledger, and its connections."""
-        for shard_writer, pid in list(self._scribes.items()):
+        for shard_writer, pid in list(self._shard_writers.items()):
             if pid == os.getpid():
                 yield from close_shard(shard_writer)
         yield from offload(self._link.close)

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prefix_ledger.client.link import RunLink
+from prefix_ledger.client.once_format import StoredResult, result_name
 from prefix_ledger.client.results import CallResult, Trajectory
 from prefix_ledger.client.sync_async import Steps, offload
 from prefix_ledger.core import errors
@@ -35,16 +36,19 @@ def trajectories(run: RunLink, names: Sequence[str]) -> Steps[list[Trajectory]]:
 def _trajectory(rollout: Any, rows: Mapping[str, Any], stored: chains.Stored) -> Trajectory:
     expected = {call: chains.Expected([row.key], row.tokens, row.digest) for call, row in rows.items()}
     found = chains.terminal_rows(expected, stored)
-    results = []
+    calls, results = [], {}
     for call in rollout.completion["calls"]:
         if isinstance(row := found[call], errors.PayloadError):
             raise type(row)(
                 f"call {call!r} of {rollout.rollout!r}: {row.message}. Supersede the rollout without carry, or drop it",
                 {"rollout": rollout.rollout, "call": call, **row.details},
             )
-        results.append(CallResult(call, row, Ending(**rows[call].ending)))
+        if (name := result_name(call)) is None:
+            calls.append(CallResult(call, row, Ending(**rows[call].ending)))
+        else:
+            results[name] = StoredResult.from_words(row.prompt.joined()).value
     meta = rollout.completion.get("meta")
-    return Trajectory(rollout.rollout, rollout.shard, rollout.attempt, results, meta, rollout.meta)
+    return Trajectory(rollout.rollout, rollout.shard, rollout.attempt, calls, meta, rollout.meta, results)
 
 
 def shard_states(run: RunLink, fragments: Sequence[Any]) -> Steps[dict[str, bytes]]:

@@ -88,6 +88,10 @@ class Trajectory:
     calls: list[CallResult]
     meta: Mapping[str, Any] | None = field(repr=False)
     admit_meta: Mapping[str, Any] | None = field(repr=False)
+    results: Mapping[str, Any] = field(default_factory=dict, repr=False)  # what `once` stored, by name
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"results": {}, **state})  # a pickle of format 1 has none
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import logging
 import signal
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FrameType
 from typing import Any, Generic, Self, TypeVar
 
@@ -15,12 +15,19 @@ from prefix_ledger.client import arguments
 from prefix_ledger.client.call import AsyncCall, BaseCall, Call
 from prefix_ledger.client.checkpoint import BaseCheckpoint
 from prefix_ledger.client.results import CallResult, Contribution
-from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, CallRequest, CallT, Rollout, open_calls
+from prefix_ledger.client.rollout import (
+    AsyncRollout,
+    BaseRollout,
+    CallRequest,
+    CallT,
+    Rollout,
+    handle_of,
+    open_calls,
+    run_once,
+)
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking
-from prefix_ledger.client.worker import complete, flush, fragment, seal
+from prefix_ledger.client.worker import complete, find, flush, fragment, seal
 from prefix_ledger.client.worker.fragment import StateSource
-from prefix_ledger.client.worker.sender import Sender
-from prefix_ledger.client.worker.state import HeldRollout
 from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core import errors
 from prefix_ledger.core.resume import Ending
@@ -28,33 +35,6 @@ from prefix_ledger.core.resume import Ending
 RolloutT = TypeVar("RolloutT", bound=BaseRollout[Any])
 
 _log = logging.getLogger("prefix_ledger")
-
-
-def _refresh(sender: Sender, _: list[None]) -> None:
-    """Brings the held rollouts in line with the ledger's. On the shard's thread, no command of its own is under way."""
-    worker_state, queries = sender.worker_state, sender.run.queries
-    shard = sender.writer.shard
-    attempts = {row.rollout: row.attempt for row in queries.live(complete=False, shard=shard)}
-    known = {name: held.attempt for name, held in worker_state.rollouts.items()}
-    news = [name for name, attempt in attempts.items() if known.get(name) != attempt]
-    rollouts, calls = queries.rollouts_and_calls(news) if news else ((), ())
-    # Last, so that a fenced process never takes its successor's attempts for its own.
-    fragment.look(sender, [])
-    fresh = {
-        row.rollout: HeldRollout(row.rollout, row.attempt, row.meta, {})
-        for row in rollouts
-        if row.shard == shard and row.completion is None
-    }
-    for row in calls:
-        if row.rollout in fresh:
-            fresh[row.rollout].left[row.call] = row.sealed
-    with worker_state.lock:
-        for name, attempt in known.items():
-            if attempts.get(name) != attempt:
-                worker_state.end(
-                    worker_state.rollouts[name], errors.StaleAttempt(f"attempt {attempt} of {name!r} is over")
-                )
-        worker_state.rollouts.update(fresh)
 
 
 def close_shard(shard_writer: ShardWriter) -> Steps[None]:
@@ -121,21 +101,34 @@ class BaseShard(Generic[RolloutT, CallT]):
             raise errors.UsageError("flush_on_sigterm works only in the main thread") from None
         self._shard_writer.drains = True
 
-    def _rollouts(self, *, only_new: bool = False) -> Steps[list[RolloutT]]:
-        """This shard's rollouts that are not complete, new and restored alike.
+    def _rollout(self, name: str, meta: Mapping[str, Any] | None = None) -> Steps[RolloutT]:
+        """The rollout of this name, whether under way or complete. A new one is admitted to this shard, with `meta`."""
+        arguments.require("name", name, str, "text")
+        return (yield from self._rollouts({name: meta}))[0]
 
-        `only_new` leaves out the attempts that an earlier call has given.
+    def _rollouts(
+        self, names: Iterable[str] | Mapping[str, Mapping[str, Any] | None] | None = None, *, only_new: bool = False
+    ) -> Steps[list[RolloutT]]:
+        """`rollout` for many names. A mapping gives each its `meta`.
+
+        Without `names`, it gives this shard's rollouts that are not complete, new and restored alike. `only_new` then
+        leaves out the attempts that an earlier call has given.
         """
-        yield from self._shard_writer.do(_refresh, [])
-        with self._shard_writer.worker_state.lock:
-            chosen = [
-                held for held in self._shard_writer.worker_state.rollouts.values() if not (only_new and held.handle)
-            ]
-            for held in chosen:
-                held.handle = held.handle or self._rollout_type(self._shard_writer, held)
-            return [held.handle for held in chosen]
+        shard_writer = self._shard_writer
+        if names is None:
+            yield from shard_writer.do(find.refresh, [])
+            with shard_writer.worker_state.lock:
+                held = [each for each in shard_writer.worker_state.rollouts.values() if each.admitted]
+                chosen = [each for each in held if not (only_new and each.handle)]
+                return [handle_of(shard_writer, each, self._rollout_type) for each in chosen]
+        listed = arguments.names(names)
+        metas = {name: arguments.as_json(names[name]) if isinstance(names, Mapping) else None for name in listed}
+        found = yield from find.find(shard_writer, metas, admit=True)
+        with shard_writer.worker_state.lock:
+            handles = {each.name: handle_of(shard_writer, each, self._rollout_type) for each in found}
+        return [handles[name] for name in listed]
 
-    def _own(self, handles: Iterable[BaseCall | BaseRollout[Any]], kind: type, what: str) -> None:
+    def _own(self, handles: Iterable[BaseCall[Any] | BaseRollout[Any]], kind: type, what: str) -> None:
         for handle in handles:
             arguments.require(f"each {what}", handle, kind, "one that this shard gave")
             if handle._shard_writer is not self._shard_writer:
@@ -147,8 +140,22 @@ class BaseShard(Generic[RolloutT, CallT]):
         listed = list(requests)
         for request in listed:
             arguments.require("each request", request, CallRequest, "a CallRequest")
-        self._own((request.rollout for request in listed), BaseRollout, "rollout")
-        return (yield from open_calls(self._shard_writer, listed))
+        self._own((each.rollout for each in listed if not isinstance(each.rollout, str)), BaseRollout, "rollout")
+        return (yield from open_calls(self._shard_writer, listed, self._rollout_type))
+
+    def _once(
+        self, name: str, rollouts: Iterable[RolloutT], function: Callable[[list[RolloutT]], Any]
+    ) -> Steps[list[Any]]:
+        """`rollout.once` for many rollouts, in one pack and one transaction.
+
+        `function` gets those that have no stored result, if there are any, and returns a value for each.
+        """
+        arguments.require("rollouts", rollouts, Iterable, "a list")
+        listed = list(rollouts)
+        self._own(listed, BaseRollout, "rollout")
+        if not callable(function):
+            raise errors.UsageError(f"once needs a function to call, not {type(function).__name__}")
+        return (yield from run_once(self._shard_writer, name, listed, function))
 
     def _seal(self, endings: Mapping[CallT, str | Ending]) -> Steps[list[CallResult]]:
         """`call.seal` for many calls, each with its finish reason or `Ending`, in one pack and one transaction."""
@@ -203,6 +210,8 @@ _Async = BaseShard[AsyncRollout, AsyncCall]
 
 class Shard(BaseShard[Rollout, Call]):
     _rollout_type = Rollout
+    rollout = blocking(_Sync._rollout)
+    once = blocking(_Sync._once)
     rollouts = blocking(_Sync._rollouts)
     calls = blocking(_Sync._calls)
     seal = blocking(_Sync._seal)
@@ -229,6 +238,8 @@ class Shard(BaseShard[Rollout, Call]):
 
 class AsyncShard(BaseShard[AsyncRollout, AsyncCall]):
     _rollout_type = AsyncRollout
+    rollout = awaitable(_Async._rollout)
+    once = awaitable(_Async._once)
     rollouts = awaitable(_Async._rollouts)
     calls = awaitable(_Async._calls)
     seal = awaitable(_Async._seal)

@@ -6,7 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from prefix_ledger.client.sync_async import Steps, offload, outlasting_the_store
+from prefix_ledger.client.once_format import call_name
+from prefix_ledger.client.sync_async import Steps, outlasting_the_store
+from prefix_ledger.client.worker.find import load_terminal_rows
+from prefix_ledger.client.worker.once import load_results
 from prefix_ledger.client.worker.sender import Sender
 from prefix_ledger.client.worker.state import HeldCall, HeldRollout
 from prefix_ledger.client.worker.writer import ShardWriter
@@ -28,28 +31,24 @@ class Completion:
     error: errors.LedgerError | None = None
 
 
-def default_calls(rollout: HeldRollout) -> list[str]:
-    """Those that this attempt asked for, after the sealed ones that came before its first.
+def prepare(shard_writer: ShardWriter, waiting: Sequence[Completion], sealing: HeldCall | None = None) -> Steps[None]:
+    """Works out what each `complete` needs. `sealing` is a call whose seal will go just ahead of it."""
+    for each in waiting:
+        shard_writer.worker_state.require_usable(each.rollout)
+    bases = yield from _bases_of_skipped_calls(shard_writer, waiting)
+    yield from load_results(shard_writer, [each.rollout for each in waiting])
+    for each in waiting:
+        each.uprooted = _uprooted(each, bases.get(each.rollout.name, {}), sealing)
 
-    An agent that restored its own state skips its earlier turns, and they belong to the trajectory. One that replays
-    them and then stops sooner than last time has left the later ones behind.
-    """
-    earlier = []
-    for name, sealed in rollout.left.items():
-        if name in rollout.calls:
-            break
-        if sealed:
-            earlier.append(name)
-    return [*earlier, *rollout.calls]
+
+def complete_command(sender: Sender, completion: Completion) -> Command:
+    calls = [*completion.calls, *map(call_name, list(completion.rollout.results))]
+    return sender.command("complete", completion.rollout, calls=calls, meta=completion.meta)
 
 
 def complete(shard_writer: ShardWriter, completions: Sequence[Completion]) -> Steps[None]:
     waiting = [each for each in completions if not each.rollout.completed]
-    for each in waiting:
-        shard_writer.worker_state.require_usable(each.rollout)
-    bases = yield from _bases_of_skipped_calls(shard_writer, waiting)
-    for each in waiting:
-        each.uprooted = _uprooted(each, bases.get(each.rollout.name, {}))
+    yield from prepare(shard_writer, waiting)
     if waiting:
         retry = shard_writer.sender.run.link.retry
         yield from outlasting_the_store(retry, lambda: shard_writer.do(_send, waiting, gated=True))
@@ -62,15 +61,14 @@ _Link = tuple[str | None, PromptPart]  # a terminal row's digest, and where it g
 
 
 def _bases_of_skipped_calls(
-    shard_writer: ShardWriter, completions: list[Completion]
+    shard_writer: ShardWriter, completions: Sequence[Completion]
 ) -> Steps[dict[str, dict[str, _Link]]]:
     """For the calls that are in a trajectory although this attempt never asked for them."""
     run = shard_writer.sender.run
     skipped = {each.rollout.name: set(each.calls) - each.rollout.calls.keys() for each in completions}
-    if not (names := [name for name, calls in skipped.items() if calls]):
-        return {}
-    _, rows = yield from offload(run.queries.rollouts_and_terminal_rows, names)
-    rows = [row for row in rows if row.call in skipped[row.rollout]]
+    rollouts = [each.rollout for each in completions if skipped[each.rollout.name]]
+    yield from load_terminal_rows(shard_writer, rollouts)
+    rows = [row for each in rollouts for row in (each.terminal_rows or {}).values() if row.call in skipped[each.name]]
     stored = yield from run.read([row.key for row in rows])
     found: dict[str, dict[str, _Link]] = {}
     for row in rows:
@@ -78,10 +76,13 @@ def _bases_of_skipped_calls(
     return found
 
 
-def _uprooted(completion: Completion, skipped: Mapping[str, _Link]) -> list[HeldCall]:
+def _uprooted(completion: Completion, skipped: Mapping[str, _Link], sealing: HeldCall | None) -> list[HeldCall]:
     """The calls whose base is left out of the trajectory, or was restarted since. They need their whole prompt."""
     held, uprooted = completion.rollout.calls, []
-    links = {**skipped, **{name: (c.durable_digest, c.prompt_part) for name, c in held.items() if c.result}}
+    links = {
+        **skipped,
+        **{name: (c.durable_digest, c.prompt_part) for name, c in held.items() if c.result or c is sealing},
+    }
     if not links.keys() >= set(completion.calls):
         return []  # the ledger will refuse, and say which are not sealed
     before: dict[str, str | None] = {}
@@ -107,7 +108,7 @@ def _send(sender: Sender, completions: list[Completion]) -> None:
         if each.error is None
         for command in (
             *mending.get(each.rollout, ()),
-            sender.command("complete", each.rollout, calls=each.calls, meta=each.meta),
+            complete_command(sender, each),
         )
     ]
 
@@ -117,8 +118,7 @@ def _send(sender: Sender, completions: list[Completion]) -> None:
                 refusal = sender.refused(answer, each.rollout, command.get("key"))
                 each.error = each.error or refusal
             elif command["op"] == "complete":
-                each.rollout.completed = True
-                sender.worker_state.end(each.rollout, errors.RolloutComplete(f"{each.rollout.name!r} is complete"))
+                sender.worker_state.note_complete(each.rollout, each.meta)
 
     sender.send([command for _, command in steps], settle)
     sender.condemn_refused()

@@ -8,9 +8,9 @@ from typing import Literal
 
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.sync_async import Steps, offload
-from prefix_ledger.client.worker import seal
+from prefix_ledger.client.worker import find, seal
 from prefix_ledger.client.worker.sender import Sender
-from prefix_ledger.client.worker.state import HeldCall
+from prefix_ledger.client.worker.state import HeldCall, HeldRollout
 from prefix_ledger.client.worker.token_buffer import TokenBuffer
 from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core import errors
@@ -22,7 +22,7 @@ from prefix_ledger.stores import chains
 OnMismatch = Literal["fail", "restart"]
 FindEnding = Callable[[list[int]], Ending | None]
 
-_MISMATCHES = (errors.TokenCountMismatch, errors.AdmissionMismatch, errors.PayloadError)
+_MISMATCHES = (errors.TokenCountMismatch, errors.AdmissionMismatch, errors.WeightsRegressed, errors.PayloadError)
 
 
 @dataclass(slots=True)
@@ -42,7 +42,14 @@ class Claim:
 def claim_calls(shard_writer: ShardWriter, claims: list[Claim]) -> Steps[list[HeldCall]]:
     """Raises the first failure once every other call is open. Asking again goes on from where each had come."""
     run = shard_writer.sender.run
-    yield from shard_writer.do(_claim, claims, gated=True)
+    complete = [claim for claim in claims if claim.asked.rollout.completed]
+    under_way = [claim for claim in claims if not claim.asked.rollout.completed]
+    shard_writer.worker_state.require_usable()
+    if under_way:
+        yield from shard_writer.do(_claim, under_way, gated=True)
+    yield from find.load_terminal_rows(shard_writer, [claim.asked.rollout for claim in complete])
+    for claim in complete:
+        _claim_stored(claim)
     consumed = [(claim, claim.held) for claim in claims if claim.held and not claim.error and claim.held.left]
     if consumed:
         stored = yield from run.read([key for _, call in consumed if call.left for key in call.left[0].keys])
@@ -54,6 +61,8 @@ def claim_calls(shard_writer: ShardWriter, claims: list[Claim]) -> Steps[list[He
         if isinstance(claim.error, _MISMATCHES) and claim.on_mismatch == "restart" and mendable:
             claim.restart, claim.error = f"{claim.error.code}: {claim.error.message}"[:1000], None
     if restarts := [claim for claim in claims if claim.restart]:
+        if complete:
+            yield from shard_writer.do(find.reopen, [claim.asked.rollout for claim in restarts], gated=True)
         yield from shard_writer.do(_claim, restarts, gated=True)
     ended = [(call, ending) for claim in claims if (call := claim.held) and (ending := _ending(claim, call))]
     yield from seal.seal(shard_writer, ended)
@@ -72,10 +81,17 @@ def _claim(sender: Sender, claims: list[Claim]) -> None:
         if rollout.over is None and (held is None or (claim.restart and held.stage == "consumed")):
             first.setdefault((rollout, name), claim)
 
+    new = list({claim.asked.rollout: None for claim in first.values() if not claim.asked.rollout.admitted})
+    trespassed: dict[HeldRollout, None] = {}
+
     def settle(answers: list[Answer]) -> None:
-        for claim, answer in zip(first.values(), answers, strict=True):
+        for rollout, answer in zip(new, answers, strict=False):
+            find.note_admitted(sender, rollout, answer)
+        for claim, answer in zip(first.values(), answers[len(new) :], strict=True):
             call = claim.asked
-            if not answer["ok"]:
+            if not call.rollout.admitted:
+                trespassed.update({call.rollout: None} if answer["ok"] else {})
+            elif not answer["ok"]:
                 claim.error = sender.refused(answer, call.rollout)
             elif call.rollout.over is None:
                 worker_state.drop(call.rollout.calls.get(call.name, call))
@@ -84,13 +100,39 @@ def _claim(sender: Sender, claims: list[Claim]) -> None:
                 if answer.get("state") != "sealed":
                     worker_state.running[call] = None
 
-    sender.send([_command(sender, claim) for claim in first.values()], settle)
+    admissions = [find.admission(sender, rollout) for rollout in new]
+    sender.send([*admissions, *(_command(sender, claim) for claim in first.values())], settle)
+    # Someone else admitted the name after it was looked up. A call that no shard holds would block every checkpoint.
+    why = "admitted by two processes at once"
+    sender.send([sender.command("supersede", each, carry=True, reason=why) for each in trespassed], lambda _: None)
     for claim in claims:
         rollout, name = claim.asked.rollout, claim.asked.name
         claim.held = rollout.calls.get(name)
         claim.error = rollout.over or first.get((rollout, name), claim).error
         if claim.error is None and claim.held is not None and claim.held is not claim.asked:
             claim.error = _differences(claim.held, claim.asked)
+
+
+def _claim_stored(claim: Claim) -> None:
+    """A complete rollout takes no `consume`, so the same checks are made here."""
+    call = claim.asked
+    what, terms = f"call {call.name!r} of {call.rollout.name!r}", call.terms
+    if (row := (call.rollout.terminal_rows or {}).get(call.name)) is None:
+        claim.error = errors.RolloutComplete(f"{call.rollout.name!r} is complete, and has no call {call.name!r}")
+    elif row.prompt_tokens != terms.prompt_tokens:
+        what = f"the prompt of {what} has another length"
+        claim.error = checks.mismatch(errors.TokenCountMismatch, what, row.prompt_tokens, terms.prompt_tokens)
+    elif row.admission != terms.admission:
+        what = f"the prompt or settings of {what} differ"
+        claim.error = checks.mismatch(errors.AdmissionMismatch, what, row.admission, terms.admission)
+    elif row.weight_version > call.weight_version:
+        what = f"{what} has tokens from newer weights"
+        claim.error = checks.mismatch(errors.WeightsRegressed, what, row.weight_version, call.weight_version)
+    else:
+        claim.held = call
+        _take_over(
+            call, {"state": "sealed", "keys": [row.key], "tokens": row.tokens, "digest": row.digest, **row.ending}
+        )
 
 
 def _command(sender: Sender, claim: Claim) -> Command:

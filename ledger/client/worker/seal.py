@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from prefix_ledger.client import arguments
 from prefix_ledger.client.sync_async import Steps, outlasting_the_store, sleep
+from prefix_ledger.client.worker import complete
 from prefix_ledger.client.worker.sender import Sender
 from prefix_ledger.client.worker.state import HeldCall
 from prefix_ledger.client.worker.writer import ShardWriter
@@ -25,15 +26,30 @@ _FRAGMENT_POLL_SECONDS = 0.02
 class _Sealing:
     call: HeldCall
     ending: Ending
+    completion: complete.Completion | None = None
     error: errors.LedgerError | None = None
 
 
 def seal(shard_writer: ShardWriter, endings: Iterable[tuple[HeldCall, Ending]]) -> Steps[None]:
     """Returns once all are durable. A call that is sealed already stays as it is."""
-    waiting = [_Sealing(call, _checked(ending)) for call, ending in endings if call.stage != "sealed"]
+    yield from _seal(shard_writer, [_Sealing(call, _checked(end)) for call, end in endings if call.stage != "sealed"])
+
+
+def seal_and_complete(
+    shard_writer: ShardWriter, call: HeldCall, ending: Ending, completion: complete.Completion
+) -> Steps[None]:
+    """One transaction, unless an earlier call has to be stored again first."""
+    if call.stage != "sealed":
+        yield from complete.prepare(shard_writer, [completion], call)
+        yield from _seal(shard_writer, [_Sealing(call, _checked(ending), None if completion.uprooted else completion)])
+    yield from complete.complete(shard_writer, [completion])
+
+
+def _seal(shard_writer: ShardWriter, waiting: list[_Sealing]) -> Steps[None]:
     failures: list[errors.LedgerError] = []
+    retry, gated = shard_writer.sender.run.link.retry, any(each.completion for each in waiting)
     while waiting:
-        yield from outlasting_the_store(shard_writer.sender.run.link.retry, lambda: shard_writer.do(_write, waiting))
+        yield from outlasting_the_store(retry, lambda: shard_writer.do(_write, waiting, gated=gated))
         worth_waiting = shard_writer.contributes_unasked
         early = [each for each in waiting if isinstance(each.error, errors.CheckpointDue) and worth_waiting]
         put_off = set(early)
@@ -42,7 +58,7 @@ def seal(shard_writer: ShardWriter, endings: Iterable[tuple[HeldCall, Ending]]) 
         while early and due and shard_writer.sender.due == due and shard_writer.contributes_unasked:
             shard_writer.worker_state.require_usable()
             yield from sleep(_FRAGMENT_POLL_SECONDS)
-        waiting[:] = [_Sealing(each.call, each.ending) for each in early]
+        waiting[:] = [_Sealing(each.call, each.ending, each.completion) for each in early]
     if failures:
         raise failures[0]
 
@@ -81,16 +97,22 @@ def _write_together(sender: Sender, sealings: list[_Sealing]) -> None:
         for (call, each), row, key, size in zip(first.items(), rows, keys, sizes, strict=True)
     ]
 
+    completions = [each.completion for each in first.values() if each.completion]
+
     def settle(answers: list[Answer]) -> None:
+        answers, completed = answers[: len(first)], answers[len(first) :]
         for (call, each), row, command, answer in zip(first.items(), rows, commands, answers, strict=True):
             if answer["ok"]:
                 worker_state.note_sealed(call, row, command["digest"], each.ending)
             else:
                 call.stage, each.error = "running", sender.refused(answer, call.rollout, command["key"])
+        for completion, answer in zip(completions, completed, strict=True):
+            if answer["ok"]:  # else the caller's own `complete` follows, and says why not
+                worker_state.note_complete(completion.rollout, completion.meta)
         for each in sealings:
             each.error = first.get(each.call, each).error
 
-    sender.send(commands, settle)
+    sender.send([*commands, *(complete.complete_command(sender, each) for each in completions)], settle)
     sender.condemn_refused()
 
 

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from prefix_ledger.client.once_format import StoredResult, result_name
 from prefix_ledger.client.results import CallResult
 from prefix_ledger.client.worker.token_buffer import TokenBuffer
-from prefix_ledger.core.errors import LedgerError
+from prefix_ledger.core.errors import LedgerError, RolloutComplete
 from prefix_ledger.core.resume import Ending, Terms
 from prefix_ledger.stores.chains import Expected, Pieces, TerminalRow
 from prefix_ledger.stores.payload import Payload, PromptPart, TokenDigest
@@ -29,7 +30,25 @@ class HeldRollout:
     last_sealed: HeldCall | None = None
     over: LedgerError | None = None  # why this attempt takes no more work
     completed: bool = False
+    completion_meta: Mapping[str, Any] | None = None
+    admitted: bool = True  # if not, its first `begin` admits it
+    terminal_rows: dict[str, Any] | None = None  # the ledger's, by call, once they have been needed
+    results: dict[str, StoredResult] = field(default_factory=dict)  # those that this attempt stored or found valid
     handle: Any = None
+
+    def default_calls(self) -> list[str]:
+        """Those that this attempt asked for, after the sealed ones that came before its first.
+
+        An agent that restored its own state skips its earlier turns, and they belong to the trajectory. One that
+        replays them and then stops sooner than last time has left the later ones behind.
+        """
+        earlier = []
+        for name, sealed in self.left.items():
+            if name in self.calls:
+                break
+            if sealed and result_name(name) is None:
+                earlier.append(name)
+        return [*earlier, *self.calls]
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -98,7 +117,8 @@ class WorkerState:
         self.drop(call)
         call.stage, call.durable, call.durable_digest = "sealed", len(row.ids), digest
         call.result = CallResult(call.name, TerminalRow(call.prompt, row), ending)
-        call.rollout.last_sealed = call
+        if call.rollout.over is None:
+            call.rollout.last_sealed = call
 
     def carry_over(self, rollout: HeldRollout, attempt: int) -> None:
         """The shard has superseded its own attempt. The new one holds none of the calls that were running."""
@@ -108,11 +128,16 @@ class WorkerState:
             if call.durable:
                 rollout.left.setdefault(call.name, False)
 
+    def note_complete(self, rollout: HeldRollout, meta: Mapping[str, Any] | None) -> None:
+        rollout.completed, rollout.completion_meta = True, meta
+        self.end(rollout, RolloutComplete(f"{rollout.name!r} is complete"))
+
     def end(self, rollout: HeldRollout, why: LedgerError) -> None:
         rollout.over = why
         for call in rollout.calls.values():
             self.drop(call)
             call.handle = None  # no cycle is left, since many trainers switch the cycle collector off
         rollout.calls, rollout.last_sealed, rollout.handle = {}, None, None
+        rollout.results, rollout.terminal_rows = {}, None
         if self.rollouts.get(rollout.name) is rollout:
             del self.rollouts[rollout.name]

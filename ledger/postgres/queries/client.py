@@ -68,7 +68,9 @@ _DETAILS = (
 )
 _LIVE_KEYS = (keys.c.run == _RUN, keys.c.rollout == _NAMES, keys.c.died.is_(None))
 _TERMINAL_ROWS = (
-    select(*keys.c["rollout", "call", "key", "tokens", "digest", "ending"])
+    select(
+        *keys.c["rollout", "call", "key", "tokens", "digest", "ending", "admission", "prompt_tokens", "weight_version"]
+    )
     .where(*_LIVE_KEYS, keys.c.kind == "terminal")
     .order_by(keys.c.recorded)
 )

@@ -22,7 +22,7 @@ def test_a_complete_rollout_frees_its_tokens_where_the_cycle_collector_is_off(jo
         call = generate(ask(rollout), 1)
         call.seal("stop")
         rollout.complete()
-        freed = [weakref.ref(call._held.tape.ids), weakref.ref(rollout)]
+        freed = [weakref.ref(call._held.buffer.ids), weakref.ref(rollout)]
         del call, rollout
         assert shard.rollouts() == []
         assert [each() for each in freed] == [None, None]
@@ -35,9 +35,9 @@ def test_the_sigterm_handler_keeps_no_closed_shard(job):
     try:
         shard, rollout = job.start()
         shard.flush_on_sigterm()
-        tokens = weakref.ref(generate(ask(rollout), 1)._held.tape.ids)
+        tokens = weakref.ref(generate(ask(rollout), 1)._held.buffer.ids)
         shard.close()
-        shard._scribe._thread.join()
+        shard._shard_writer._thread.join()
         del shard, rollout
         gc.collect()
         assert tokens() is None
@@ -76,7 +76,7 @@ def test_callers_in_one_failed_batch_share_no_exception():
 def test_a_contribution_that_was_given_up_is_not_sent_after_a_call_has_begun(url, job):
     busy, go_on = threading.Event(), threading.Event()
 
-    def stall(courier, _):
+    def stall(sender, _):
         busy.set()
         go_on.wait(60)
 
@@ -90,7 +90,7 @@ def test_a_contribution_that_was_given_up_is_not_sent_after_a_call_has_begun(url
             async def state():
                 asking.append(asyncio.ensure_future(ask(rollout)))
                 await asyncio.sleep(0)
-                next(shard._scribe.do(stall, []))
+                next(shard._shard_writer.do(stall, []))
                 busy.wait(60)
                 asyncio.get_running_loop().call_soon(contributing.cancel)
                 return b"no call has begun"

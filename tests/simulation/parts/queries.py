@@ -17,7 +17,7 @@ ShardStanding = namedtuple("ShardStanding", "launch finished incarnation checkpo
 Live = namedtuple("Live", "rollout shard attempt admitted")
 Details = namedtuple("Details", "rollout shard attempt admitted meta completion")
 CallRow = namedtuple("CallRow", "rollout call sealed")
-TerminalRow = namedtuple("TerminalRow", "rollout call key tokens digest ending")
+TerminalRow = namedtuple("TerminalRow", "rollout call key tokens digest ending admission prompt_tokens weight_version")
 CheckpointRow = namedtuple("CheckpointRow", "checkpoint label weight_version meta state")
 FragmentRow = namedtuple("FragmentRow", "shard position state_key state_digest report")
 

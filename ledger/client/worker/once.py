@@ -1,0 +1,169 @@
+"""Running a function once for a rollout, and giving its stored result from then on."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import logging
+from array import array
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from prefix_ledger.client import arguments
+from prefix_ledger.client.once_format import MAX_NAME_BYTES, StoredResult, call_name, result_name
+from prefix_ledger.client.sync_async import Steps, outlasting_the_store
+from prefix_ledger.client.worker import find
+from prefix_ledger.client.worker.sender import Sender
+from prefix_ledger.client.worker.state import HeldRollout
+from prefix_ledger.client.worker.writer import ShardWriter
+from prefix_ledger.core import errors
+from prefix_ledger.core.commands import Answer, Command
+from prefix_ledger.core.digests import canonical_json
+from prefix_ledger.stores import chains
+from prefix_ledger.stores.payload import Payload, PromptPart, TokenDigest
+
+_log = logging.getLogger("prefix_ledger")
+
+
+@dataclass(slots=True)
+class _Write:
+    rollout: HeldRollout
+    name: str
+    result: StoredResult
+    error: errors.LedgerError | None = None
+
+
+def once(
+    shard_writer: ShardWriter, name: str, rollouts: Sequence[HeldRollout], compute: Callable[[list[HeldRollout]], Any]
+) -> Steps[list[Any]]:
+    """`compute` gets the rollouts that have no valid result, and gives a value for each, or an awaitable of those."""
+    if not isinstance(name, str) or not name.isprintable() or not 0 < len(name.encode()) <= MAX_NAME_BYTES:
+        raise errors.UsageError(f"a result's name must be 1 to {MAX_NAME_BYTES} bytes of printable text")
+    for rollout in rollouts:
+        shard_writer.worker_state.require_usable(None if rollout.completed else rollout)
+    known = {each: each.results[name] for each in rollouts if name in each.results}
+    found, damaged = yield from stored_results(shard_writer, {each: [name] for each in rollouts if each not in known})
+    known.update({rollout: results[name] for rollout, results in found.items()})
+    if damaged:
+        _log.warning("the stored result %r of %d rollouts is damaged, so it is computed again", name, len(damaged))
+        yield from shard_writer.do(find.reopen, damaged)
+    if missing := [each for each in dict.fromkeys(rollouts) if each not in known]:
+        known.update((yield from _compute(shard_writer, name, missing, compute)))
+    return [known[rollout].value for rollout in rollouts]
+
+
+def _compute(
+    shard_writer: ShardWriter, name: str, rollouts: list[HeldRollout], compute: Callable[[list[HeldRollout]], Any]
+) -> Steps[dict[HeldRollout, StoredResult]]:
+    with shard_writer.worker_state.lock:
+        for rollout in rollouts:
+            if rollout.completed:
+                raise errors.RolloutComplete(f"{rollout.name!r} is complete, and has no result {name!r}")
+            shard_writer.worker_state.require_usable(rollout)
+        calls = [_sealed_calls(rollout) for rollout in rollouts]
+        digests = list(map(_calls_digest, rollouts, calls))
+    values = compute(rollouts)
+    if inspect.isawaitable(values):
+        values = yield values
+    arguments.require("what the function returns", values, Iterable, "a list with a value for each rollout")
+    if isinstance(values, str | bytes | Mapping) or len(values := list(values)) != len(rollouts):
+        raise errors.UsageError(f"the function must return a list with a value for each of {len(rollouts)} rollouts")
+    results = map(StoredResult.of, values, calls, digests)
+    writes = [_Write(rollout, name, result) for rollout, result in zip(rollouts, results, strict=True)]
+    retry = shard_writer.sender.run.link.retry
+    yield from outlasting_the_store(retry, lambda: shard_writer.do(_write, writes, gated=True))
+    for write in writes:
+        if write.error is not None:
+            raise write.error
+    return {write.rollout: write.result for write in writes}
+
+
+def _sealed_calls(rollout: HeldRollout) -> list[str]:
+    """A call that is still running, in another task, has given the function nothing to depend on."""
+    return [name for name in rollout.default_calls() if name not in rollout.calls or rollout.calls[name].result]
+
+
+def _calls_digest(rollout: HeldRollout, calls: Iterable[str]) -> str:
+    """Covers how each call was asked for and what it generated."""
+
+    def identity(name: str) -> list[str | None]:
+        if (call := rollout.calls.get(name)) is not None:
+            return [call.terms.admission, call.durable_digest]
+        row = (rollout.terminal_rows or {}).get(name)
+        return [] if row is None else [row.admission, row.digest]
+
+    return hashlib.sha256(canonical_json(list(map(identity, calls)))).hexdigest()
+
+
+def stored_results(
+    shard_writer: ShardWriter, names: Mapping[HeldRollout, Collection[str]]
+) -> Steps[tuple[dict[HeldRollout, dict[str, StoredResult]], list[HeldRollout]]]:
+    """Those of these results that earlier attempts left and that still hold, and the rollouts with a damaged one."""
+    yield from find.load_terminal_rows(shard_writer, names)
+    rows = {
+        (rollout, name): row
+        for rollout in names
+        for name in names[rollout]
+        if (row := (rollout.terminal_rows or {}).get(call_name(name)))
+    }
+    stored = yield from shard_writer.sender.run.read([row.key for row in rows.values()])
+    found: dict[HeldRollout, dict[str, StoredResult]] = {}
+    damaged = []
+    for (rollout, name), row in rows.items():
+        checked = chains.terminal_rows({name: chains.Expected([row.key], row.tokens, row.digest)}, stored)[name]
+        if isinstance(checked, errors.PayloadError):
+            damaged.append(rollout)
+            continue
+        result = StoredResult.from_words(checked.prompt.joined())
+        if rollout.completed or result.calls_digest == _calls_digest(rollout, result.calls):
+            found.setdefault(rollout, {})[name] = rollout.results[name] = result
+    return found, damaged
+
+
+def load_results(shard_writer: ShardWriter, rollouts: Sequence[HeldRollout]) -> Steps[None]:
+    """Adds to each rollout's `results` those that it has not asked for. One that is out of date is left out."""
+    yield from find.load_terminal_rows(shard_writer, [each for each in rollouts if each.completed])
+    left = {each: set(filter(None, map(result_name, each.terminal_rows or each.left))) for each in rollouts}
+    unasked = {rollout: names - rollout.results.keys() for rollout, names in left.items()}
+    yield from stored_results(shard_writer, {rollout: names for rollout, names in unasked.items() if names})
+
+
+def _write(sender: Sender, writes: list[_Write]) -> None:
+    """Of callers that computed the same result at once, the first is stored and all get that."""
+    first: dict[tuple[HeldRollout, str], _Write] = {}
+    for write in writes:
+        write.error = write.rollout.over
+        write.result = write.rollout.results.get(write.name, write.result)
+        if write.error is None and write.name not in write.rollout.results:
+            first.setdefault((write.rollout, write.name), write)
+    words = [write.result.to_words() for write in first.values()]
+    rows = (Payload(0, array("I"), array("d"), [], {}, PromptPart(None, None, 0, each)) for each in words)
+    keys, sizes = sender.store_payloads("terminal", rows)
+    pairs = [_commands(sender, *each) for each in zip(first.values(), words, keys, sizes, strict=True)]
+
+    def settle(answers: list[Answer]) -> None:
+        for write, key, begun, sealed in zip(first.values(), keys, answers[::2], answers[1::2], strict=True):
+            if sealed["ok"]:
+                write.rollout.results[write.name] = write.result
+            else:
+                write.error = sender.refused(sealed if begun["ok"] else begun, write.rollout, key)
+        for write in writes:
+            stored = first.get((write.rollout, write.name), write)
+            write.result, write.error = stored.result, stored.error
+
+    sender.send([command for pair in pairs for command in pair], settle)
+    sender.condemn_refused()
+
+
+def _commands(sender: Sender, write: _Write, words: array[int], key: str, size: int) -> tuple[Command, Command]:
+    call = call_name(write.name)
+    restart = "the stored result is out of date or damaged" if call in write.rollout.left else None
+    asked = {"admission": write.result.calls_digest, "prompt_tokens": len(words), "max_tokens": 1, "restart": restart}
+    # Version 0, because no weights made it. So no open checkpoint can refuse the `seal` and leave the call running.
+    row = {"key": key, "bytes": size, "tokens": 0, "digest": TokenDigest(words).hexdigest(), "weight_version": 0}
+    ending = {"prefix_tokens": 0, "prefix_digest": None, "finish_reason": "stop"}
+    return (
+        sender.command("begin", write.rollout, call=call, **asked, meta={"result": write.name}),
+        sender.command("seal", write.rollout, call=call, **row, **ending),
+    )
