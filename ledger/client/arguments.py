@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 import operator
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from numbers import Real
 from types import UnionType
 from typing import TYPE_CHECKING, Any, Literal
@@ -17,13 +18,22 @@ if TYPE_CHECKING:
     import numpy as np
 
 
+# Each of these can be iterated, and would give numbers that were not meant: bytes, a mapping's keys, or any order.
+_NOT_A_SEQUENCE = (str, bytes, bytearray, Mapping, Set)
+
+
 def _flat(typecode: str, values: Any, rule: str) -> array[Any]:
     try:
-        if isinstance(values, (list, array)):  # first, and a tuple, since `append` comes here for each token
-            return array(typecode, values)
-        if hasattr(values, "tolist"):
-            values = values.tolist()  # works on any device and for any dtype, bfloat16 too
-        if not isinstance(values, str | bytes | bytearray):
+        if type(values) is not list:  # first, since `append` comes here for each token
+            if isinstance(values, array):
+                return array(typecode, values)
+            if hasattr(values, "tolist"):
+                values = values.tolist()  # works on any device and for any dtype, bfloat16 too
+            if type(values) is not list:
+                if isinstance(values, _NOT_A_SEQUENCE):
+                    raise TypeError
+                values = list(values)
+        if not values or type(values[0]) is not bool:  # a mask
             return array(typecode, values)
     except (TypeError, ValueError, OverflowError):
         pass
@@ -38,7 +48,7 @@ def log_probabilities(values: Any) -> array[float]:
     return _flat("d", values, "log-probabilities must be a flat list, array or tensor of numbers")
 
 
-def per_token_array(name: object, values: Any, tokens: int) -> np.ndarray[Any, Any]:
+def per_token_array(name: object, values: Any, tokens: int | None) -> np.ndarray[Any, Any]:
     import numpy as np
 
     if not isinstance(name, str) or not name.isprintable() or not 0 < len(name) <= 256:
@@ -53,9 +63,23 @@ def per_token_array(name: object, values: Any, tokens: int) -> np.ndarray[Any, A
         raise UsageError(f"the rows of the array {name!r} differ in shape") from None
     if rows.dtype.kind not in "biuf" or rows.dtype.itemsize > 8:
         raise UsageError(f"the array {name!r} must hold booleans, integers or floats of up to 64 bits")
-    if not 1 <= rows.ndim <= 8 or len(rows) != tokens:
-        raise UsageError(f"the array {name!r} must have a row for each of the {tokens} tokens, and at most 8 axes")
+    if not 1 <= rows.ndim <= 8:
+        raise UsageError(f"the array {name!r} must have a row for each token, and at most 8 axes")
+    if tokens is not None and len(rows) != tokens:
+        raise UsageError(f"the array {name!r} must have a row for each of the {tokens} tokens, and has {len(rows)}")
     return rows
+
+
+def media_digest(media: Any) -> str | None:
+    """One digest of all the items, in order. Each is bytes, or text that stands for them, such as a hash."""
+    items = media if isinstance(media, list | tuple) else [] if media is None else [media]
+    digest = hashlib.sha256()
+    for item in items:
+        require("media", item, str | bytes | bytearray | memoryview, "bytes or text, or a list of those")
+        digest.update(
+            hashlib.sha256(item.encode(errors="surrogatepass") if isinstance(item, str) else bytes(item)).digest()
+        )
+    return digest.hexdigest() if items else None
 
 
 def number(name: str, value: Any, least: int = 0) -> int:
@@ -74,6 +98,7 @@ def require(name: str, value: object, kind: type | UnionType, described: str) ->
 
 def _real(value: Any) -> float:
     """NaN for whatever is not a number."""
+    value = value.tolist() if hasattr(value, "tolist") else value
     return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
 
 

@@ -6,15 +6,19 @@ Settings have their OpenAI or vLLM names. docs/reference/resuming.md has the rul
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from prefix_ledger.core import errors
 from prefix_ledger.core.digests import canonical_json
 from prefix_ledger.core.errors import UsageError
+from prefix_ledger.core.rules.checks import mismatch
 
 _BUDGETS = ("max_tokens", "max_new_tokens", "max_completion_tokens", "n_predict")
 _MINIMUMS = ("min_tokens", "min_new_tokens")
+# Clients pass an engine's own settings inside these. The admission digest has them where they were written.
+_NESTS = ("extra_body", "sampling_params", "generation_config", "generation_kwargs")
 _ALIASES = {
     "min_new_tokens": "min_tokens",
     "repeat_penalty": "repetition_penalty",
@@ -43,9 +47,17 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 }
 _UNORDERED = frozenset({"stop", "stop_token_ids", "eos_token_id", "bad_words"})
 _IDLE_WHEN_GREEDY = ("top_p", "top_k", "min_p", "seed")
-# A plain request with prompt + prefix cannot rebuild the state that these keep.
+_SEQUENCE_COUNTS = ("n", "best_of", "num_return_sequences", "num_beams", "beam_width")
+# A plain request with prompt + prefix cannot rebuild the state that these keep. `repetition_penalty` is not among
+# them, because it counts the prompt and the output alike.
 _STATEFUL = {
-    "tool_choice": "a forced tool choice",
+    **dict.fromkeys(("tool_choice", "function_call"), "a forced tool choice"),
+    **dict.fromkeys((*_SEQUENCE_COUNTS, "use_beam_search"), "one prefix cannot stand for several sequences"),
+    **dict.fromkeys(
+        ("thinking_token_budget", "begin_suppress_tokens", "forced_bos_token_id", "exponential_decay_length_penalty"),
+        "it counts from the start of the output",
+    ),
+    **dict.fromkeys(("force_words_ids", "constraints"), "a word that the output must have"),
     **dict.fromkeys(
         ("response_format", "structured_outputs", "structural_tag", "json_schema", "regex", "grammar", "ebnf"),
         "structured output",
@@ -54,7 +66,7 @@ _STATEFUL = {
     "bad_words": "a bad word can straddle the cut",
     "seed": "the random stream would start over",
     **dict.fromkeys(
-        ("presence_penalty", "frequency_penalty", "repetition_penalty", "no_repeat_ngram_size", "dry_multiplier"),
+        ("presence_penalty", "frequency_penalty", "no_repeat_ngram_size", "dry_multiplier"),
         "a penalty on the output so far",
     ),
     **dict.fromkeys(("mirostat", "logits_processors", "custom_logit_processor"), "a sampler with a state"),
@@ -70,6 +82,10 @@ class Ending(NamedTuple):
     meta: Mapping[str, Any] | None = None
 
 
+OnMismatch = Literal["fail", "restart"]
+FindEnding = Callable[[list[int]], Ending | None]
+
+
 @dataclass(frozen=True, slots=True, repr=False)
 class Terms:
     """What a call was first asked for, in one spelling."""
@@ -78,20 +94,27 @@ class Terms:
     prompt_digest: str
     max_tokens: int
     settings: dict[str, Any]
+    media: str | None  # a digest of the images or other media that go with the prompt
     admission: str
+    in_effect: Sequence[tuple[str, Any]]  # the settings, with those that are nested in others; the last of a name wins
 
     @classmethod
-    def of(cls, prompt_tokens: int, prompt_digest: str, max_tokens: int, sampling: Mapping[str, Any]) -> Terms:
+    def of(
+        cls,
+        prompt_tokens: int,
+        prompt_digest: str,
+        max_tokens: int,
+        sampling: Mapping[str, Any],
+        media: str | None = None,
+    ) -> Terms:
         """Refuses all that is wrong here, in the caller's thread: later the call shares a transaction with others."""
-        for name, value in sampling.items():
-            if not isinstance(name, str):
-                raise UsageError("the names of sampling settings must be text")
-            if name in _MINIMUMS and not isinstance(value, int | float | None):
-                raise UsageError("min_tokens must be a number")
-            if name in _BUDGETS and value not in (None, max_tokens):
-                raise UsageError("the sampling settings have a token budget that differs from max_tokens")
+        levels = list(_levels(sampling))
+        for level in levels:
+            _check(level, max_tokens)
         settings = _normalised(sampling)
-        return cls(prompt_tokens, prompt_digest, max_tokens, settings, _digest([prompt_digest, max_tokens, settings]))
+        admission = _digest([prompt_digest, max_tokens, settings, *([media] if media else [])])
+        in_effect = [*settings.items(), *(item for level in levels[1:] for item in _normalised(level).items())]
+        return cls(prompt_tokens, prompt_digest, max_tokens, settings, media, admission, in_effect)
 
     def fingerprints(self) -> dict[str, Any]:
         """Enough, in an event, to say later which setting differs. Text and token ids are there as digests only."""
@@ -99,7 +122,9 @@ class Terms:
             name: value if isinstance(value, int | float) and "token_id" not in name else _digest(value)[:8]
             for name, value in self.settings.items()
         }
-        return {"prompt": self.prompt_digest[:8], "settings": settings}
+        return {"prompt": self.prompt_digest[:8], "settings": settings} | (
+            {"media": self.media[:8]} if self.media else {}
+        )
 
     def differences(self, max_tokens: int, earlier: Mapping[str, Any]) -> dict[str, str]:
         """A few words on each thing that is not as in an earlier `begin`, which had these `fingerprints`."""
@@ -110,6 +135,8 @@ class Terms:
             return found
         if earlier.get("prompt") != now["prompt"]:
             found["prompt"] = "the prompt has other tokens"
+        if earlier.get("media") != now.get("media"):
+            found["media"] = "the media differ"
         for name in sorted(earlier["settings"].keys() | now["settings"].keys()):
             old, new = earlier["settings"].get(name), now["settings"].get(name)
             if old != new:
@@ -120,7 +147,7 @@ class Terms:
 
     def why_not_continuable(self, continues: Collection[str]) -> str | None:
         """`continues` names the settings that the engine does continue faithfully."""
-        for name, value in sorted(self.settings.items()):
+        for name, value in sorted(self.in_effect, key=lambda setting: setting[0]):
             cause = "structured output" if name.startswith("guided_") else _STATEFUL.get(name)
             if cause and name not in continues and not _is_stateless_after_all(name, value):
                 return f"not_continuable: {name} ({cause})"
@@ -128,12 +155,82 @@ class Terms:
 
     def ending_of(self, ids: Sequence[int]) -> Ending | None:
         """How a restored prefix has already ended, if the crash fell between its last token and its seal."""
-        if ids and len(ids) >= self.settings.get("min_tokens", 0):
-            if ids[-1] in self.settings.get("eos_token_id", ()) and not self.settings.get("ignore_eos"):
+        settings = dict(self.in_effect)
+        if ids and len(ids) >= settings.get("min_tokens", 0):
+            if ids[-1] in settings.get("eos_token_id", ()) and not settings.get("ignore_eos"):
                 return Ending("stop")
-            if ids[-1] in self.settings.get("stop_token_ids", ()):
+            if ids[-1] in settings.get("stop_token_ids", ()):
                 return Ending("stop", ids[-1])
         return Ending("length") if len(ids) >= self.max_tokens else None
+
+
+class Policy(NamedTuple):
+    """What a caller says about continuing, as opposed to what it asks the engine for."""
+
+    weight_version: int = 0
+    on_mismatch: OnMismatch = "fail"
+    max_staleness: int | None = None
+    continues: Collection[str] = ()
+    find_ending: FindEnding | None = None
+
+
+class Left(NamedTuple):
+    """What there is of a call already. With a `problem` it conflicts with the request, or cannot be read."""
+
+    ids: Sequence[int] = ()
+    oldest_version: int | None = None
+    sealed: bool = False
+    problem: errors.LedgerError | None = None
+
+
+class Restart(NamedTuple):
+    reason: str
+
+
+def decide(terms: Terms, policy: Policy, left: Left) -> Restart | Ending | errors.LedgerError | None:
+    """Whether to start afresh, seal without the engine, fail, or (None) go on with what is left.
+
+    It is the same whether this process has the tokens in memory or an earlier attempt stored them.
+    """
+    unfaithful = None if left.sealed else terms.why_not_continuable(policy.continues)
+    if problem := left.problem:
+        if unfaithful and isinstance(problem, errors.PayloadError):
+            return Restart(unfaithful)
+        return Restart(f"{problem.code}: {problem.message}"[:1000]) if policy.on_mismatch == "restart" else problem
+    if left.sealed or left.oldest_version is None:
+        return None
+    if stale := why_too_stale(left.oldest_version, policy.weight_version, policy.max_staleness):
+        return Restart(stale)
+    found = policy.find_ending(list(left.ids)) if policy.find_ending else None
+    if found and not isinstance(found, Ending):
+        raise UsageError(f"ending must return an Ending or None, not {type(found).__name__}")
+    return found or terms.ending_of(left.ids) or (Restart(unfaithful) if unfaithful else None)
+
+
+def conflict(call: str, was: Terms, newest_version: int, now: Terms, weight_version: int) -> errors.Refusal | None:
+    """What `consume` would refuse, for tokens that the ledger may not have yet. `call` is how to name the call."""
+    if was.prompt_tokens != now.prompt_tokens:
+        what = f"the prompt of {call} has another length"
+        return mismatch(errors.TokenCountMismatch, what, was.prompt_tokens, now.prompt_tokens)
+    if was.admission != now.admission:
+        return admission_mismatch(call, was.admission, now, now.differences(was.max_tokens, was.fingerprints()))
+    if weight_version < newest_version:
+        return weights_regressed(call, newest_version, weight_version)
+    return None
+
+
+def admission_mismatch(call: str, expected: str, now: Terms, differences: Mapping[str, str]) -> errors.Refusal:
+    return errors.AdmissionMismatch(
+        f"{call} is not as first asked for: {'; '.join(differences.values())}",
+        {"expected": expected, "actual": now.admission, "differs": list(differences)},
+    )
+
+
+def weights_regressed(call: str, newest_version: int, weight_version: int) -> errors.Refusal:
+    return errors.WeightsRegressed(
+        f"{call} has tokens from weight version {newest_version}, newer than {weight_version}",
+        {"expected": newest_version, "actual": weight_version},
+    )
 
 
 def why_too_stale(oldest_version: int, weight_version: int, max_staleness: int | None) -> str | None:
@@ -145,13 +242,35 @@ def why_too_stale(oldest_version: int, weight_version: int, max_staleness: int |
 def after_prefix(sampling: Mapping[str, Any], tokens: int) -> dict[str, Any]:
     """The settings as they were given, with each budget less the tokens that exist."""
     shrunk = {name: max(sampling[name] - tokens, 0) for name in _BUDGETS + _MINIMUMS if sampling.get(name)}
-    return {**sampling, **shrunk}
+    nested = {name: after_prefix(sampling[name], tokens) for name in _NESTS if isinstance(sampling.get(name), Mapping)}
+    return {**sampling, **shrunk, **nested}
+
+
+def _levels(sampling: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    yield sampling
+    for name in _NESTS:
+        if isinstance(nested := sampling.get(name), Mapping):
+            yield from _levels(nested)
+
+
+def _check(settings: Mapping[str, Any], max_tokens: int) -> None:
+    for name, value in settings.items():
+        if not isinstance(name, str):
+            raise UsageError("the names of sampling settings must be text")
+        if name in _MINIMUMS and not isinstance(value, int | float | None):
+            raise UsageError("min_tokens must be a number")
+        if name in _BUDGETS and value not in (None, max_tokens):
+            raise UsageError("the sampling settings have a token budget that differs from max_tokens")
 
 
 def _is_stateless_after_all(name: str, value: Any) -> bool:
     if name == "bad_words":
         return all(isinstance(word, list) and len(word) == 1 for word in value)
-    return name == "tool_choice" and value == "none"
+    if name in _SEQUENCE_COUNTS:
+        return bool(value == 1)
+    if name == "use_beam_search":
+        return not value
+    return name in ("tool_choice", "function_call") and value in ("none", "auto")
 
 
 def _digest(value: object) -> str:

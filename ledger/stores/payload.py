@@ -27,7 +27,8 @@ _U32 = struct.Struct("<I")
 _SPAN = struct.Struct("<QQQ")
 _PROMPT = struct.Struct("<QIH")  # shared, ids, bytes of the base's name
 _ARRAY = struct.Struct("<H2sB")  # bytes of the name, element type, axes after the first
-_HAS_PROMPT, _HAS_BASE, _HAS_BASE_DIGEST = 1, 2, 4
+_PROMPT_ARRAYS = struct.Struct("<HI")  # arrays, rows
+_HAS_PROMPT, _HAS_BASE, _HAS_BASE_DIGEST, _HAS_PROMPT_ARRAYS = 1, 2, 4, 8
 _DTYPES = frozenset(b"b1 i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8".split())
 _MAX_EXTRA_AXES = 7
 # The CRC-32 of any bytes followed by their own CRC-32. It lets a reader check without slicing.
@@ -62,6 +63,13 @@ class Payload:
     spans: Sequence[Span]
     arrays: Mapping[str, np.ndarray[Any, Any]] = field(repr=False)
     prompt: PromptPart | None = None
+    # All have the same number of rows, which are for that many of the prompt's last tokens.
+    prompt_arrays: Mapping[str, np.ndarray[Any, Any]] | None = field(default=None, repr=False)
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """Results that the first release pickled have no `prompt_arrays`."""
+        for name, value in {"prompt_arrays": None, **state[1]}.items():
+            setattr(self, name, value)
 
 
 class TokenDigest:
@@ -98,7 +106,7 @@ def encode_payload(payload: Payload) -> bytes:
     if not _spans_fit(payload.spans, payload.offset, tokens):
         raise UsageError("A payload's spans must be in order, and within its own tokens")
     try:
-        flags = 0 if prompt is None else _prompt_flags(prompt)
+        flags = (0 if prompt is None else _prompt_flags(prompt)) | _HAS_PROMPT_ARRAYS * bool(payload.prompt_arrays)
         header = _HEADER.pack(_MAGIC, _VERSION, flags, len(payload.arrays), payload.offset, tokens, len(payload.spans))
         parts: list[Any] = [header, logprobs, ids]
         for span in payload.spans:
@@ -107,6 +115,8 @@ def encode_payload(payload: Payload) -> bytes:
             parts += _encode_prompt(prompt)
         for name in sorted(payload.arrays):
             parts += _encode_array(name, payload.arrays[name], tokens)
+        if payload.prompt_arrays:
+            parts += _encode_prompt_arrays(payload.prompt_arrays)
     except (struct.error, UnicodeError):
         raise UsageError("A payload has a count, version or name that its format cannot hold") from None
     body = b"".join(parts)
@@ -136,6 +146,14 @@ def _encode_prompt(prompt: PromptPart) -> list[Any]:
     return [_PROMPT.pack(prompt.shared, len(prompt.ids), len(base)), base, bytes.fromhex(digest or ""), prompt.ids]
 
 
+def _encode_prompt_arrays(arrays: Mapping[str, np.ndarray[Any, Any]]) -> list[bytes]:
+    rows = max(map(len, arrays.values()))
+    parts = [_PROMPT_ARRAYS.pack(len(arrays), rows)]
+    for name in sorted(arrays):
+        parts += _encode_array(name, arrays[name], rows)
+    return parts
+
+
 def _encode_array(name: str, values: np.ndarray[Any, Any], tokens: int) -> list[bytes]:
     dtype = f"{values.dtype.kind}{values.dtype.itemsize}".encode()
     if dtype not in _DTYPES:
@@ -160,13 +178,17 @@ def decode_payload(data: bytes | bytearray | memoryview) -> Payload:
         raise PayloadCorrupt("A payload fails its checksum")
     if version != _VERSION:
         raise PayloadCorrupt(f"A payload has format {version}, and this release reads {_VERSION}: upgrade it")
-    if flags > 7 or (flags and not flags & _HAS_PROMPT):
+    if flags > 15 or (flags & (_HAS_BASE | _HAS_BASE_DIGEST) and not flags & _HAS_PROMPT):
         raise PayloadCorrupt("A payload has flags that its format does not define")
     payload, position = _decode_tokens(view, offset, tokens, spans)
     if flags or arrays:
         cursor = _Cursor(view, position)
-        payload.prompt = _decode_prompt(cursor, flags) if flags else None
+        payload.prompt = _decode_prompt(cursor, flags) if flags & _HAS_PROMPT else None
         payload.arrays = _decode_arrays(cursor, arrays, tokens) if arrays else {}
+        if flags & _HAS_PROMPT_ARRAYS:
+            payload.prompt_arrays = _decode_arrays(cursor, *_PROMPT_ARRAYS.unpack(cursor.take(_PROMPT_ARRAYS.size)))
+            if not payload.prompt_arrays:
+                raise _wrong_size()
         position = cursor.position
     if position != len(view) - _U32.size:
         raise _wrong_size()

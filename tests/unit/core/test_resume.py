@@ -3,7 +3,7 @@ import json
 import pytest
 
 from prefix_ledger import Ending, errors
-from prefix_ledger.core.resume import Terms, after_prefix, why_too_stale
+from prefix_ledger.core.resume import Left, Policy, Terms, after_prefix, decide, why_too_stale
 
 
 def terms(max_tokens=10, prompt="p" * 64, **sampling):
@@ -50,11 +50,25 @@ def test_the_admission_digest_is_stable():
         terms(temperature=0.7, stop=["b", "a"]).admission
         == "6b6d31286d01b2f0c3ced45c520899c88ba7852dd68e8ddd04029ebf70e92935"
     )
+    nested = terms(best_of=1, repetition_penalty=1.1, extra_body={"top_k": -1, "min_tokens": 2})
+    assert nested.admission == "56a7b53b186e955690f9b26fee392887065e1187cd909d96bc25de905f3f8043"
+
+
+def test_media_are_part_of_the_admission():
+    plain, cat, dog = (Terms.of(3, "p" * 64, 10, {}, media) for media in (None, "c" * 64, "d" * 64))
+    assert len({plain.admission, cat.admission, dog.admission}) == 3
+    assert (
+        dog.differences(10, cat.fingerprints())
+        == dog.differences(10, plain.fingerprints())
+        == {"media": "the media differ"}
+    )
 
 
 def test_a_second_budget_must_agree():
     with pytest.raises(errors.UsageError, match="max_tokens"):
         terms(max_new_tokens=9)
+    with pytest.raises(errors.UsageError, match="max_tokens"):
+        terms(extra_body={"max_new_tokens": 9})
 
 
 @pytest.mark.parametrize(
@@ -71,12 +85,22 @@ def test_a_second_budget_must_agree():
         ("seed", 0),
         ("presence_penalty", 0.5),
         ("frequency_penalty", -0.5),
-        ("repetition_penalty", 1.1),
+        ("n", 4),
+        ("best_of", 2),
+        ("num_beams", 2),
+        ("use_beam_search", True),
+        ("thinking_token_budget", 5),
     ],
 )
-def test_a_stateful_setting_restarts_unless_the_engine_continues_it(name, value):
-    assert terms(**{name: value}).why_not_continuable(()).startswith(f"not_continuable: {name} (")
-    assert terms(**{name: value}).why_not_continuable({name}) is None
+@pytest.mark.parametrize("nests", [(), ("extra_body",), ("sampling_params", "extra_body")])
+def test_a_stateful_setting_restarts_unless_the_engine_continues_it(name, value, nests):
+    sampling = {name: value}
+    for nest in nests:
+        sampling = {nest: sampling}
+    prefix = Left([1, 2], oldest_version=0)
+    assert decide(terms(**sampling), Policy(), prefix).reason.startswith(f"not_continuable: {name} (")
+    assert decide(terms(**sampling), Policy(continues={name}), prefix) is None
+    assert decide(terms(**sampling), Policy(), prefix._replace(sealed=True)) is None
 
 
 @pytest.mark.parametrize(
@@ -86,6 +110,9 @@ def test_a_stateful_setting_restarts_unless_the_engine_continues_it(name, value)
         {"tool_choice": "none"},
         {"bad_words_ids": [[1], [2]]},
         {"stop_token_ids": [1]},
+        {"repetition_penalty": 1.1},
+        {"n": 1, "best_of": 1, "num_beams": 1, "use_beam_search": False},
+        {"extra_body": {"top_k": 5, "frequency_penalty": 0.0}},
     ],
 )
 def test_a_stateless_setting_continues(sampling):
@@ -101,6 +128,7 @@ def test_a_stateless_setting_continues(sampling):
         ({"eos_token_id": [0, 2]}, [1] * 9 + [0], Ending("stop")),
         ({"eos_token_id": 2, "ignore_eos": True}, [1, 2], None),
         ({"stop_token_ids": [2]}, [1, 2], Ending("stop", 2)),
+        ({"extra_body": {"stop_token_ids": [2]}}, [1, 2], Ending("stop", 2)),
         ({"stop_token_ids": [2], "min_tokens": 3}, [1, 2], None),
     ],
 )
@@ -111,6 +139,7 @@ def test_a_prefix_may_have_ended(sampling, ids, ending):
 def test_budgets_shrink_by_the_prefix():
     sampling = {"max_new_tokens": 10, "min_tokens": 3, "temperature": 0.5}
     assert after_prefix(sampling, 4) == {"max_new_tokens": 6, "min_tokens": 0, "temperature": 0.5}
+    assert after_prefix({"extra_body": {"min_tokens": 5}}, 4) == {"extra_body": {"min_tokens": 1}}
 
 
 def test_staleness_allows_exactly_its_limit():

@@ -1,4 +1,5 @@
 import hashlib
+import pickle
 import struct
 import sys
 import tracemalloc
@@ -21,6 +22,7 @@ FULL = replace(
     CHUNK,
     arrays={"experts": np.arange(8, dtype="i2").reshape(2, 2, 2), "mask": np.array([True, False])},
     prompt=PromptPart("tour-é", "ab" * 32, 9, array("I", [876543, 2])),
+    prompt_arrays={"e": np.full(3, 7, "u1")},
 )
 
 
@@ -33,7 +35,20 @@ def test_the_bytes_are_the_documented_ones():
     prompt = struct.pack("<QIH", 9, 2, 7) + "tour-é".encode() + b"\xab" * 32 + struct.pack("<2I", 876543, 2)
     arrays = b"\7\0i2\2experts" + struct.pack("<2I8h", 2, 2, *range(8)) + b"\4\0b1\0mask\1\0"
     assert encode_payload(CHUNK) == sealed(b"PLTK\1\0\0\0" + chunk)
-    assert encode_payload(FULL) == sealed(b"PLTK\1\7\2\0" + chunk + prompt + arrays)
+    for_the_prompt = b"\1\0\3\0\0\0" + b"\1\0u1\0e\7\7\7"
+    assert encode_payload(replace(FULL, prompt_arrays=None)) == sealed(b"PLTK\1\7\2\0" + chunk + prompt + arrays)
+    assert encode_payload(FULL) == sealed(b"PLTK\1\17\2\0" + chunk + prompt + arrays + for_the_prompt)
+
+
+def test_a_chunk_can_hold_rows_for_the_prompt():
+    back = decode_payload(encode_payload(replace(CHUNK, prompt_arrays=FULL.prompt_arrays)))
+    assert (back.prompt, back.prompt_arrays["e"].tolist()) == (None, [7, 7, 7])
+
+
+def test_a_payload_that_the_first_release_pickled_has_no_rows_for_the_prompt():
+    old = Payload.__new__(Payload)
+    old.__setstate__((None, {name: getattr(CHUNK, name) for name in Payload.__slots__ if name != "prompt_arrays"}))
+    assert old == CHUNK == pickle.loads(pickle.dumps(CHUNK))
 
 
 @given(
