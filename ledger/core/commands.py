@@ -11,6 +11,7 @@ from prefix_ledger.core.fields import Digest, Identifier, KeyName, Meta, Name, N
 Command = dict[str, Any]
 Answer = dict[str, Any]
 FinishReason = Literal["stop", "length", "tool_calls", "content_filter", "unknown"]
+Outcome = Literal["trained", "dropped"]
 
 DEFAULT_KEEP = 2
 
@@ -47,6 +48,7 @@ class Start(_ToRun):
     shards: fields.Shards
     keep: NotRequired[Positive | None]
     store: NotRequired[fields.StoreUrl | None]
+    redo: NotRequired[bool | None]
     meta: NotRequired[Meta | None]
 
 
@@ -54,6 +56,8 @@ class Restore(_ToRun):
     checkpoint: NotRequired[Number | None]
     label: NotRequired[Name | None]
     from_scratch: NotRequired[bool | None]
+    forward: NotRequired[bool | None]
+    meta: NotRequired[Meta | None]
 
 
 class Finish(_InLaunch):
@@ -85,7 +89,8 @@ class Complete(_OnAttempt):
 
 
 class Retire(_OnRollout):
-    outcome: Literal["trained", "dropped"]
+    outcome: Outcome
+    batch: NotRequired[Number | None]
     attempt: NotRequired[Number | None]
     meta: NotRequired[Meta | None]
 

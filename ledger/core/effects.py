@@ -16,6 +16,7 @@ from prefix_ledger.core.state import (
     Ground,
     Key,
     Kind,
+    RedoEntry,
     Rollout,
     RunState,
     Shard,
@@ -45,11 +46,19 @@ def _interrupt(rollout: Rollout) -> None:
 
 
 def _capture(state: RunState, rollout: Rollout) -> None:
-    if state.open is not None and state.awaits_capture(rollout):
-        name = rollout.rollout
-        state.captures.setdefault(name, {})[state.open] = Capture(
-            name, state.open, state.position, rollout.shard, rollout.attempt, rollout.admitted, rollout.completed
-        )
+    if state.open is None or not state.awaits_capture(rollout):
+        return
+    name, at, completed = rollout.rollout, state.position, rollout.completed
+    if state.forwarded_at and rollout.has_payload_newer_than(state.checkpoints[state.open].weight_version):
+        at, completed = rollout.admitted, None  # when it had no calls: a restore would undo the weights that made them
+    state.captures.setdefault(name, {})[state.open] = Capture(
+        name, state.open, at, rollout.shard, rollout.attempt, rollout.admitted, completed
+    )
+
+
+def _trim_redo_log(state: RunState, up_to: int) -> None:
+    if state.redo:
+        state.redo_from = up_to
 
 
 def _give_up(state: RunState, number: int, end: CheckpointState) -> None:
@@ -69,11 +78,12 @@ def _abort(state: RunState, event: Event) -> None:
 def _open_launch(state: RunState, event: Event, shards: list[str]) -> None:
     state.launch, state.finished = event.answer["launch"], False
     state.shards = {name: Shard(name) for name in shards}
-    state.head, state.lineage, state.newest_weights = None, [event.position], 0
+    state.head, state.lineage, state.forwarded_at = None, [event.position], None
 
 
 def _start(state: RunState, event: Event) -> None:
     state.keep, state.store = event.command["keep"], event.command.get("store")
+    state.redo_from = event.position if event.command.get("redo") else None
     _open_launch(state, event, event.command["shards"])
 
 
@@ -83,19 +93,49 @@ def _restore(state: RunState, event: Event) -> None:
     number = event.answer["checkpoint"]
     if number is not None:
         checkpoint = state.checkpoints[number]
-        state.head, state.newest_weights = number, checkpoint.weight_version
-        state.lineage = [*checkpoint.lineage, checkpoint.prepared + 1, event.position]
-    _replace_rollouts(state, number, "abandoned")
+        state.head, state.lineage = number, [*checkpoint.lineage, checkpoint.prepared + 1, event.position]
+    if event.answer.get("forward"):
+        state.forwarded_at = event.position
+        _go_forward(state)
+    else:
+        state.newest_weights = 0 if number is None else state.checkpoints[number].weight_version
+        _replace_rollouts(state, number, "abandoned")
+    _trim_redo_log(state, event.position)
 
 
 def _finish(state: RunState, event: Event) -> None:
     _abort(state, event)
     state.finished = True
     _replace_rollouts(state, None, "finished")
+    _trim_redo_log(state, event.position)
+
+
+def _go_forward(state: RunState) -> None:
+    """Makes the redo log's rollouts live again. `postgres/write/go_forward.sql` is the same, set-based."""
+    first_shard = min(state.shards)
+    for entry in state.redo_log():
+        home = entry.shard if entry.shard in state.shards else first_shard
+        place = (entry.redo_position, entry.redo_outcome, entry.redo_batch)
+        state.add_rollout(Rollout(entry.rollout, home, entry.attempt, entry.admitted, entry.completed, *place))
+    for rollout in state.rollouts.values():
+        _interrupt(rollout)
+        rollout.calls.clear()
+    held = [key for key in state.keys.values() if key.died is None or state.in_redo_log(key)]
+    for key in sorted(held, key=attrgetter("recorded")):
+        _hand_to_call(state, key)
+
+
+def _hand_to_call(state: RunState, key: Key) -> None:
+    """Puts the key at the end of its call, which no attempt holds yet. One that was let go begins another life."""
+    if key.died is not None:
+        key.earlier = [*(key.earlier or ()), key.born, key.died]
+        key.born, key.died, key.ground = state.position, None, None
+    left = Call.left_with(key)
+    state.rollouts[left.rollout].calls.setdefault(left.call, left).keys.append(key)
 
 
 def _replace_rollouts(state: RunState, checkpoint: int | None, ground: Ground) -> None:
-    """Makes the checkpoint's rollouts the live ones. `postgres/replace_rollouts.sql` is the same, set-based."""
+    """Makes the checkpoint's rollouts the live ones. `postgres/write/replace_rollouts.sql` is the same, set-based."""
     captured = {name: captures[checkpoint] for name, captures in state.captures.items() if checkpoint in captures}
     state.rollouts.clear()
     state.homes.clear()
@@ -107,13 +147,7 @@ def _replace_rollouts(state: RunState, checkpoint: int | None, ground: Ground) -
         if key.rollout is None or key.call is None:
             continue
         if key.rollout in captured and key.was_held_at(captured[key.rollout].at):
-            if key.died is not None:
-                key.earlier = [*(key.earlier or ()), key.born, key.died]
-                key.born, key.died, key.ground = state.position, None, None
-            calls = state.rollouts[key.rollout].calls
-            if key.call not in calls:
-                calls[key.call] = Call.left_with(key)
-            calls[key.call].keys.append(key)
+            _hand_to_call(state, key)
         elif key.died is None:
             _let_go(state, [key], ground)
 
@@ -149,6 +183,7 @@ def _supersede(state: RunState, event: Event) -> None:
     rollout.attempt, rollout.completed = event.answer["attempt"], None
     if not event.command["carry"]:
         _forget(state, rollout, rollout.calls, "superseded")
+        rollout.redo_position = rollout.redo_outcome = rollout.redo_batch = None
 
 
 def _complete(state: RunState, event: Event) -> None:
@@ -163,6 +198,16 @@ def _retire(state: RunState, event: Event) -> None:
     _forget(state, rollout, rollout.calls, "retired")
     state.remove_rollout(rollout)
     state.retired.setdefault(rollout.rollout, []).append(event.position)
+    if state.redo:
+        state.redo_entries.append(_redo_entry(rollout, event))
+
+
+def _redo_entry(rollout: Rollout, retire: Event) -> RedoEntry:
+    """One that came back keeps its first place, so that a crash in mid-redo does not change the order."""
+    stood = (retire.position, rollout.rollout, rollout.shard, rollout.attempt, rollout.admitted, rollout.completed)
+    if rollout.redo_position is None or rollout.redo_outcome is None:
+        return RedoEntry(*stood, retire.position, retire.command["outcome"], retire.command.get("batch"))
+    return RedoEntry(*stood, rollout.redo_position, rollout.redo_outcome, rollout.redo_batch)
 
 
 def _begin(state: RunState, event: Event) -> None:
@@ -262,6 +307,7 @@ def _commit(state: RunState, event: Event) -> None:
     checkpoint = state.checkpoints[event.command["checkpoint"]]
     checkpoint.state, checkpoint.committed = "committed", event.position
     state.head, state.open = checkpoint.checkpoint, None
+    _trim_redo_log(state, checkpoint.prepared)
     for number in event.answer["released"]:
         _give_up(state, number, "released")
 

@@ -163,6 +163,11 @@ class NoCheckpoint(Refusal):
     advice = "Name a checkpoint, or restore from scratch."
 
 
+class ForwardUnavailable(Refusal):
+    code = "forward_unavailable"
+    advice = "Restore without `forward`, which gives up the work since the checkpoint."
+
+
 class UnknownShard(Refusal):
     code = "unknown_shard"
     advice = "Use one of the run's shards, or reshard first."

@@ -4,7 +4,8 @@ Replay holds all of it. A transaction holds only the part that its batch touches
 difference. Field names are also the columns of the projections.
 
 Time is the log's position. A call holds a key from `born` to `died`; a checkpoint captures a rollout `at` one position,
-and so holds whatever the rollout held then without listing it.
+and so holds whatever the rollout held then without listing it. The redo log lists no keys either: it holds those that
+a `retire` let go after `redo_from`. So a commit trims it by moving that one number, however long it is.
 """
 
 from __future__ import annotations
@@ -12,8 +13,10 @@ from __future__ import annotations
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Literal
 
+from prefix_ledger.core.commands import Outcome
 from prefix_ledger.core.key_sets import KeySet
 
 Kind = Literal["chunk", "terminal", "state", "orphan"]
@@ -106,12 +109,19 @@ class Rollout:
     attempt: int
     admitted: int
     completed: int | None = None
+    # If it came back from the redo log: the first of its retirements that going forward undid.
+    redo_position: int | None = None
+    redo_outcome: Outcome | None = None
+    redo_batch: int | None = None
     calls: dict[str, Call] = field(default_factory=dict)
 
     def find_call(self, name: str) -> Call | None:
         """An earlier attempt's call with no payload counts as forgotten, so superseding only has to raise `attempt`."""
         call = self.calls.get(name)
         return call if call is not None and (call.keys or call.holder == self.attempt) else None
+
+    def has_payload_newer_than(self, version: int) -> bool:
+        return any(call.keys and call.keys[-1].weight_version > version for call in self.calls.values())
 
 
 @dataclass(slots=True)
@@ -123,6 +133,21 @@ class Capture:
     attempt: int
     admitted: int
     completed: int | None
+
+
+@dataclass(slots=True)
+class RedoEntry:
+    """A rollout as it was retired in a run with a redo log: where that was, and the fields it would come back with."""
+
+    retired: int
+    rollout: str
+    shard: str
+    attempt: int
+    admitted: int
+    completed: int | None
+    redo_position: int
+    redo_outcome: Outcome
+    redo_batch: int | None
 
 
 @dataclass(slots=True)
@@ -180,13 +205,16 @@ class RunState:
     open: int | None = None
     last_checkpoint: int = 0
     newest_weights: int = 0  # no live payload is newer, which spares most `prepare`s a search
-    # From, to, from, to, …, from: the stretches of the log that this launch descends from.
+    # From, to, from, to, …, from: the ranges of the log whose retirements and checkpoints this launch descends from.
     lineage: list[int] = field(default_factory=list)
+    redo_from: int | None = None  # the redo log has what was retired after this position; None in a run without one
+    forwarded_at: int | None = None  # the `restore` that opened this launch, if it went forward
 
     shards: dict[str, Shard] = field(default_factory=dict)
     rollouts: dict[str, Rollout] = field(default_factory=dict)
     homes: defaultdict[str, dict[str, Rollout]] = field(default_factory=lambda: defaultdict(dict))
     retired: dict[str, list[int]] = field(default_factory=dict)
+    redo_entries: list[RedoEntry] = field(default_factory=list)  # in order, with those that have left the redo log
     keys: dict[str, Key] = field(default_factory=dict)
     tombstones: dict[str, Tombstone] = field(default_factory=dict)
     undeleted: KeySet = field(default_factory=dict)  # of the condemned keys
@@ -194,6 +222,20 @@ class RunState:
     checkpoints: dict[int, Checkpoint] = field(default_factory=dict)
     captures: dict[str, dict[int, Capture]] = field(default_factory=dict)  # of retained checkpoints, by rollout
     holds: dict[str, int] = field(default_factory=dict)  # where each was set
+
+    @property
+    def redo(self) -> bool:
+        return self.redo_from is not None
+
+    def redo_log(self) -> list[RedoEntry]:
+        return self.redo_entries[bisect_right(self.redo_entries, self.redo_from or 0, key=attrgetter("retired")) :]
+
+    def active_shards(self) -> list[str]:
+        return sorted(name for name, shard in self.shards.items() if shard.active)
+
+    def came_forward(self, key: Key) -> bool:
+        """For a key of a live rollout."""
+        return self.forwarded_at is not None and key.recorded < self.forwarded_at
 
     def add_rollout(self, rollout: Rollout) -> None:
         self.rollouts[rollout.rollout] = self.homes[rollout.shard][rollout.rollout] = rollout
@@ -222,6 +264,9 @@ class RunState:
         captures = self.captures.get(key.rollout or "", {})
         return [number for number, capture in captures.items() if key.was_held_at(capture.at)]
 
+    def in_redo_log(self, key: Key) -> bool:
+        return self.redo_from is not None and key.ground == "retired" and (key.died or 0) > self.redo_from
+
     def is_protected(self, key: Key) -> bool:
         """The rule."""
-        return key.died is None or bool(self.checkpoints_holding(key))
+        return key.died is None or bool(self.checkpoints_holding(key)) or self.in_redo_log(key)

@@ -90,7 +90,9 @@ def validate(sent: object) -> Command:
         raise Invalid("seal: reasoning_tokens must be at most tokens", {"field": "reasoning_tokens"})
     if op == "start":
         command.setdefault("keep", DEFAULT_KEEP)
+        _drop_if_false(command, "redo")
     if op == "restore":
+        _drop_if_false(command, "from_scratch", "forward")
         _check_one_target(command)
     return command
 
@@ -116,9 +118,16 @@ def has_shape(command: Command) -> bool:
     return True
 
 
+def _drop_if_false(command: Command, *flags: str) -> None:
+    """So that a retry which spells the default out is still the same command."""
+    for flag in flags:
+        if not command.get(flag):
+            command.pop(flag, None)
+
+
 def _check_one_target(restore: Command) -> None:
-    if not restore.get("from_scratch"):
-        restore.pop("from_scratch", None)
+    if "forward" in restore and "from_scratch" in restore:
+        raise Invalid("restore: forward cannot go with from_scratch", {"field": "forward"})
     if len(restore.keys() & {"checkpoint", "label", "from_scratch"}) > 1:
         raise Invalid("restore: give at most one of checkpoint, label and from_scratch", {"field": "checkpoint"})
 

@@ -14,6 +14,8 @@ Row = dict[str, Any]
 def _standing(state: RunState, key: Key) -> tuple[str, str | None]:
     if key.died is None:
         return "protected", "prefix" if key.kind == "chunk" else "terminal_row"
+    if state.in_redo_log(key):
+        return "protected", "redo_log"
     return ("protected", "checkpoint") if state.is_protected(key) else ("collectable", key.ground)
 
 
@@ -43,6 +45,12 @@ def checkpoints(state: RunState) -> Iterator[Row]:
     columns = ("checkpoint", "label", "weight_version", "parent", "pinned", "state")
     for checkpoint in state.checkpoints.values():
         yield {column: getattr(checkpoint, column) for column in columns}
+
+
+def redo(state: RunState) -> Iterator[Row]:
+    for live in state.rollouts.values():
+        if (first := live.redo_position) is not None:
+            yield {"rollout": live.rollout, "position": first, "outcome": live.redo_outcome, "batch": live.redo_batch}
 
 
 VIEWS: dict[str, Callable[[RunState], Iterator[Row]]] = {

@@ -18,7 +18,19 @@ from prefix_ledger.postgres.write.transaction import Statement
 
 Row = tuple[Any, ...]
 
-RUN_COLUMNS = ("launch", "finished", "keep", "store", "head", "open", "last_checkpoint", "newest_weights", "lineage")
+RUN_COLUMNS = (
+    "launch",
+    "finished",
+    "keep",
+    "store",
+    "head",
+    "open",
+    "last_checkpoint",
+    "newest_weights",
+    "lineage",
+    "redo_from",
+    "forwarded_at",
+)
 run_row = attrgetter(*RUN_COLUMNS)
 
 
@@ -105,6 +117,7 @@ ROLLOUTS = Projection(tables.rollouts, lambda state: state.rollouts.values())
 RETIRED = Projection(
     tables.retired, lambda state: [(name, at) for name, times in state.retired.items() for at in times], as_rows=True
 )
+REDO_ENTRIES = Projection(tables.redo_entries, lambda state: state.redo_entries)
 CLAIMS = Projection(
     tables.claims,
     lambda state: [c for rollout in state.rollouts.values() for c in rollout.calls.values() if c.holder is not None],
@@ -131,6 +144,7 @@ PROJECTIONS = (
     SHARDS,
     ROLLOUTS,
     RETIRED,
+    REDO_ENTRIES,
     CLAIMS,
     KEYS,
     TOMBSTONES,

@@ -66,6 +66,8 @@ runs = Table(
     _required("last_checkpoint", _NUMBER),
     _required("newest_weights", _NUMBER),
     _required("lineage", _NUMBERS),
+    Column("redo_from", _NUMBER),
+    Column("forwarded_at", _NUMBER),
 )
 
 writers = Table(
@@ -122,10 +124,27 @@ rollouts = _of_a_run(
     _required("attempt", _NUMBER),
     _required("admitted", _NUMBER),
     Column("completed", _NUMBER),
+    Column("redo_position", _NUMBER),
+    Column("redo_outcome", _TEXT),
+    Column("redo_batch", _NUMBER),
     Index("rollouts_by_shard", "run", "shard"),
 )
 
 retired = _of_a_run("retired", _key("rollout", _NAME), _key("position", _NUMBER))
+
+# The redo log is the rows after `runs.redo_from`. No row is ever changed, so trimming it writes nothing here.
+redo_entries = _of_a_run(
+    "redo_entries",
+    _key("retired", _NUMBER),
+    _required("rollout", _NAME),
+    _required("shard", _NAME),
+    _required("attempt", _NUMBER),
+    _required("admitted", _NUMBER),
+    Column("completed", _NUMBER),
+    _required("redo_position", _NUMBER),
+    _required("redo_outcome", _TEXT),
+    Column("redo_batch", _NUMBER),
+)
 
 claims = _of_a_run(
     "claims",

@@ -23,7 +23,7 @@ BUGS = {
         "key.died is None",
     ),
     "revived-key-forgets-earlier-lives": Bug(
-        "core.effects:_replace_rollouts", "key.earlier = [*(key.earlier or ()), key.born, key.died]", "pass"
+        "core.effects:_hand_to_call", "key.earlier = [*(key.earlier or ()), key.born, key.died]", "pass"
     ),
     "retire-skips-the-capture": Bug("core.effects:_retire", "_capture(state, rollout)", "pass", seed=3),
     "retired-on-every-branch": Bug("core.state:RunState.is_retired", "map(self.in_lineage,", "map(bool,"),

@@ -29,15 +29,18 @@ WEIGHTS = {
 
 
 class CommandSource:
-    def __init__(self, run, oracle, random):
-        self.run, self.oracle, self.random = run, oracle, random
+    """With `redo`, the run is started with a redo log, retires more, and goes forward at most restores."""
+
+    def __init__(self, run, oracle, random, redo=False):
+        self.run, self.oracle, self.random, self.redo = run, oracle, random, redo
+        self.weights = {**WEIGHTS, "retire": 4, "restore": 3} if redo else WEIGHTS
         self.count = self.version = 0
         self.with_ids = []
 
     def next(self, kinds=WEIGHTS):
         self.count += 1
         self.c = Commands(self.run, self.oracle.launch)
-        [kind] = self.random.choices(list(kinds), [WEIGHTS[kind] for kind in kinds])
+        [kind] = self.random.choices(list(kinds), [self.weights[kind] for kind in kinds])
         if not self.oracle.launch and self.chance(0.7):
             kind = "start"
         elif self.oracle.finished and self.chance(0.4):
@@ -152,7 +155,8 @@ class CommandSource:
         return self.some(entries.values(), 0.97)
 
     def _start(self):
-        return self.c.start(SHARDS[: self.random.randint(1, 2)], keep=self.pick([1, 2, 2, 3, 3, None]))
+        start = self.c.start(SHARDS[: self.random.randint(1, 2)], keep=self.pick([1, 2, 2, 3, 3, None]))
+        return {**start, "redo": True} if self.redo else start
 
     def _admit(self):
         name = f"r{len(self.oracle.retired) + len(self.oracle.rollouts)}" if len(self.oracle.rollouts) < 5 else None
@@ -171,7 +175,8 @@ class CommandSource:
         return self._on_rollout(build)
 
     def _retire(self):
-        return self._on_rollout(lambda name, _: self.c.retire(name, outcome=self.pick(["trained", "dropped"])))
+        batch = {"batch": self.pick([None, self.count // 20])} if self.redo else {}
+        return self._on_rollout(lambda name, _: self.c.retire(name, outcome=self.pick(["trained", "dropped"]), **batch))
 
     def _join(self):
         return self.c.join(self.pick(self.oracle.shards, "s0"))
@@ -185,6 +190,10 @@ class CommandSource:
         return self.pick(self.oracle.numbers("committed"), 1)
 
     def _restore(self):
+        if self.redo and self.chance(0.7):
+            self.version = max(0, self.version - self.pick([0, 1, 2]))  # the trainer has yet to catch up
+            target = self.pick([{}, {}, {}, {}, {"checkpoint": self._committed()}, {"label": self.pick(LABELS)}])
+            return self.c.restore(forward=True, meta=self.pick([None, {"n": self.count}]), **target)
         named = [{"checkpoint": self._committed()}] * 5
         return self.c.restore(**self.pick([*named, {}, {}, {"label": self.pick(LABELS)}, {"from_scratch": True}]))
 

@@ -1,7 +1,7 @@
 """The protocol done the naive way, to compare the product with. It shares no code or idea with `core`.
 
-A checkpoint is a deep copy, a key is protected if a search finds it, and nothing knows of positions. It takes only
-commands of a valid shape.
+A checkpoint is a deep copy, the redo log keeps whole rollouts, a key is protected if a search finds it, and no rule
+knows of positions. It takes only commands of a valid shape.
 """
 
 from copy import deepcopy
@@ -31,7 +31,11 @@ def end_of(call):
 
 
 def keys_of(rollouts):
-    return {each.key for rollout in rollouts.values() for call in rollout.calls.values() for each in payloads(call)}
+    return {each.key for rollout in rollouts.values() for each in payloads_of(rollout)}
+
+
+def payloads_of(rollout):
+    return [each for call in rollout.calls.values() for each in payloads(call)]
 
 
 def running_calls(rollout):
@@ -57,6 +61,8 @@ class Oracle:
         self.launch, self.finished, self.keep, self.head = 0, False, None, None
         self.shards, self.incarnations = [], {}
         self.rollouts, self.retired = {}, set()
+        self.redo, self.redo_log, self.came_forward = False, {}, set()
+        self.came_back = {}  # by rollout, live or in the redo log: position, outcome and batch of the first retirement
         self.checkpoints = {}
         self.recorded, self.fates, self.holds = {}, {}, set()
         self.first_answers, self.event_types = {}, []
@@ -64,6 +70,7 @@ class Oracle:
     def answer(self, sent):
         """The fields that an accepted command's answer must have, or the set of codes that may refuse it."""
         body = {name: value for name, value in sent.items() if value is not None or name == "keep"}
+        body = {name: value for name, value in body.items() if value or name not in ("redo", "forward")}
         if not self.launch and body["op"] != "start":
             return {"unknown_run"}
         if body.get("id") in self.first_answers:
@@ -89,7 +96,7 @@ class Oracle:
         return next((self.checkpoints[number] for number in self.numbers("open")), None)
 
     def protected(self):
-        keys = keys_of(self.rollouts)
+        keys = keys_of(self.rollouts) | keys_of(self.redo_log)
         for checkpoint in map(self.checkpoints.get, self.numbers("open", "committed")):
             keys |= keys_of(checkpoint.rollouts) | {state["key"] for state in checkpoint.states.values() if state}
         return keys
@@ -110,9 +117,13 @@ class Oracle:
             },
         }
 
+    def redo_view(self):
+        return {(name, *first) for name, first in self.came_back.items() if name in self.rollouts}
+
     def _start(self, c):
         refuse(run_exists=self.launch)
         self.launch, self.shards, self.keep = 1, c.shards, getattr(c, "keep", 2)
+        self.redo = getattr(c, "redo", False)
         return {"launch": 1}
 
     def _restore(self, c):
@@ -120,6 +131,8 @@ class Oracle:
         if c.label:
             number = max((n for n in self.numbers("committed") if self.checkpoints[n].label == c.label), default=0)
         chosen = Record(shards=self.shards, rollouts={}, retired=set(), weight_version=None, meta=None)
+        if c.forward:
+            return self._go_forward(chosen if number is None else self._checkpoint(number, "committed"), number)
         if c.from_scratch:
             number = None
         else:
@@ -133,10 +146,27 @@ class Oracle:
         restored = {"checkpoint": number, "weight_version": chosen.weight_version, "meta": chosen.meta}
         return {"launch": self.launch, "shards": sorted(self.shards), **restored}
 
+    def _go_forward(self, chosen, number):
+        refuse(forward_unavailable=not self.redo or self.finished or number != self.head)
+        if self.open:
+            self.open.state = "aborted"
+        self.launch, self.incarnations = self.launch + 1, {}
+        for name, rollout in self.redo_log.items():
+            self.came_back.setdefault(name, rollout.retirement)
+            self.retired.remove(name)
+            rollout.shard = rollout.shard if rollout.shard in self.shards else min(self.shards)
+        self.rollouts, self.redo_log = self.rollouts | self.redo_log, {}
+        for rollout in self.rollouts.values():
+            _interrupt(rollout)
+        self.came_forward = keys_of(self.rollouts)
+        restored = {"checkpoint": number, "weight_version": chosen.weight_version, "meta": chosen.meta}
+        return {"launch": self.launch, "shards": sorted(self.shards), "forward": True, **restored}
+
     def _finish(self, c):
         if self.open:
             self.open.state = "aborted"
         self.finished, self.rollouts = True, {}
+        self.redo_log, self.came_back, self.came_forward = {}, {}, set()
 
     def _join(self, c):
         refuse(unknown_shard=c.shard not in self.shards)
@@ -187,6 +217,8 @@ class Oracle:
         rollout = self._rollout(c, may_be_complete=True)
         _carry(rollout)
         rollout.complete, rollout.calls = False, rollout.calls if c.carry else {}
+        if not c.carry:
+            self.came_back.pop(c.rollout, None)
         return {"attempt": rollout.attempt}
 
     def _complete(self, c):
@@ -197,8 +229,11 @@ class Oracle:
     def _retire(self, c):
         self._rollout(c, may_be_complete=True)
         self._capture(c.rollout)
-        del self.rollouts[c.rollout]
+        rollout = self.rollouts.pop(c.rollout)
         self.retired.add(c.rollout)
+        if self.redo:
+            rollout.retirement = (len(self.event_types) + 1, c.outcome, c.batch)
+            self.redo_log[c.rollout] = rollout
 
     def _begin(self, c):
         calls = self._rollout(c).calls
@@ -262,14 +297,16 @@ class Oracle:
     def _capture(self, name):
         if self._awaited(name):
             self.open.awaited.remove(name)
-            self.open.rollouts[name] = deepcopy(self.rollouts[name])
+            copy = self.open.rollouts[name] = deepcopy(self.rollouts[name])
+            if any(each.version > self.open.weight_version for each in payloads_of(copy)):
+                copy.complete, copy.calls = False, {}
 
     def _checkpoint(self, number, state):
         refuse(checkpoint_unavailable=number not in self.numbers(state))
         return self.checkpoints[number]
 
     def _prepare(self, c):
-        live = [each for r in self.rollouts.values() for call in r.calls.values() for each in payloads(call)]
+        live = [each for r in self.rollouts.values() for each in payloads_of(r) if each.key not in self.came_forward]
         refuse(checkpoint_open=self.open, weights_regressed=any(each.version > c.weight_version for each in live))
         given = {"label": c.label, "weight_version": c.weight_version, "meta": c.meta}
         moment = {"shards": list(self.shards), "retired": set(self.retired), "awaited": set(self.rollouts)}
@@ -313,6 +350,7 @@ class Oracle:
         checkpoint = self._checkpoint(c.checkpoint, "open")
         refuse(missing_fragments=set(checkpoint.shards) - checkpoint.digests.keys())
         checkpoint.state, self.head = "committed", c.checkpoint
+        self.redo_log = {name: r for name, r in self.redo_log.items() if name not in checkpoint.retired}
         line = [self.head]
         while parent := self.checkpoints[line[-1]].parent:
             line.append(parent)

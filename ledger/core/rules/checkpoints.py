@@ -15,8 +15,8 @@ def prepare(state: RunState, command: commands.Prepare) -> Answer:
         raise errors.CheckpointOpen(f"checkpoint {state.open} is open", {"checkpoint": state.open})
     version = command["weight_version"]
     if version < state.newest_weights:
-        calls = (call for rollout in state.rollouts.values() for call in rollout.calls.values() if call.keys)
-        newest = max((call.keys[-1].weight_version for call in calls), default=0)
+        ends = (call.keys[-1] for rollout in state.rollouts.values() for call in rollout.calls.values() if call.keys)
+        newest = max((key.weight_version for key in ends if not state.came_forward(key)), default=0)
         if version < newest:
             raise errors.WeightsRegressed(
                 f"a live rollout has tokens from weight version {newest}, newer than {version}",

@@ -17,14 +17,35 @@ def start(state: RunState, command: commands.Start) -> Answer:
 
 
 def restore(state: RunState, command: commands.Restore) -> Answer:
-    launch = state.launch + 1
     if command.get("from_scratch"):
-        shards = sorted(name for name, shard in state.shards.items() if shard.active)
-        return {"launch": launch, "shards": shards, "checkpoint": None, "weight_version": None, "meta": None}
+        return _next_launch(state, state.active_shards(), None)
     chosen = _checkpoint_to_restore(state, command)
+    if command.get("forward"):
+        _check_forward(state, chosen)
+        return {**_next_launch(state, state.active_shards(), chosen), "forward": True}
+    if chosen is None:
+        raise errors.NoCheckpoint("the run has no head to restore")
+    return _next_launch(state, sorted(chosen.fragments), chosen)
+
+
+def _check_forward(state: RunState, chosen: Checkpoint | None) -> None:
+    if not state.redo:
+        raise errors.ForwardUnavailable("the run was started without a redo log", {"why": "no_redo"})
+    if state.finished:
+        raise errors.ForwardUnavailable("the run is finished, which emptied its redo log", {"why": "finished"})
+    if chosen is not None and chosen.checkpoint != state.head:
+        raise errors.ForwardUnavailable(
+            f"checkpoint {chosen.checkpoint} is not the head, where the redo log begins",
+            {"why": "not_head", "checkpoint": chosen.checkpoint, "head": state.head},
+        )
+
+
+def _next_launch(state: RunState, shards: list[str], chosen: Checkpoint | None) -> Answer:
+    opened = {"launch": state.launch + 1, "shards": shards}
+    if chosen is None:
+        return {**opened, "checkpoint": None, "weight_version": None, "meta": None}
     return {
-        "launch": launch,
-        "shards": sorted(chosen.fragments),
+        **opened,
         "checkpoint": chosen.checkpoint,
         "weight_version": chosen.weight_version,
         "meta": chosen.meta,
@@ -37,7 +58,7 @@ def newest_bearer(state: RunState, label: str) -> int | None:
     return max(bearers, default=None)
 
 
-def _checkpoint_to_restore(state: RunState, command: commands.Restore) -> Checkpoint:
+def _checkpoint_to_restore(state: RunState, command: commands.Restore) -> Checkpoint | None:
     number = command.get("checkpoint", state.head)
     if label := command.get("label"):
         number = newest_bearer(state, label)
@@ -45,9 +66,7 @@ def _checkpoint_to_restore(state: RunState, command: commands.Restore) -> Checkp
             raise errors.CheckpointUnavailable(
                 f"no committed checkpoint has the label {label!r}", {"label": label, "state": None}
             )
-    if number is None:
-        raise errors.NoCheckpoint("the run has no head to restore")
-    return checks.checkpoint_in(state, number, "committed")
+    return None if number is None else checks.checkpoint_in(state, number, "committed")
 
 
 def always(state: RunState, command: object) -> Answer:

@@ -55,10 +55,8 @@ class Loader:
         """`state` must have the run's own row by now."""
         self._take(first_rows)
         needs = self._needs
-        if needs.oldest_prepare is not None and needs.oldest_prepare < self.state.newest_weights:
-            self._ask(statements.CALLS_WITH_NEWER_WEIGHTS, needs.call_ends.update, version=needs.oldest_prepare)
-            self._fetch(transaction)
         if needs.is_wide:
+            self._find_calls_with_newer_weights(transaction)
             self._ask_for_rollouts_and_calls()
             self._fetch(transaction)
         self._ask_for_what_that_leads_to()
@@ -68,6 +66,23 @@ class Loader:
             self._ask_by_call(statements.WHOLE_CALLS, short, self._add_calls)
             self._fetch(transaction)
             self._attach_calls()
+
+    def _find_calls_with_newer_weights(self, transaction: Transaction) -> None:
+        """Those that refuse a `prepare`, and those that came forward and make a `fragment` capture no calls."""
+        state, needs = self.state, self._needs
+        prepared = state.newest_weights if needs.oldest_prepare is None else needs.oldest_prepare
+        if prepared < state.newest_weights:
+            since = state.forwarded_at or 0
+            self._ask(statements.CALLS_THAT_BAR_A_PREPARE, needs.call_ends.update, version=prepared, forwarded_at=since)
+        if state.forwarded_at and needs.contributing_shards:
+            version = min(
+                [prepared, *(each.weight_version for each in state.checkpoints.values() if each.state == "open")]
+            )
+            if version < state.newest_weights:
+                # A `reshard` may first move any rollout to a contributing shard.
+                shards = array_literal(list(state.homes if needs.all_rollouts else needs.contributing_shards))
+                self._ask(statements.CALLS_TOO_NEW_TO_CAPTURE, needs.call_ends.update, version=version, names=shards)
+        self._fetch(transaction)
 
     def _ask_for_what_is_named(self, hints: Hints) -> None:
         needs = self._needs

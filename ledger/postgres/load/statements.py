@@ -44,10 +44,17 @@ RETAINED_CHECKPOINTS = _select(p.CHECKPOINTS, "t.ended IS NULL")
 CHECKPOINTS = _select(p.CHECKPOINTS, "t.checkpoint = ANY (%(names)s::bigint[])")
 ALL_FRAGMENTS = _select(p.FRAGMENTS, "t.checkpoint = ANY (%(names)s::bigint[])")
 FRAGMENTS = _select(p.FRAGMENTS, "t.checkpoint = %(checkpoint)s AND t.shard = ANY (%(names)s::text[])")
-CALLS_WITH_NEWER_WEIGHTS = """
-SELECT DISTINCT rollout, call FROM ledger_state.keys
-WHERE run = %(run)s AND died IS NULL AND weight_version > %(version)s
-"""
+
+
+def _calls_with_newer_weights(rollouts: str, condition: str) -> str:
+    """By way of the live rollouts, since without a collector most of a run's keys belong to others."""
+    newer = f"t.died IS NULL AND t.weight_version > %(version)s AND {condition}"
+    keys = _select(p.KEYS, f"{newer} AND {by_index('t.rollout', 'o.rollout')}")
+    return f"SELECT DISTINCT k.rollout, k.call FROM ({rollouts}) AS o, LATERAL ({keys} OFFSET 0) AS k"
+
+
+CALLS_THAT_BAR_A_PREPARE = _calls_with_newer_weights(ALL_ROLLOUTS, "t.recorded > %(forwarded_at)s")
+CALLS_TOO_NEW_TO_CAPTURE = _calls_with_newer_weights(ROLLOUTS_OF_SHARDS, "true")
 
 
 # The rows of the next three have a rollout's columns, then a claim's, then a live key's, with nulls for what is absent.

@@ -30,6 +30,8 @@ class RunRecord:
     position: int
     store_marked: bool
     has_keys: bool  # that are not condemned
+    redo: bool = False
+    went_forward: bool = False  # into the current launch
 
 
 _RECORDS = select(
@@ -37,6 +39,8 @@ _RECORDS = select(
     select(func.coalesce(func.max(events.c.position), 0)).where(events.c.run == runs.c.id).scalar_subquery(),
     exists().where(marked_stores.c.run == runs.c.id),
     select(func.min(keys.c.key)).where(keys.c.run == runs.c.id).scalar_subquery().is_not(None),
+    runs.c.redo_from.is_not(None),
+    runs.c.forwarded_at.is_not(None),
 )
 # Through the public views, so that an auditor can ask too.
 _STAMPS = """

@@ -19,7 +19,9 @@ MANY_KEYS = 64
 def is_collectable(run: str) -> str:
     """For a row `k` of `judged_keys`. Most keys were let go before any retained checkpoint, and need no look-up."""
     oldest = f"SELECT min(prepared) FROM ledger_state.checkpoints WHERE run = {run} AND ended IS NULL"
+    redo_from = f"SELECT redo_from FROM ledger_state.runs WHERE id = {run}"
     return f"""k.run = {run} AND k.died IS NOT NULL AND CASE
+    WHEN ledger_state.in_redo_log(k.ground, k.died, ({redo_from})) THEN false
     WHEN k.died < coalesce(({oldest}), ledger_state.never()) THEN true ELSE NOT k.protected END"""
 
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 from prefix_ledger.core.commands import Command
 from prefix_ledger.core.events import Event
 from prefix_ledger.core.state import RunState
+from prefix_ledger.postgres.arrays import array_literal
 from prefix_ledger.postgres.load.batch_state import Hints, Loader
 from prefix_ledger.postgres.load.scope import Scope
 from prefix_ledger.postgres.projections import (
@@ -27,7 +28,10 @@ from prefix_ledger.postgres.write.transaction import Statement, Transaction
 
 T = TypeVar("T")
 
-_REPLACE_ROLLOUTS = files(__package__).joinpath("replace_rollouts.sql").read_text("utf-8").split("\n\n")
+_REPLACE_ROLLOUTS, _GO_FORWARD = (
+    files(__package__).joinpath(name).read_text("utf-8").split("\n\n")
+    for name in ("replace_rollouts.sql", "go_forward.sql")
+)
 # The server writes these while Python looks through the others, which mostly have not changed.
 _DEAREST_FIRST = sorted(PROJECTIONS, key=lambda projection: projection not in (KEYS, TOMBSTONES, CAPTURES))
 _MOST_HINTED_SHARDS = 64
@@ -60,6 +64,20 @@ def stretches(items: Sequence[T], command_of: Callable[[T], Command]) -> Iterato
 
 def _is_large_condemn(command: Command) -> bool:
     return bool(command["op"] == "condemn") and len(command["keys"]) >= bulk_condemn.MANY_KEYS
+
+
+def _bulk_writes(run: int, event: Event) -> list[Statement]:
+    """What a `restore` or `finish` does to rollouts and keys. They must come before the run's own row is written."""
+    parameters = {
+        "run": run,
+        "checkpoint": event.answer.get("checkpoint"),
+        "position": event.position,
+        "ground": _GROUND_OF_BULK_OP[event.type],
+        "shards": array_literal(event.answer.get("shards", [])),
+    }
+    return [
+        (statement, parameters) for statement in (_GO_FORWARD if event.answer.get("forward") else _REPLACE_ROLLOUTS)
+    ]
 
 
 @dataclass
@@ -137,10 +155,8 @@ class Segment:
         ]
         if ended:
             yield _DROP_CAPTURES, {"run": run.id, "numbers": ended}
-        if events and (ground := _GROUND_OF_BULK_OP.get(events[0].type)):
-            checkpoint = events[0].answer.get("checkpoint")
-            parameters = {"run": run.id, "checkpoint": checkpoint, "position": state.position, "ground": ground}
-            yield from ((statement, parameters) for statement in _REPLACE_ROLLOUTS)
+        if events and events[0].type in _GROUND_OF_BULK_OP:
+            yield from _bulk_writes(run.id, events[0])
         if (row := run_row(state)) != run.row:
             yield _UPDATE_RUN, {"id": run.id, **dict(zip(RUN_COLUMNS, row, strict=True))}
         run.position, run.row = state.position, row

@@ -1,4 +1,7 @@
-"""Random batches for two runs at once, on PostgreSQL and on the oracle. MACHINE_EXAMPLES=1000 runs it for longer."""
+"""Random batches for two runs at once, one with a redo log, on PostgreSQL and on the oracle.
+
+MACHINE_EXAMPLES=1000 runs it for longer.
+"""
 
 import os
 from collections import Counter
@@ -23,9 +26,9 @@ from prefix_ledger.postgres.write.append import Appender
 from prefix_ledger.postgres.write.journal import Journal
 from tests.support.command_source import CommandSource
 from tests.support.commands import Commands
-from tests.support.oracle import Oracle, keys_of
+from tests.support.oracle import Oracle, keys_of, payloads_of
 
-EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", "12"))
+EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", "16"))
 RIGHTWARDS = ("protected", "collectable", "condemned", "deleted")
 PUBLIC_COLUMNS = {
     "protection": ("key", "kind", "bytes", "state"),
@@ -36,10 +39,10 @@ PUBLIC_COLUMNS = {
 
 
 class Run:
-    def __init__(self, name, sql, random):
+    def __init__(self, name, sql, random, redo):
         self.name, self.sql = name, sql
         self.oracle, self.replayed = Oracle(), RunState()
-        self.source = CommandSource(name, self.oracle, random)
+        self.source = CommandSource(name, self.oracle, random, redo)
         self.standing, self.event_types = {}, []
 
     def select(self, columns, relation):
@@ -79,6 +82,12 @@ class Run:
             shown = self.rows(columns, f"ledger.{view}")
             assert Counter(row[: len(public)] for row in shown) == Counter(expected), view
             assert set(shown) == {tuple(map(row.get, columns)) for row in views.VIEWS[view](self.replayed)}, view
+        came_back = Counter(self.rows(["rollout", "position", "outcome", "batch"], "ledger.redo"))
+        assert came_back == Counter(self.oracle.redo_view())
+        assert came_back == Counter(tuple(row.values()) for row in views.redo(self.replayed))
+        assert self.rows(["redo_rollouts"], "ledger.runs") == [(len(self.oracle.redo_log),)]
+        holders = self.rows(["key", "holder"], "ledger.holders")
+        assert {key for key, holder in holders if holder == "redo_log"} == keys_of(self.oracle.redo_log)
 
     def states_only_move_right(self):
         now = {row["key"]: RIGHTWARDS.index(row["state"]) for row in views.protection(self.replayed)}
@@ -97,7 +106,7 @@ class Machine(RuleBasedStateMachine):
     @initialize(seed=st.integers(0, 2**32))
     def two_runs(self, seed):
         self.random = Random(seed)
-        self.runs = [Run(next(self.names), self.sql, self.random) for _ in range(2)]
+        self.runs = [Run(next(self.names), self.sql, self.random, redo) for redo in (seed % 3 > 0, seed % 3 == 0)]
 
     @rule(size=st.sampled_from([12, 1, 2, 3, 5, 8, 20, 40, 90]), share=st.sampled_from([0.8, 1, 0.5]))
     def batch(self, size, share):
@@ -111,6 +120,11 @@ class Machine(RuleBasedStateMachine):
     @rule(size=st.sampled_from([9, 3, 16]))
     def batch_on_rollouts(self, size):
         run, kinds = self.runs[0], ["work", "admit", "supersede", "complete", "retire"]
+        self.send((run, run.source.next(kinds)) for _ in range(size))
+
+    @rule(size=st.sampled_from([12, 4, 25]), which=st.sampled_from([0, 1]))
+    def batch_of_saves_and_crashes(self, size, which):
+        run, kinds = self.runs[which], ["checkpoint", "restore", "restore", "retire"]
         self.send((run, run.source.next(kinds)) for _ in range(size))
 
     def send(self, commands, spoil=0.0):
@@ -137,12 +151,22 @@ class Machine(RuleBasedStateMachine):
 
     def ask_oracle(self, oracle, command):
         live, head, events = keys_of(oracle.rollouts), oracle.head, len(oracle.event_types)
+        waiting, came_back = oracle.open and set(oracle.open.awaited), set(oracle.came_back)
+        redo_log, before = set(oracle.redo_log), dict(oracle.rollouts)
         answer = deepcopy(oracle.answer(deepcopy(command)))
         if isinstance(answer, dict) and not self.ending:
             self.reached[command["op"] if len(oracle.event_types) > events else "retried"] += 1
             if command["op"] == "restore":
                 self.reached["rollback"] += 0 < (oracle.head or 0) < (head or 0)
                 self.reached["revived keys"] += len(keys_of(oracle.rollouts) - live)
+            if answer.get("forward"):
+                self.reached["came back"] += len(redo_log)
+                self.reached["came back twice"] += len(redo_log & came_back)
+            if command["op"] == "commit":
+                self.reached["trimmed"] += len(redo_log - oracle.redo_log.keys())
+            for name in waiting - oracle.open.awaited if waiting and oracle.open else ():
+                emptied = payloads_of(before[name]) and not oracle.open.rollouts[name].calls
+                self.reached["too new to capture"] += bool(emptied)
             self.reached["released by keep"] += len(answer.get("released", ()))
             self.reached["kept"] += len(answer.get("kept", ()))
             self.reached["moves"] += len(command.get("moves", ()))
@@ -204,6 +228,7 @@ def test_postgres_agrees_with_the_oracle_and_with_replay(url, monkeypatch, as_if
         run_state_machine_as_test(lambda: Machine(journal, sql, names, reached), settings=length)
     print(dict(reached))
     hard_cases = ["commit", "rollback", "revived keys", "released by keep", "moves", "condemn", "kept", "retried"]
+    hard_cases += ["came back", "came back twice", "trimmed", "too new to capture"]
     hard_cases += ["slices", "keys moved by the server"] * as_if_large
     assert {case: reached[case] for case in hard_cases if reached[case] < 5} == {}
     # Which rare codes come up depends on Hypothesis's version. Each has a test of its own as well.
