@@ -7,10 +7,10 @@ from contextlib import closing
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from typing import Literal
 
 from prefix_ledger.audit.admin.lost_history import require_whole_history
 from prefix_ledger.audit.live import status
+from prefix_ledger.audit.live.durability import Finding, Result, fsync, setting, standbys
 from prefix_ledger.audit.live.public_views import Row, RunViews, all_runs, read_run
 from prefix_ledger.core.errors import LedgerError, Unreachable
 from prefix_ledger.postgres import roles, schema
@@ -20,9 +20,6 @@ from prefix_ledger.postgres.urls import public_url
 from prefix_ledger.runtime.retry import Retry
 from prefix_ledger.stores.registry import open_store
 from prefix_ledger.stores.run_folder import MARK, RunFolder
-
-Result = Literal["ok", "warning", "fault", "unreachable"]
-Finding = tuple[Result, str]
 
 _GUARDS = ["append_only", "only_archiving_deletes", "only_the_archived_run"]
 _GUARDS_OFF = """
@@ -59,8 +56,8 @@ def examine(url: str | None) -> Iterator[Check]:
 
     with connection:
         yield attempt("connection", partial(_connection, connection, url))
-        yield attempt("fsync", partial(_fsync, connection))
-        yield attempt("standbys", partial(_standbys, connection))
+        yield attempt("fsync", partial(fsync, connection))
+        yield attempt("standbys", partial(standbys, connection))
         yield (version := attempt("schema", partial(_schema, connection)))
         if version.result != "ok":
             return
@@ -81,40 +78,11 @@ def examine(url: str | None) -> Iterator[Check]:
             yield attempt("collector", partial(read_run, database, run["run"], _collector), run["run"])
 
 
-def _setting(connection: Connection, name: str) -> str:
-    return str(connection.execute("SELECT current_setting(%s)", [name]).fetchall()[0][0])
-
-
 def _connection(connection: Connection, url: str) -> Finding:
-    found = f"{public_url(url)}, PostgreSQL {_setting(connection, 'server_version')}"
-    if _setting(connection, "transaction_read_only") == "on":
+    found = f"{public_url(url)}, PostgreSQL {setting(connection, 'server_version')}"
+    if setting(connection, "transaction_read_only") == "on":
         return "warning", f"{found}: read-only, as a standby is, so jobs and collectors cannot use it"
     return "ok", found
-
-
-def _fsync(connection: Connection) -> Finding:
-    if _setting(connection, "fsync") != "on":
-        return "fault", "fsync is off: a power cut could lose commits, and bring back keys that are already deleted"
-    if _setting(connection, "full_page_writes") != "on":
-        return "warning", "full_page_writes is off, which is safe only where the file system never tears a page"
-    return "ok", "fsync and full_page_writes are on"
-
-
-def _standbys(connection: Connection) -> Finding:
-    """Without pg_read_all_stats a role sees each standby's row, but not its `sync_state`."""
-    standbys = connection.execute("SELECT application_name, sync_state FROM pg_stat_replication").fetchall()
-    synchronous = _setting(connection, "synchronous_standby_names")
-    if not standbys:
-        return (
-            ("fault", "commits wait for a synchronous standby, and none is connected")
-            if synchronous
-            else ("ok", "none")
-        )
-    if behind := [name for name, state in standbys if not synchronous or state in ("async", "potential")]:
-        return "warning", f"asynchronous: {', '.join(behind)}. Never fail over to one: it may lack commits"
-    if any(state is None for _, state in standbys):
-        return "warning", f"{len(standbys)} connected. Seeing which are synchronous takes pg_read_all_stats"
-    return "ok", f"{len(standbys)} connected, all synchronous"
 
 
 def _schema(connection: Connection) -> Finding:

@@ -2,9 +2,13 @@
 
 import shutil
 import subprocess
+from contextlib import ExitStack
+from functools import partial
 
+import psycopg
 import pytest
 
+from prefix_ledger.audit.live.durability import fsync, setting, standbys
 from prefix_ledger.postgres import schema
 from prefix_ledger.postgres.embedded.server import Server
 from tests.support.operations import login, night_shift, operate, report, select
@@ -49,6 +53,42 @@ def test_a_sound_server_passes_and_an_asynchronous_standby_is_named(durable, tmp
         assert "takes pg_read_all_stats" in trouble(auditor, 0)["standbys"]
     wait_until(lambda: not select(url, "SELECT 1 FROM pg_stat_replication"))
     assert "none is connected" in trouble(auditor, 1)["standbys"]
+
+
+def test_two_standbys_under_each_kind_of_synchronous_standby_names(durable, tmp_path):
+    url = durable.url()
+    cases = {
+        "ANY 1 (near, far)": ("warning", "any 1 of 2 standbys"),
+        'any 2 ("Near", FAR, absent)': ("ok", "all synchronous"),
+        "FIRST 3 (near, far, absent)": ("fault", "wait for 3 of synchronous_standby_names, and only 2"),
+        "2 (*)": ("ok", "all synchronous"),
+        '2 (near, "far, away")': ("fault", "only 1"),
+        "near, far": ("warning", "asynchronous: far."),
+        "absent": ("fault", "none is connected"),
+    }
+    with ExitStack() as stack:
+        for name in ("near", "far"):
+            (tmp_path / name).mkdir()
+            follower = [durable.programs() / "pg_receivewal", "-d", f"{url}&application_name={name}", "--synchronous"]
+            stack.enter_context(spawn(*follower, "-D", tmp_path / name, stderr=subprocess.DEVNULL))
+        wait_until(lambda: len(select(url, "SELECT 1 FROM pg_stat_replication WHERE flush_lsn IS NOT NULL")) == 2)
+        sql = stack.enter_context(psycopg.connect(url, autocommit=True))
+
+        def finds(names, result, detail):
+            found = standbys(sql)
+            return setting(sql, "synchronous_standby_names") == names and found[0] == result and detail in found[1]
+
+        for names, expected in cases.items():
+            sql.execute(f"ALTER SYSTEM SET synchronous_standby_names = '{names}'")
+            sql.execute("SELECT pg_reload_conf()")
+            wait_until(partial(finds, names, *expected), timeout=30)
+
+
+def test_fsync_may_be_off_on_neon(sql):
+    """Only Neon's own setting is imitated here."""
+    assert fsync(sql)[0] == "fault"
+    sql.execute("SET neon.timeline_id = 'b93d7329'")
+    assert fsync(sql)[0] == "ok"
 
 
 def test_no_server_no_schema_and_no_fsync(empty_url, tmp_path):
