@@ -15,7 +15,7 @@ from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 
 from prefix_ledger.core.errors import PayloadError, PayloadMissing, StoreUnreachable, UsageError
 from prefix_ledger.stores.base import Entry, Range, Store, stays_inside
-from prefix_ledger.stores.s3.settings import s3_settings
+from prefix_ledger.stores.s3.settings import bucket_region, s3_settings
 
 if TYPE_CHECKING:
     from obstore.store import RetryConfig
@@ -32,6 +32,7 @@ _RETRIES: RetryConfig = {
     "retry_timeout": timedelta(seconds=30),
     "backoff": {"init_backoff": timedelta(milliseconds=100), "max_backoff": timedelta(seconds=2), "base": 2},
 }
+_WRONG_REGION = "the server answered 301, so the bucket is in another region. Set AWS_REGION"
 _FAILURES = (BaseError, OSError, ValueError)
 
 
@@ -41,25 +42,30 @@ class S3Store(Store):
 
     def __init__(self, url: str, run: str) -> None:
         self._url = f"{url}/{run}"
-        self._connection: _Backend | None = None
+        self._connections: dict[bool, _Backend] = {}
 
     def __str__(self) -> str:
         return self._url
 
     @property
     def _backend(self) -> _Backend:
+        return self._connected(bulk_delete=True)
+
+    def _connected(self, *, bulk_delete: bool) -> _Backend:
         S3Store._first_user = S3Store._first_user or os.getpid()
         if S3Store._first_user != os.getpid():  # obstore's threads did not come along, so a request would hang.
             raise UsageError(
                 "This process was forked after its parent had used an object store, and cannot use one itself. "
                 "Start workers with multiprocessing's 'spawn' or 'forkserver' method"
             )
-        backend = self._connection = self._connection or _connect(self._url)
-        return backend
+        connections = self._connections
+        if bulk_delete not in connections:
+            connections[bulk_delete] = _connect(self._url, bulk_delete)
+        return connections[bulk_delete]
 
     def close(self) -> None:
         if S3Store._first_user == os.getpid():
-            self._connection = None
+            self._connections = {}
 
     def put(self, name: str, data: bytes) -> bool:
         if not stays_inside(name):
@@ -131,14 +137,15 @@ class S3Store(Store):
                 self.sizes(page[:1])
             except StoreUnreachable:  # Asking name by name would only wait out the same retries each time.
                 return failed | dict.fromkeys(inside[first:], reason)
-            # obstore tells of a bulk delete's first failure only.
+            # obstore tells of a bulk delete's first failure only, and some servers have no bulk delete at all.
+            self._connected(bulk_delete=False)  # once, and not in each thread
             reasons = _in_parallel(self._try_delete, page)
             failed.update((name, why) for name, why in zip(page, reasons, strict=True) if why is not None)
         return failed
 
     def _try_delete(self, names: str | Sequence[str]) -> str | None:
         try:
-            self._backend.delete(names)
+            self._connected(bulk_delete=not isinstance(names, str)).delete(names)
         except UsageError:
             raise
         except StoreUnreachable as error:
@@ -155,7 +162,10 @@ class S3Store(Store):
         except UsageError:
             raise
         except _FAILURES as error:
-            raise StoreUnreachable(f"Could not {verb} the store at {self}: {_reason(error)}") from None
+            reason = _reason(error)
+            if reason == _WRONG_REGION and (region := bucket_region(self._url.split("/")[2])):
+                reason += f" to {region}"
+            raise StoreUnreachable(f"Could not {verb} the store at {self}: {reason}") from None
 
 
 def _in_parallel(request: Callable[[_T], _R], items: Sequence[_T]) -> Sequence[_R]:
@@ -181,16 +191,18 @@ def _means_absent(error: Exception) -> bool:
 
 def _reason(error: Exception) -> str:
     """Never the server's own words: S3 echoes a rejected request, session token and all."""
+    if "redirect without LOCATION" in str(error):
+        return _WRONG_REGION
     if facts := " ".join(filter(None, (_status(error), _code(error)))):
         return f"the server answered {facts}"
     if "credential" in str(error).lower() or "/latest/api/token" in str(error):
         return "no credentials could be had"
-    if cause := re.search(r"Connection refused|Connection reset|dns error|[Tt]imed ?[Oo]ut|certificate", str(error)):
+    if cause := re.search(r"Connection refused|Connection reset|dns error|[Tt]imed ?[Oo]ut|[Cc]ertificate", str(error)):
         return f"the request failed ({cause[0].lower()})"
     return f"the request failed ({type(error).__name__})"
 
 
-def _connect(url: str) -> _Backend:
+def _connect(url: str, bulk_delete: bool) -> _Backend:
     scheme, _, place = url.partition("://")
     bucket, _, prefix = place.partition("/")
     try:
@@ -198,6 +210,9 @@ def _connect(url: str) -> _Backend:
             return backends.GCSStore(bucket, prefix=prefix, retry_config=_RETRIES)
         if scheme == "az":
             return backends.AzureStore(bucket, prefix=prefix, retry_config=_RETRIES)
-        return backends.S3Store(bucket, prefix=prefix, retry_config=_RETRIES, **s3_settings(os.environ))
+        settings = s3_settings(bucket)
+        if not bulk_delete:
+            settings["config"]["disable_bulk_delete"] = True
+        return backends.S3Store(bucket, prefix=prefix, retry_config=_RETRIES, **settings)
     except BaseError:
         raise UsageError(f"The environment's settings for {scheme}:// stores are incomplete or malformed") from None

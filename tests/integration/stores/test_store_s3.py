@@ -2,7 +2,7 @@
 
 import http.client
 import http.server
-import os
+import ssl
 import sys
 import threading
 import traceback
@@ -55,7 +55,7 @@ class Relay(http.server.BaseHTTPRequestHandler):
         self.server.requests.append((self.command, self.headers.get("Range")))
         verdict = self.server.tamper(self.command, self.path.encode() + body)
         if isinstance(verdict, tuple):
-            (status, data), headers = verdict, [("Content-Length", str(len(verdict[1])))]
+            status, data, *headers = *verdict, ("Content-Length", str(len(verdict[1])))
         else:
             upstream = http.client.HTTPConnection("127.0.0.1", self.server.upstream)
             upstream.request(self.command, self.path, body, dict(self.headers))
@@ -169,34 +169,102 @@ def test_a_missing_bucket_is_not_a_missing_payload(name):
         open_store("s3://no-such-bucket", name).read([Range("a")])
 
 
-def test_a_profile_gives_keys_and_endpoint(seaweed, monkeypatch, tmp_path, name):
-    key, secret = seaweed.keys["admin"]
-    (tmp_path / "config").write_text(f"[profile lab]\nregion = us-east-1\nendpoint_url = {seaweed.endpoint}\n")
-    (tmp_path / "keys").write_text(f"[lab]\naws_access_key_id = {key}\naws_secret_access_key = {secret}\n")
-    for variable in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_REGION"):
-        monkeypatch.delenv(variable)
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
-    monkeypatch.setenv("AWS_PROFILE", "lab")
+@pytest.fixture
+def profile(seaweed, monkeypatch, tmp_path, _settings):
+    """Puts the keys and these lines in a profile, in place of the environment, and gives what obstore will be told."""
+
+    def use(lines):
+        key, secret = seaweed.keys["admin"]
+        (tmp_path / "config").write_text(f"[profile lab]\n{lines}\n")
+        (tmp_path / "keys").write_text(f"[lab]\naws_access_key_id = {key}\naws_secret_access_key = {secret}\n")
+        for variable in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_REGION", "AWS_ENDPOINT_URL"):
+            monkeypatch.delenv(variable)
+        monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+        monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "keys"))
+        monkeypatch.setenv("AWS_PROFILE", "lab")
+        return s3_settings("ledger")
+
+    return use
+
+
+@pytest.mark.parametrize("lines", ["endpoint_url = {}", "services = own\n[services own]\ns3 =\n  endpoint_url = {}"])
+def test_a_profile_gives_keys_and_endpoint(seaweed, profile, monkeypatch, name, lines):
     # The settings are looked at before they are used, so that a slip here cannot send a request to AWS.
-    settings = s3_settings({"AWS_PROFILE": "lab"})
-    assert settings["config"] == {"endpoint": seaweed.endpoint, "region": "us-east-1"}
-    assert settings["credential_provider"]()["access_key_id"] == key
-    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    settings = profile(lines.format(seaweed.endpoint))
+    assert settings["config"]["endpoint"] == seaweed.endpoint
+    assert settings["credential_provider"]()["access_key_id"] == seaweed.keys["admin"][0]
     assert open_store(seaweed.url, name).put("a", b"x")
 
     monkeypatch.setenv("AWS_PROFILE", "absent")
     with pytest.raises(UsageError, match="ProfileNotFound"):
-        s3_settings(os.environ)
-    monkeypatch.setitem(sys.modules, "botocore", None)
-    with pytest.raises(UsageError, match="pip install boto3"):
-        s3_settings(os.environ)
+        s3_settings("ledger")
+
+
+def test_a_profile_gives_the_region_and_fips(profile):
+    config = profile("region = us-west-2\nuse_fips_endpoint = true")["config"]
+    assert (config["region"], config["endpoint"]) == ("us-west-2", "https://s3-fips.us-west-2.amazonaws.com")
+
+
+@pytest.mark.parametrize("variable", ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL"])
+def test_a_profile_puts_the_bucket_in_the_host_name(relay, profile, monkeypatch, variable):
+    """The relay stands in as a proxy, so that the name need not resolve."""
+    asked = []
+    relay.tamper = lambda _, request: asked.append(request) or (404, b"")
+    profile("s3 =\n  addressing_style = virtual")
+    monkeypatch.setenv(variable, f"http://localhost:{relay.server_port}")
+    monkeypatch.setenv("HTTP_PROXY", f"http://127.0.0.1:{relay.server_port}")
+    assert s3_settings("ledger")["config"]["endpoint"] == f"http://ledger.localhost:{relay.server_port}"
+    assert open_store("s3://ledger", "run").sizes(["a"]) == {}
+    assert asked == [f"http://ledger.localhost:{relay.server_port}/run/a".encode()]
+
+
+def test_a_private_certificate_is_trusted_only_through_the_ca_bundle(seaweed, relay, monkeypatch, tmp_path, name):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    request = "req -x509 -newkey rsa:2048 -nodes -subj /CN=store -addext subjectAltName=IP:127.0.0.1"
+    leaf = ["-addext", "basicConstraints=CA:FALSE"]
+    assert run("openssl", *request.split(), *leaf, "-keyout", key, "-out", certificate).returncode == 0
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(certificate, key)
+    relay.socket = tls.wrap_socket(relay.socket, server_side=True)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"https://127.0.0.1:{relay.server_port}")
+    with pytest.raises(StoreUnreachable, match="certificate"):
+        open_store(seaweed.url, name).put("a", b"x")
+    monkeypatch.setenv("AWS_CA_BUNDLE", str(certificate))
+    assert open_store(seaweed.url, name).put("a", b"x")
+    certificate.unlink()
+    with pytest.raises(UsageError, match="CA bundle"):
+        s3_settings("ledger")
 
 
 @pytest.mark.parametrize("variable", ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"])
-def test_the_endpoint_is_not_left_for_obstore_to_find(seaweed, variable):
-    environment = {"AWS_ACCESS_KEY_ID": "key", "AWS_ENDPOINT": f"{seaweed.endpoint}/last", variable: seaweed.endpoint}
-    assert s3_settings(environment)["config"]["endpoint"] == seaweed.endpoint
+def test_the_endpoint_is_not_left_for_obstore_to_find(seaweed, monkeypatch, variable):
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    monkeypatch.setenv("AWS_ENDPOINT", f"{seaweed.endpoint}/last")
+    monkeypatch.setenv(variable, seaweed.endpoint)
+    assert s3_settings("ledger")["config"]["endpoint"] == seaweed.endpoint
+
+
+@pytest.mark.parametrize("endpoint", ["http://me:CANARY@127.0.0.1:9", "CANARY:9000"])
+def test_a_malformed_endpoint_is_refused_and_not_repeated(monkeypatch, endpoint):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    with pytest.raises(UsageError, match="must be a URL") as caught:
+        s3_settings("ledger")
+    assert "CANARY" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_a_bucket_in_another_region_has_that_region_named(seaweed, relay, name):
+    relay.tamper = lambda *_: (301, b"", ("x-amz-bucket-region", "eu-west-3"))
+    with pytest.raises(StoreUnreachable, match=r"Set AWS_REGION to eu-west-3$"):
+        open_store(seaweed.url, name).put("a", b"x")
+
+
+def test_a_server_without_bulk_delete_has_each_object_deleted_alone(seaweed, relay, name):
+    store = open_store(seaweed.url, name)
+    for key in "abc":
+        store.put(key, b"x")
+    relay.tamper = lambda method, _: (405, b"") if method == "POST" else None
+    assert store.delete(["a", "b"]) == {}
+    assert [entry.name for entry in store.list()] == ["c"]
 
 
 def test_a_forked_child_gets_an_error_rather_than_a_hang(seaweed, name):
@@ -215,7 +283,8 @@ status = os.waitpid(child, 0)[1]
 store.put("parent", b"x")
 print(status, *sorted(entry.name for entry in store.list()))
 """
-    assert run(sys.executable, "-c", script, timeout=60).stdout == "0 before parent\n"
+    result = run(sys.executable, "-c", script, timeout=60)
+    assert result.stdout == "0 before parent\n", result.stderr
 
 
 def test_the_example_passes_and_leaves_no_payload(seaweed, name, url):
