@@ -18,9 +18,11 @@ from pathlib import Path
 from prefix_ledger.core.errors import PayloadCorrupt, PayloadError, PayloadMissing, StoreUnreachable, WrongStore
 from prefix_ledger.stores.base import Entry, Range, Store, stays_inside
 from prefix_ledger.stores.registry import file_path
+from prefix_ledger.stores.syncing import NOT_SUPPORTED, sync_folder
 
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG}
-_NO_HARD_LINKS = {errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EMLINK}
+_NO_RENAMES = {errno.EPERM, *NOT_SUPPORTED}
+_NO_HARD_LINKS = {errno.EMLINK, *_NO_RENAMES}
 
 
 class _Outside(OSError):
@@ -43,12 +45,12 @@ class DirectoryStore(Store):
                 with suppress(FileExistsError):
                     folder.mkdir()
                 with _closing(os.open(folder.parent, os.O_RDONLY | os.O_DIRECTORY)) as parent:
-                    _sync_folder(parent)
+                    sync_folder(parent)
 
     def put(self, name: str, data: bytes) -> bool:
         path, _, leaf = name.rpartition("/")
         with self._reporting("write to"), self._folder(_checked(name, path), make=True) as folder:
-            partial = f".{os.fsdecode(os.fsencode(leaf)[:200])}.{os.urandom(8).hex()}.partial"
+            partial = _partial_name(leaf)
             try:
                 _write_file(folder, partial, data)
                 # NFS answers "exists" to a link that it had to send twice, so look at what is there.
@@ -56,7 +58,7 @@ class DirectoryStore(Store):
             finally:
                 with suppress(OSError):
                     os.unlink(partial, dir_fd=folder)
-            _sync_folder(folder)
+            sync_folder(folder)
             return stored
 
     def read(self, ranges: Sequence[Range]) -> Sequence[bytes | PayloadError]:
@@ -124,7 +126,7 @@ class DirectoryStore(Store):
                         except OSError as error:
                             if error.errno not in _ABSENT:
                                 failed[name] = _reason(error)
-                    _sync_folder(folder)  # Or a power cut could bring back what the ledger records as deleted.
+                    sync_folder(folder)  # Or a power cut could bring back what the ledger records as deleted.
             except OSError as error:
                 if error.errno not in _ABSENT:
                     failed.update(dict.fromkeys(leaves, _reason(error)))
@@ -142,7 +144,7 @@ class DirectoryStore(Store):
             for part in path.split("/") if path else ():
                 # Another process may have made the folder, and died before syncing its parent.
                 if make and (_make_folder(folder, part) or path not in self._durable_folders):
-                    _sync_folder(folder)
+                    sync_folder(folder)
                 folder = stack.enter_context(_closing(_open_folder(part, folder)))
             if make:
                 self._durable_folders.add(path)
@@ -209,12 +211,8 @@ def _make_folder(parent: int, name: str) -> bool:
     return True
 
 
-def _sync_folder(folder: int) -> None:
-    try:
-        os.fsync(folder)
-    except OSError as error:
-        if error.errno != errno.EINVAL:  # Some network file systems have no such call; their server has the entry.
-            raise
+def _partial_name(name: str) -> str:
+    return f".{os.fsdecode(os.fsencode(name)[:200])}.{os.urandom(8).hex()}.partial"
 
 
 def _write_file(folder: int, name: str, data: bytes) -> None:
@@ -233,11 +231,35 @@ def _publish(folder: int, partial: str, name: str) -> bool:
         except OSError as error:
             if error.errno not in _NO_HARD_LINKS:
                 raise
-            # A rename would overwrite, so first win the name with an empty file.
-            os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder))
-            os.rename(partial, name, src_dir_fd=folder, dst_dir_fd=folder)
+            _publish_by_rename(folder, partial, name)
         return True
     return False
+
+
+def _publish_by_rename(folder: int, partial: str, name: str) -> None:
+    """A rename would overwrite, so an empty file first wins the name. It must not stay there if the rename fails."""
+    moved = _partial_name(name)
+    try:
+        # A trial, since a file system that cannot rename, such as a mounted bucket, may not delete either.
+        os.rename(partial, moved, src_dir_fd=folder, dst_dir_fd=folder)
+    except OSError as error:
+        if error.errno not in _NO_RENAMES:
+            raise
+        raise WrongStore(
+            "The store's file system can neither link nor rename a file, so it cannot hold a store. "
+            "If it is a mounted bucket, use the bucket's own URL, such as s3://bucket/prefix"
+        ) from None
+    try:
+        os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder))
+        try:
+            os.rename(moved, name, src_dir_fd=folder, dst_dir_fd=folder)
+        except OSError:
+            if not os.lstat(name, dir_fd=folder).st_size:  # NFS can report a failure for a rename that it made.
+                os.unlink(name, dir_fd=folder)
+            raise
+    finally:
+        with suppress(OSError):
+            os.unlink(moved, dir_fd=folder)
 
 
 def _read_range(file: int, wanted: Range, size: int) -> bytes:

@@ -5,10 +5,12 @@ import sys
 
 import pytest
 
+from prefix_ledger.audit.admin.output_file import written_whole
 from prefix_ledger.core.errors import PayloadCorrupt, PayloadMissing, StoreUnreachable, WrongStore
 from prefix_ledger.stores.base import Range
 from prefix_ledger.stores.contract import StoreContract
 from prefix_ledger.stores.registry import open_store
+from prefix_ledger.stores.run_folder import MARK, RunFolder
 from tests.support.processes import run
 
 
@@ -110,6 +112,36 @@ def test_a_failed_write_leaves_nothing_and_can_be_tried_again(store, monkeypatch
             store.put("sub/a", b"x")
     assert list(store.list()) == []
     assert store.put("sub/a", b"x")
+
+
+@pytest.mark.parametrize("can_delete", [True, False])
+def test_a_file_system_with_neither_link_nor_rename_is_refused_and_left_unmarked(store, monkeypatch, can_delete):
+    with monkeypatch.context() as patch:
+        for call in ("link", "rename") if can_delete else ("link", "rename", "unlink"):
+            patch.setattr(os, call, failing(errno.ENOSYS))
+        with pytest.raises(WrongStore, match="neither link nor rename"):
+            RunFolder(store).claim("ours", may_mark=True, must_hold_data=False)
+    assert store.sizes([MARK]) == {}
+    RunFolder(store).claim("ours", may_mark=True, must_hold_data=False)
+
+
+def test_a_rename_that_fails_gives_the_name_up_again(store, monkeypatch):
+    rename = os.rename
+    monkeypatch.setattr(os, "link", failing(errno.EPERM))
+    monkeypatch.setattr(os, "rename", lambda a, b, **at: (failing(errno.EIO) if b == "a" else rename)(a, b, **at))
+    with pytest.raises(StoreUnreachable):
+        store.put("a", b"x")
+    assert list(store.list()) == []
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOSYS, errno.ENOTSUP])
+def test_a_file_system_that_cannot_sync_a_folder_takes_packs_and_exports(store, monkeypatch, tmp_path, code):
+    fsync = os.fsync
+    monkeypatch.setattr(os, "fsync", lambda file: (failing(code) if os.path.isdir(file) else fsync)(file))
+    assert store.put("sub/a", b"x")
+    with written_whole(tmp_path / "export", approve=lambda _: None) as file:
+        file.write(b"events")
+    assert (tmp_path / "export").read_bytes() == b"events"
 
 
 def test_a_write_that_the_kernel_cuts_short_is_not_published(store, tmp_path):
