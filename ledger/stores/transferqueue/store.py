@@ -23,7 +23,9 @@ if find_spec("transfer_queue") is None:
 _NAMESPACE = "transfer_queue"
 _CONTROLLER = "TransferQueueController"
 _SECONDS_TO_ANSWER = 120.0
-_SECONDS_TO_SAVE_OR_LOAD = 3600.0
+_SECONDS_TO_SAVE_OR_LOAD = 3600
+# TransferQueue's own limit on each answer of a storage unit, which would end a save or a load after 200 s.
+_UNIT_TIMEOUT = "TQ_SIMPLE_STORAGE_SEND_RECV_TIMEOUT"
 
 
 def _connect() -> None:
@@ -57,6 +59,7 @@ class _Queue:
             lifetime="detached",
             max_restarts=-1,
             num_cpus=0,
+            runtime_env={"env_vars": {_UNIT_TIMEOUT: os.environ.get(_UNIT_TIMEOUT, str(_SECONDS_TO_SAVE_OR_LOAD))}},
         ).remote(controller)
 
     def ask(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:

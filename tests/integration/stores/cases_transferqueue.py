@@ -328,6 +328,17 @@ def test_a_database_restored_from_a_backup(job, ledger, url, postgres_server, da
     assert collect(url)[0].problems == {}
 
 
+def test_transferqueue_gives_a_save_as_long_as_the_store_waits_for_it(job):
+    def limit(_):
+        from transfer_queue.storage.managers import simple_storage_manager
+
+        return simple_storage_manager.TQ_SIMPLE_STORAGE_SEND_RECV_TIMEOUT
+
+    named = ray.util.list_named_actors(all_namespaces=True)
+    (ours,) = (actor for actor in named if actor["name"].startswith("prefix-ledger-"))
+    assert ray.get(ray.get_actor(**ours).__ray_call__.remote(limit)) == 3600
+
+
 def test_a_snapshot_is_no_larger_than_what_it_holds(job, tmp_path):
     store = open_store(job.run.store, "job")
     for n in range(16):
