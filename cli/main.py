@@ -11,15 +11,26 @@ from typing import Annotated
 import typer
 
 from prefix_ledger.cli import commands
-from prefix_ledger.cli.echoes import CarefulGroup, refuse_misplaced_url, without_passwords
+from prefix_ledger.cli.echoes import refuse_misplaced_url, without_passwords
+from prefix_ledger.cli.help_groups import GroupedCommands
 from prefix_ledger.cli.output import EXIT_FAULT, EXIT_UNREACHABLE, EXIT_USAGE, note
 from prefix_ledger.core.errors import LedgerError, Unreachable, UsageError
 
 # Tracebacks with local variables would show passwords and tokens.
-app = typer.Typer(cls=CarefulGroup, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _module in pkgutil.walk_packages(commands.__path__, f"{commands.__name__}."):
-    if not _module.ispkg:
-        app.add_typer(importlib.import_module(_module.name).app)
+app = typer.Typer(cls=GroupedCommands, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _add_commands(folder: str, heading: str) -> None:
+    package = importlib.import_module(f"{commands.__name__}.{folder}")
+    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        added = importlib.import_module(module.name).app
+        for command in (*added.registered_commands, *added.registered_groups):
+            command.rich_help_panel = heading
+        app.add_typer(added)
+
+
+for _folder, _heading in commands.HEADINGS.items():
+    _add_commands(_folder, _heading)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,6 +1,7 @@
 """What users install: a wheel or a git URL, far from the checkout."""
 
 import json
+import re
 import shutil
 import sys
 import tomllib
@@ -53,8 +54,9 @@ def installed(request, source, tmp_path_factory):
     target = request.getfixturevalue("wheel") if request.param == "wheel" else f"git+{source.as_uri()}"
     environment = tmp_path_factory.mktemp("environment")
     succeed(sys.executable, "-m", "venv", "--without-pip", environment)
-    # The write path drives libpq through psycopg's lower layer, so one of the two takes the oldest that we claim.
-    oldest = ["psycopg[binary]==3.2.1"] if request.param == "git" and sys.version_info < (3, 13) else []
+    # One of the two takes the oldest version that we claim of each dependency. They have no wheels for Python 3.13.
+    lowest = [each.partition(",")[0].replace(">=", "==") for each in PROJECT["project"]["dependencies"]]
+    oldest = lowest if request.param == "git" and sys.version_info < (3, 13) else []
     succeed(
         sys.executable, "-m", "pip", "--python", environment / "bin/python", "install", "--no-compile", target, *oldest
     )
@@ -90,6 +92,12 @@ def test_version_and_shell_completion(program):
     assert program("--version") == f"prefix-ledger {PROJECT['project']['version']}\n"
     typed = {"_PREFIX_LEDGER_COMPLETE": "complete_bash", "COMP_WORDS": "prefix-ledger db st", "COMP_CWORD": "2"}
     assert sorted(program(env=typed).split()) == ["start", "stop"]
+
+
+def test_help_has_its_groups_and_a_missing_argument_is_refused(program, installed):
+    assert re.search(r"^Set up the database:\n  db ", program("--help"), re.MULTILINE)
+    refused = run(installed / "prefix-ledger", "why", env={"PYTHONPATH": None})
+    assert (refused.returncode, "Missing argument" in refused.stderr) == (2, True)
 
 
 def test_migrate(program, empty_url):

@@ -1,1 +1,1 @@
-"""Commands that look after the database and what it keeps."""
+"""Commands that decide what a run keeps, and free the rest."""
