@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 
 class LedgerError(Exception):
@@ -323,11 +323,13 @@ class NotCondemned(Refusal):
     advice = "Delete only what `condemn` has listed."
 
 
-REFUSALS = {
-    kind.code: kind
-    for kind in list(globals().values())
-    if isinstance(kind, type) and issubclass(kind, Refusal) and "code" in vars(kind)
-}
+_KINDS = [kind for kind in list(globals().values()) if isinstance(kind, type) and issubclass(kind, LedgerError)]
+_OF_THE_COMMAND_LINE = (NameTaken, NotArchivable, NotRecorded)
+
+REFUSALS = {kind.code: kind for kind in _KINDS if issubclass(kind, Refusal) and "code" in vars(kind)}
+
+if not TYPE_CHECKING:  # a type checker would take a computed list for an empty one
+    __all__ = sorted(kind.__name__ for kind in _KINDS if kind not in _OF_THE_COMMAND_LINE)
 
 
 def refusal_from(answer: Mapping[str, Any]) -> Refusal:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, StringConstraints, TypeAdapter
 
 MAX_NUMBER = 2**53
 MAX_SHARDS = 4096
@@ -27,10 +29,9 @@ _NAME = rf"^[^{_CONTROL}]+$"
 _KEY = rf"^{_KEY_PART}(?:/{_KEY_PART})*$"
 _TEXT = r"^[^\x00]*$"
 _DIGEST = r"^[0-9a-f]{64}$"
-# A password before the host, where even a / may be left unescaped, or a secret among the query's parameters.
-_CREDENTIAL_IN_URL = re.compile(
-    r"://[^/@:\[]*:(?!\d+/)[^@]*@|[?&][\w-]*(?:password|secret|secret_?(?:access_?)?key|token|signature)=", re.I
-)
+_LOCAL_URL = re.compile(r"\s*file://(?:localhost)?/", re.I)
+_OPTION = re.compile(r"[?&;#]([^=&]*)(=?)")
+_SECRET_NAME = re.compile("key|secret|token|pass|pwd|sig|credential|auth", re.I)
 
 # A pattern says nothing to a user, so each has its limit in words.
 PATTERN_LIMITS = {
@@ -53,8 +54,15 @@ class AtMostBytes:
         return text
 
 
+def may_hold_credential(url: str) -> bool:
+    """An `@` counts anywhere in a remote URL, and not only before the host, since a secret key may hold a slash."""
+    if "@" in url and "://" in url and not _LOCAL_URL.match(url):
+        return True
+    return any(equals and _SECRET_NAME.search(name) for name, equals in _OPTION.findall(url))
+
+
 def _without_credential(url: str) -> str:
-    if _CREDENTIAL_IN_URL.search(url):
+    if may_hold_credential(url):
         raise ValueError("must not hold a credential: events are kept for ever")
     return url
 
@@ -155,3 +163,12 @@ Shards = Annotated[
 Names = Annotated[list[Name], LONG_LIST, AfterValidator(no_repeats)]
 Moves = Annotated[dict[Name, Identifier], BeforeValidator(_few_enough_moves)]
 KeyNames = Annotated[list[KeyName], LONG_LIST, AfterValidator(no_repeats)]
+
+
+def is_key(text: str) -> bool:
+    return _key_check()(text)
+
+
+@cache
+def _key_check() -> Callable[[str], bool]:
+    return TypeAdapter(KeyName).validator.isinstance_python

@@ -10,6 +10,7 @@ from operator import attrgetter
 from urllib.parse import quote, unquote_to_bytes
 
 from prefix_ledger.core.errors import UsageError
+from prefix_ledger.core.fields import may_hold_credential
 from prefix_ledger.stores.base import Store, stays_inside
 
 ENTRY_POINT_GROUP = "prefix_ledger.stores"
@@ -23,7 +24,6 @@ _BUILT_IN = {  # scheme: class, and the extra that it needs
     "tq": ("prefix_ledger.stores.transferqueue.store:TransferQueueStore", "transferqueue"),
 }
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
-_SECRET_OPTION = re.compile(r"[?&;#][^=&]*(key|secret|token|pass|pwd|sig|credential|auth)[^=&]*=", re.IGNORECASE)
 
 
 def store_url(location: str | os.PathLike[str]) -> str:
@@ -40,8 +40,7 @@ def store_url(location: str | os.PathLike[str]) -> str:
     scheme, rest = match[1].lower(), match[2]
     if scheme == "file":
         return _file_url(file_path(f"file://{rest}"))
-    # Anywhere, not only in the host: a secret key may hold a slash.
-    if "@" in rest or _SECRET_OPTION.search(rest):
+    if may_hold_credential(text):
         raise UsageError("A store's URL is recorded in the ledger, so it may hold no credentials: use the environment")
     if scheme not in _BUILT_IN and scheme not in _plugins():
         known = ", ".join(sorted({*_BUILT_IN, *_plugins()}))

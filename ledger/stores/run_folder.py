@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from prefix_ledger.core.errors import PayloadError, PayloadMissing, StoreUnreachable, UsageError, WrongStore
+from prefix_ledger.core.fields import is_key
 from prefix_ledger.stores.base import Entry, Range, Store
 from prefix_ledger.stores.pack import (
     MAX_MEMBERS,
@@ -28,8 +29,6 @@ MARK = ".run"
 HIGH_WATER = ".reached/"
 PACK_BYTES = 64 * 2**20
 
-_KEY_PART = r"[^./\\\x00-\x1f\x7f-\x9f\ud800-\udfff][^/\\\x00-\x1f\x7f-\x9f\ud800-\udfff]*"
-_KEY = re.compile(rf"{_KEY_PART}(?:/{_KEY_PART})*")
 _LEFTOVER = re.compile(r"\.packs/\.(.+)\.[0-9a-f]{16}\.partial")
 _MARK_OR_ITS_LEFTOVER = re.compile(r"\.run|\.\.run\.[0-9a-f]{16}\.partial")
 
@@ -206,7 +205,7 @@ def _groups(members: Sequence[bytes], limit: int) -> Iterator[Sequence[bytes]]:
 
 
 def _is_plain(key: str) -> bool:
-    return _KEY.fullmatch(key) is not None and len(key.encode()) <= 512 and split_key(key) is None
+    return is_key(key) and split_key(key) is None
 
 
 def _sort_keys(keys: Iterable[str]) -> tuple[dict[str, Wanted], list[str], list[str]]:

@@ -30,7 +30,7 @@ BUGS = {
     "zombies-are-not-fenced": Bug(
         "core.rules.checks:current_launch", "launch != state.launch", "launch > state.launch"
     ),
-    "newer-weights-enter-a-checkpoint": Bug("core.rules.calls:_check_payload", "> saved and", "> saved + 1 and"),
+    "newer-weights-enter-a-checkpoint": Bug("core.rules.calls:_check_payload", ", saved) and", ", saved + 1) and"),
     "holds-are-ignored": Bug("core.rules.collection:condemn", "if state.holds:", "if False:", seed=3),
     # The client
     "unanswered-commands-are-forgotten": Bug(

@@ -103,7 +103,7 @@ def _check_payload(
     _check_weights(call, command)
     if state.open is not None:
         saved = state.checkpoints[state.open].weight_version
-        if command["weight_version"] > saved and state.awaits_capture(rollout):
+        if checks.is_checkpoint_due(command["weight_version"], saved) and state.awaits_capture(rollout):
             raise errors.CheckpointDue(
                 f"checkpoint {state.open}, of weight version {saved}, has yet to capture {rollout.rollout!r}",
                 {"checkpoint": state.open, "expected": saved, "actual": command["weight_version"]},

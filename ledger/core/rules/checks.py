@@ -69,6 +69,14 @@ def unused_key(state: RunState, key: str) -> None:
         raise errors.KeyReused(f"the run has recorded or condemned {key!r} before", {"key": key})
 
 
+def is_checkpoint_due(weight_version: int, awaiting: int | None) -> bool:
+    """Whether a payload must wait for a fragment. `awaiting` is the version of a checkpoint yet to capture its rollout.
+
+    A client asks this too, so as not to write a payload that the ledger would refuse.
+    """
+    return awaiting is not None and weight_version > awaiting
+
+
 def checkpoint_in(state: RunState, number: int, needed: CheckpointState) -> Checkpoint:
     checkpoint = state.checkpoints.get(number)
     if checkpoint is None:

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from prefix_ledger.core.commands import SHAPES
 from prefix_ledger.core.errors import Invalid
-from prefix_ledger.core.validation import parse_line, validate, validate_cuts
+from prefix_ledger.core.fields import is_key
+from prefix_ledger.core.validation import has_shape, parse_line, validate, validate_cuts
 from tests.support.commands import Commands, digest, entry
 
 c = Commands()
@@ -51,12 +52,23 @@ SHARDS = [["a"], [f"s{n}" for n in range(4096)]], [[], [f"s{n}" for n in range(4
 STORES = (
     [
         "file:///a:b/c@d",
-        "s3://b/p?endpoint=http://h:9000/x@y",
-        "tq://user@h:1/x",
-        "http://h:9/a@b",
-        "s3://b?token_file=f",
+        "/home/me@corp/store",
+        "s3://b/keys?endpoint=http://h:9000",
+        "x://b?auth",
+        "x://" + "?key" * 1000,
     ],
-    ["s3://id:hush@b", "s3://id:hu/sh@b", "s3://:hush@b", "s3://b?aws_secret_access_key=hush", "x://b?a=1&Token=hush"],
+    [
+        *(
+            "s3://id:hush@b",
+            "s3://id:hu/sh@b",
+            "s3://:hush@b",
+            "s3://hush@b",
+            "s3://id:12/hush@b",
+            "file://id:hush@h/p",
+        ),
+        *("s3://b?aws_secret_access_key=hush", "x://b?a=1&Token=hush", "x://b;AccountKey=hush", "x://b#auth=hush"),
+        *(f"x://b/p?{name}=hush" for name in ("sig", "api_key", "pwd")),
+    ],
 )
 LIMITS = [
     (c.start(), "run", IDENTIFIERS),
@@ -89,6 +101,10 @@ LIMITS = [
     (c.supersede("r"), "carry", FLAGS),
     (c.pin(), "pinned", FLAGS),
     (c.hold(), "held", FLAGS),
+    (c.start(), "redo", ([True], FLAGS[1])),
+    (c.restore(), "forward", ([True], FLAGS[1])),
+    (c.restore(), "meta", METAS),
+    (c.retire("r"), "batch", NUMBERS),
     (c.admit("r"), "meta", METAS),
     (c.fragment(), "report", METAS),
     *((command, "shards", SHARDS) for command in (c.start(), c.reshard("a"))),
@@ -150,6 +166,22 @@ def test_a_restore_names_one_thing_at_most():
     for two in ({"label": "a", "checkpoint": 0}, {"label": "a", "from_scratch": True}):
         with pytest.raises(Invalid, match="at most one"):
             validate(c.restore(**two))
+
+
+def test_a_false_flag_is_as_absent_and_going_forward_is_not_from_scratch():
+    assert validate(c.start(redo=False)) == validate(c.start())
+    assert validate(c.restore(forward=False, from_scratch=True)) == c.restore(from_scratch=True)
+    with pytest.raises(Invalid, match="forward cannot go with from_scratch"):
+        validate(c.restore(forward=True, from_scratch=True))
+
+
+def test_a_recorded_command_is_read_though_it_would_be_refused_today():
+    assert has_shape(c.start(store="x://b/p?sig=hush"))
+    assert not has_shape(c.start(store=1))
+
+
+def test_a_store_knows_a_key_as_the_protocol_does():
+    assert [key for key in KEYS[0] + KEYS[1] if is_key(key)] == KEYS[0]
 
 
 def test_a_checked_command_shares_nothing_with_what_was_sent():
