@@ -36,7 +36,7 @@ def _digest(*parts: object) -> str:
 class Traffic:
     """A run of one shard. Its payloads are a byte each, in real packs, since only their keys matter here."""
 
-    def __init__(self, url: str, run: str, store: Path) -> None:
+    def __init__(self, url: str, run: str, store: Path, *, redo: bool = False) -> None:
         self.database = Database(url)
         self._journal = Journal(self.database)
         self.run, self.launch, self.attempt, self.call = run, 1, 1, "turn-0"
@@ -45,7 +45,9 @@ class Traffic:
         self._ends: dict[str, int] = {}
         self._ids = (f"{prefix}.{n:08x}" for prefix in [secrets.token_urlsafe(9)] for n in itertools.count())
         self._prompts = itertools.count()
-        self.send([{"op": "start", "run": run, "shards": ["w0"], "store": store_url(store)}, self._join()])
+        self.send(
+            [{"op": "start", "run": run, "shards": ["w0"], "store": store_url(store), "redo": redo}, self._join()]
+        )
         self._folder = RunFolder(open_store(store, run))
         self._folder.claim(get_run(self.database, run).uid, may_mark=True, must_hold_data=False)
 
@@ -139,9 +141,16 @@ class Traffic:
         self.send([{**fragment, "digest": fragment_digest(fragment)}])
         self.send([self.command("commit", checkpoint=opened["checkpoint"])])
 
-    def restore(self) -> None:
-        """Restores the head, which must have the calls as they are now, and consumes them."""
-        self.send([{"op": "restore", "run": self.run}])
+    def relaunch(self, *, forward: bool = False) -> float:
+        """Gives the seconds that the `restore` alone took."""
+        before = self.seconds
+        self.send([{"op": "restore", "run": self.run, "forward": forward}])
+        seconds = self.seconds - before
         self.launch, self.attempt = self.launch + 1, self.attempt + 1
         self.send([self._join()])
+        return seconds
+
+    def restore(self) -> None:
+        """Restores the head, which must have the calls as they are now, and consumes them."""
+        self.relaunch()
         self.send([self._on_call("consume", each, **self._terms(each), weight_version=0) for each in self._ends])

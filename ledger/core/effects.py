@@ -326,11 +326,11 @@ def _condemn(state: RunState, event: Event) -> None:
     now, keys, tombstones = event.position, state.keys, state.tombstones
     new = [name for name in event.answer["condemned"] if name not in tombstones]
     for name in new:
-        if (key := keys.pop(name, None)) is None:
-            tombstones[name] = Tombstone(name, "orphan", "orphan", now)
-        else:
+        if (key := keys.pop(name, None)) is not None:
             origin = (key.rollout, key.call, key.checkpoint, key.bytes, key.recorded, key.died)
             tombstones[name] = Tombstone(name, key.kind, key.ground, now, *origin)
+        elif name not in state.collectable_unloaded:
+            tombstones[name] = Tombstone(name, "orphan", "orphan", now)
     add_keys(state.undeleted, key_set(new))
 
 

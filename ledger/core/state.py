@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, Literal
@@ -216,6 +217,8 @@ class RunState:
     retired: dict[str, list[int]] = field(default_factory=dict)
     redo_entries: list[RedoEntry] = field(default_factory=list)  # in order, with those that have left the redo log
     keys: dict[str, Key] = field(default_factory=dict)
+    # Recorded keys that a transaction knows to be collectable and has left out of `keys`. It writes their tombstones.
+    collectable_unloaded: Collection[str] = frozenset()
     tombstones: dict[str, Tombstone] = field(default_factory=dict)
     undeleted: KeySet = field(default_factory=dict)  # of the condemned keys
     deletions: dict[int, KeySet] = field(default_factory=dict)  # by the position that first recorded them

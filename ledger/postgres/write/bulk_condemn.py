@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from prefix_ledger.core.state import RunState
+from prefix_ledger.core.events import Event
 from prefix_ledger.postgres.arrays import array_literal
 from prefix_ledger.postgres.load.unused_names import grouped
 from prefix_ledger.postgres.write.transaction import Statement, Transaction
@@ -54,7 +54,7 @@ def find_collectable(transaction: Transaction, run: int, keys: Collection[str]) 
     return {key: found[key] for key in keys if key in found}
 
 
-def move_condemned(state: RunState, collectable: dict[str, str]) -> Statement | None:
-    """With no row loaded, the event's effect took these keys for orphans. This puts the real tombstones instead."""
-    places = [place for key, place in collectable.items() if state.tombstones.pop(key, None)]
-    return (_MOVE, {"places": array_literal(places), "position": state.position}) if places else None
+def move_condemned(condemn: Event, collectable: dict[str, str]) -> list[Statement]:
+    """Turns the rows of those that the answer lists into tombstones. Under a hold it lists none."""
+    places = [collectable[key] for key in condemn.answer["condemned"] if key in collectable]
+    return [(_MOVE, {"places": array_literal(places), "position": condemn.position})] if places else []

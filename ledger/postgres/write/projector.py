@@ -132,7 +132,7 @@ class Segment:
             collectable = bulk_condemn.find_collectable(transaction, run.id, commands[0]["keys"])
             needs.judged_keys.difference_update(collectable)
         segment = cls(run.id, run.name, needs, run.hints)
-        segment._collectable = collectable
+        segment._collectable = segment.state.collectable_unloaded = collectable
         return segment
 
     def load(self, transaction: Transaction, run: LockedRun, first_rows: Iterable[list[Row]]) -> None:
@@ -144,8 +144,8 @@ class Segment:
 
     def writes(self, run: LockedRun, events: Sequence[Event]) -> Iterator[Statement]:
         state, loaded = self.state, self._loader.loaded
-        if self._collectable and (move := bulk_condemn.move_condemned(state, self._collectable)):
-            yield move
+        if self._collectable:
+            yield from bulk_condemn.move_condemned(events[0], self._collectable)
         for projection in _DEAREST_FIRST:
             yield from projection.changes(run.id, loaded[projection], state)
         ended = [
