@@ -2,23 +2,38 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
 from prefix_ledger.core.errors import UsageError
 from prefix_ledger.engines.extras import require
-from prefix_ledger.engines.interface import Engine, Output, Request, Tokenizer
+from prefix_ledger.engines.interface import Engine, Output, Request
 from prefix_ledger.engines.noise import noise_seed
 from prefix_ledger.engines.synthetic import SyntheticEngine, SyntheticTokenizer
+from prefix_ledger.engines.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 __all__ = ["Engine", "Output", "Request", "Tokenizer", "noise_seed", "open_engine", "open_tokenizer"]
 
 
-def open_tokenizer(model: str, endpoint: str | None = None, *, kind: str | None = None) -> Tokenizer:
+def open_tokenizer(
+    model: str,
+    endpoint: str | None = None,
+    *,
+    kind: str | None = None,
+    wait: float | None = None,
+    on_wait: Callable[[str], None] | None = None,
+) -> Tokenizer:
     """The tokenizer that `open_engine` would give its engine. No weights are loaded."""
     _check_choice(model, endpoint, kind)
     if endpoint is not None:
         require("served", "httpx")
+        from prefix_ledger.engines.servers.endpoint import Patience
         from prefix_ledger.engines.servers.engine import connect
 
-        return connect(model, endpoint, kind)
+        return connect(model, endpoint, kind, Patience(wait=wait, on_wait=on_wait))
     if _synthetic_pace(model) is not None:
         return SyntheticTokenizer()
     require("transformers", "torch", "transformers")
@@ -28,7 +43,7 @@ def open_tokenizer(model: str, endpoint: str | None = None, *, kind: str | None 
 
 
 def open_engine(
-    model: str,
+    model: str | PreTrainedModel,
     endpoint: str | None = None,
     *,
     kind: str | None = None,
@@ -38,33 +53,40 @@ def open_engine(
     retries: int = 12,
     backoff: float = 0.25,
     timeout: float = 300.0,
+    wait: float | None = None,
+    on_wait: Callable[[str], None] | None = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
 ) -> Engine:
     """The server at `endpoint`, else the built-in `synthetic` or `synthetic:PACE`, else a transformers model.
 
-    `threads` and `device` are for transformers. `kind`, `retries`, `backoff` and `timeout` are for servers.
+    `model` may be a transformers model that is already loaded. `threads`, `device` and `tokenizer` are for
+    transformers, and the other options but `capacity` for servers. With `wait`, a server that has answered before is
+    tried for that many seconds and not `retries` times. `on_wait` is told the cause before each pause.
     """
     _check_choice(model, endpoint, kind)
     for name, count in {"capacity": capacity, "threads": threads}.items():
         if count is not None and count < 1:
             raise UsageError(f"`{name}` must be 1 or more, not {count}.")
-    if endpoint is not None:
+    if isinstance(model, str) and endpoint is not None:
         require("served", "httpx")
         from prefix_ledger.engines.servers.endpoint import Patience
         from prefix_ledger.engines.servers.engine import ServedEngine, connect
 
-        server = connect(model, endpoint, kind, Patience(retries, backoff, timeout))
+        server = connect(model, endpoint, kind, Patience(retries, backoff, timeout, wait, on_wait))
         return ServedEngine(server, capacity or server.slots)
-    if (pace := _synthetic_pace(model)) is not None:
+    if isinstance(model, str) and (pace := _synthetic_pace(model)) is not None:
         return SyntheticEngine(capacity=capacity or 64, pace=pace)
     require("transformers", "torch", "transformers")
     from prefix_ledger.engines.transformers import TransformersEngine
 
-    return TransformersEngine(model, capacity=capacity or 16, threads=threads, device=device)
+    return TransformersEngine(model, capacity=capacity or 16, threads=threads, device=device, tokenizer=tokenizer)
 
 
-def _check_choice(model: str, endpoint: str | None, kind: str | None) -> None:
-    if not model:
+def _check_choice(model: object, endpoint: str | None, kind: str | None) -> None:
+    if model == "":
         raise UsageError("The model's name is empty.")
+    if endpoint is not None and not isinstance(model, str):
+        raise UsageError("With an endpoint, give the model's name.")
     if kind is not None and endpoint is None:
         raise UsageError("A kind of server was named, but no endpoint.")
 

@@ -1,16 +1,16 @@
-"""What every engine offers: a tokenizer, and calls that a single-threaded loop advances step by step."""
+"""What every engine offers: requests that a single-threaded loop advances step by step."""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, Self
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, Literal
 
-from prefix_ledger.core.errors import EngineFault, UsageError
+from prefix_ledger.core.errors import EngineFault, LedgerError, UsageError
+from prefix_ledger.engines.tokenizer import Closing, Tokenizer
 
-Messages = Sequence[Mapping[str, Any]]
 FinishReason = Literal["stop", "length"]
 
 
@@ -24,6 +24,34 @@ class Request:
     remaining: int
     temperature: float = 0.0
     seed: int = 0
+    _: KW_ONLY
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    stop: Sequence[str] = ()
+    json_schema: Mapping[str, Any] | None = None
+
+    def check(self) -> None:
+        """Raises `UsageError` for a setting that is out of range."""
+        for name, is_sound, wanted in [
+            ("temperature", 0 <= self.temperature < math.inf, "0 or more, and finite"),
+            ("remaining", self.remaining >= 0, "0 or more"),
+            ("top_p", 0 < self.top_p <= 1, "above 0, and at most 1"),
+            ("top_k", self.top_k >= -1, "1 or more, or 0 for no limit"),
+            ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
+            ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0, and finite"),
+        ]:
+            if not is_sound:
+                raise UsageError(f"`{name}` must be {wanted}, not {getattr(self, name)}.", {"setting": name})
+        if isinstance(self.stop, str) or not all(isinstance(stop, str) and _is_text(stop) for stop in self.stop):
+            raise UsageError("`stop` must be a list of Unicode texts, none of them empty.", {"setting": "stop"})
+        if self.json_schema is not None and self.prefix:
+            raise UsageError("A request with a JSON schema cannot continue from a prefix.")
+
+
+def _is_text(text: str) -> bool:
+    return bool(text) and text.encode(errors="replace").decode() == text
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,105 +65,58 @@ class Output:
     stop_reason: int | str | None = None
 
 
-class Closing:
-    def close(self) -> None:
-        """Free what is held."""
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-
-class Tokenizer(Closing, ABC):
-    """All that can be known of a model without its weights."""
-
-    identity: str
-    eos_ids: frozenset[int]
-    context_length: int
-
-    def encode(self, prompt: str | Messages) -> list[int]:
-        """The ids of a text, or of chat messages followed by the opening of the assistant's turn."""
-        if not prompt:
-            raise UsageError("The prompt is empty.")
-        ids = self._encode_text(_unicode(prompt)) if isinstance(prompt, str) else self._encode_chat(_checked(prompt))
-        self.check_fits(ids)
-        return ids
-
-    def check_fits(self, prompt: Sequence[int]) -> None:
-        if len(prompt) == 0:
-            raise UsageError("The prompt has no tokens.")
-        if len(prompt) >= self.context_length:
-            raise UsageError(
-                f"The prompt has {len(prompt)} tokens, which leaves no room in a context of {self.context_length}."
-            )
-
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of a whole output, without its end-of-sequence token."""
-        return self._decode([int(token) for token in ids if token not in self.eos_ids])
-
-    @abstractmethod
-    def _encode_text(self, text: str) -> list[int]: ...
-
-    @abstractmethod
-    def _encode_chat(self, messages: list[dict[str, Any]]) -> list[int]: ...
-
-    @abstractmethod
-    def _decode(self, ids: list[int]) -> str: ...
-
-
-def _unicode(text: str) -> str:
-    try:
-        text.encode()
-    except UnicodeEncodeError:
-        raise UsageError("The prompt has a lone surrogate, so it is not valid Unicode.") from None
-    return text
-
-
-def _checked(messages: Messages) -> list[dict[str, Any]]:
-    if not isinstance(messages, Sequence):
-        raise UsageError("A prompt is a text or a list of messages.")
-    for number, message in enumerate(messages, 1):
-        if not isinstance(message, Mapping) or not all(isinstance(message.get(f), str) for f in ("role", "content")):
-            raise UsageError(f"Message {number} needs a `role` and a `content`, both text.")
-        _unicode(message["role"] + message["content"])
-    return [dict(message) for message in messages]
-
-
 class Progress:
     """How far one request has come. Every engine ends its calls by this one rule, so a cut cannot change the end."""
 
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
+        self.request = request
         self.key = request.key
         self.temperature = float(request.temperature)
         self.seed = request.seed % 2**64
+        self._tokenizer = tokenizer
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Go back to the request's prefix."""
+        request = self.request
         self.context = [*map(int, request.prompt), *map(int, request.prefix)]
         self.position = len(request.prefix)
-        self.remaining = min(request.remaining, tokenizer.context_length - len(self.context))
-        self._eos_ids = tokenizer.eos_ids
+        self.remaining = min(request.remaining, self._tokenizer.context_length - len(self.context))
+        self._stop_reason = self._stopped_by(self.context, self.position)
 
     @property
     def finish_reason(self) -> FinishReason | None:
-        if self.position and self.context[-1] in self._eos_ids:
+        if self._stop_reason is not None:
             return "stop"
         return "length" if self.remaining <= 0 else None
 
     def advance(self, tokens: Iterable[tuple[int, float]]) -> Output:
-        """Take (id, log-probability) pairs up to the call's end."""
-        ids, logprobs = [], []
-        for token, logprob in tokens:
-            if self.finish_reason:
-                break
-            if not math.isfinite(logprob):
-                raise EngineFault("The model gave a log-probability that is not a finite number.")
-            ids.append(token)
-            logprobs.append(logprob)
-            self.context.append(token)
-            self.position += 1
-            self.remaining -= 1
-        reason = self.finish_reason
-        return Output(self.key, ids, logprobs, reason, self.context[-1] if reason == "stop" else None)
+        """Take (id, log-probability) pairs up to the call's end. If it raises, none has been taken."""
+        ids: list[int] = []
+        logprobs, stop_reason, start = [], self._stop_reason, len(self.context)
+        try:
+            for token, logprob in tokens:
+                if stop_reason is not None or len(ids) >= self.remaining:
+                    break
+                if not math.isfinite(logprob):
+                    cause = "The model gave a log-probability that is NaN, or not a finite number."
+                    raise EngineFault(cause, {"request": self.key})
+                ids.append(token)
+                logprobs.append(logprob)
+                self.context.append(token)
+                stop_reason = self._stopped_by(self.context, self.position + len(ids))
+        except BaseException:
+            del self.context[start:]
+            raise
+        self.position += len(ids)
+        self.remaining -= len(ids)
+        self._stop_reason = stop_reason
+        return Output(self.key, ids, logprobs, self.finish_reason, stop_reason)
+
+    def _stopped_by(self, context: list[int], generated: int) -> int | str | None:
+        if generated and context[-1] in self._tokenizer.eos_ids:
+            return context[-1]
+        return self._tokenizer.stop_at_end(context, generated, self.request.stop)
 
 
 class Engine(Closing, ABC):
@@ -143,12 +124,14 @@ class Engine(Closing, ABC):
 
     continues: ClassVar[frozenset[str]] = frozenset()
     """The sampling settings that this engine continues faithfully from a prefix, although a plain request cannot."""
+    _takes_schema: ClassVar[bool] = False
 
     def __init__(self, tokenizer: Tokenizer, capacity: int) -> None:
         self.tokenizer = tokenizer
         self.capacity = capacity
         self._running: dict[str, Progress] = {}
         self._already_over: dict[str, Output] = {}
+        self._failed: dict[str, LedgerError] = {}
 
     @property
     def identity(self) -> str:
@@ -157,7 +140,7 @@ class Engine(Closing, ABC):
     @property
     def active(self) -> int:
         """How many requests have yet to report their finish."""
-        return len(self._running) + len(self._already_over)
+        return len(self._running) + len(self._already_over) + len(self._failed)
 
     @property
     def free(self) -> int:
@@ -165,14 +148,13 @@ class Engine(Closing, ABC):
 
     def add(self, request: Request) -> None:
         """Start a request. One whose prefix is terminal or exhausted ends at the next step, without the model."""
-        if request.key in self._running or request.key in self._already_over:
+        if request.key in self._running or request.key in self._already_over or request.key in self._failed:
             raise UsageError("A request with this key is already running.")
         if self.free <= 0:
             raise UsageError(f"The engine is full: its capacity is {self.capacity}.")
-        if not 0 <= request.temperature < math.inf:
-            raise UsageError(f"The temperature must be 0 or more, and finite, not {request.temperature}.")
-        if request.remaining < 0:
-            raise UsageError(f"The remaining tokens must be 0 or more, not {request.remaining}.")
+        request.check()
+        if request.json_schema is not None and not self._takes_schema:
+            raise UsageError("A JSON schema needs a vLLM, SGLang or llama.cpp server.")
         self.tokenizer.check_fits(request.prompt)
         progress = Progress(request, self.tokenizer)
         if progress.finish_reason:
@@ -182,7 +164,12 @@ class Engine(Closing, ABC):
             self._running[request.key] = progress
 
     def step(self) -> list[Output]:
-        """What is new since the last step, at most one output for each request. It may be nothing."""
+        """What is new since the last step, at most one output for each request. It may be nothing.
+
+        An error with `details["request"]` concerns the request of that key alone. It is gone, and the others go on.
+        """
+        if self._failed:
+            raise self._failed.pop(next(iter(self._failed)))
         outputs = self._generate() if self._running else []
         outputs += self._already_over.values()
         for output in outputs:
@@ -193,13 +180,19 @@ class Engine(Closing, ABC):
     def cancel(self, key: str) -> None:
         """Forget a request, if it is here. No later step reports on it."""
         self._already_over.pop(key, None)
+        self._failed.pop(key, None)
         if progress := self._running.pop(key, None):
             self._stop(progress)
 
     def close(self) -> None:
-        for key in [*self._running, *self._already_over]:
+        for key in [*self._running, *self._already_over, *self._failed]:
             self.cancel(key)
         self.tokenizer.close()
+
+    def _fail(self, progress: Progress, error: LedgerError) -> None:
+        """Ends one request. Its error waits for the next step, so that the others' tokens are handed over."""
+        self.cancel(progress.key)
+        self._failed[progress.key] = error
 
     @abstractmethod
     def _start(self, progress: Progress) -> None: ...

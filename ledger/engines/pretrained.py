@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +15,7 @@ from transformers.utils.hub import cached_file
 
 from prefix_ledger.core.errors import LedgerError, UsageError
 from prefix_ledger.core.text import printable
-from prefix_ledger.engines.interface import Tokenizer
+from prefix_ledger.engines.tokenizer import Chat, Tokenizer
 
 _NO_LIMIT = 2**31
 _SAMPLES_PER_FILE = 256
@@ -41,36 +43,54 @@ def loading(model: str) -> Iterator[None]:
 
 
 class PretrainedTokenizer(Tokenizer):
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, network: Any = None, tokenizer: Any = None) -> None:
+        """`network` and `tokenizer` are the model's, where the caller has already loaded them."""
         self._model = model
         with loading(model):
-            self.config: Any = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
-            self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+            if network is None:
+                self.config: Any = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+                generation, self.identity = self._generation_config(), f"transformers:{_version(model)}"
+            else:
+                self.config = network.config
+                generation, self.identity = network.generation_config, f"transformers:{model}@loaded"
+            if tokenizer is None:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+            self._tokenizer: Any = tokenizer
             # Without its files, transformers builds a tokenizer of special tokens alone and says nothing.
-            if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
+            if len(tokenizer) <= len(tokenizer.all_special_ids):
                 raise UsageError(f"The model {model!r} has no tokenizer files.")
-            self.identity = f"transformers:{_version(model)}"
-            self.tokenizer_eos_ids = _as_set(self._tokenizer.eos_token_id)
-            self.eos_ids = self._read_eos_ids() or self.tokenizer_eos_ids
+        self._configured_eos_ids = _as_set(generation.eos_token_id)
+        self.eos_ids = self._configured_eos_ids | _as_set(tokenizer.eos_token_id)  # as vLLM and SGLang do
         text_config = self.config.get_text_config(decoder=True)
         self.context_length = getattr(text_config, "max_position_embeddings", None) or _NO_LIMIT
 
-    def _read_eos_ids(self) -> frozenset[int]:
+    def _generation_config(self) -> Any:
         try:
-            generation = transformers.GenerationConfig.from_pretrained(self._model)
+            return transformers.GenerationConfig.from_pretrained(self._model)
         except OSError:
-            generation = transformers.GenerationConfig.from_model_config(self.config)
-        return _as_set(generation.eos_token_id)
+            return transformers.GenerationConfig.from_model_config(self.config)
+
+    def _follow_first_release(self) -> None:
+        super()._follow_first_release()
+        self.eos_ids = self._configured_eos_ids or self.eos_ids
 
     def _encode_text(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, verbose=False))
 
-    def _encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+    def _encode_chat(self, chat: Chat) -> list[int]:
         if not self._tokenizer.chat_template:
             raise UsageError(f"The model {self._model!r} has no chat template. Give `prompt` instead of `messages`.")
+        if taken := sorted(chat.arguments.keys() & self._own_arguments):
+            raise UsageError(f"`{taken[0]}` cannot be given as an argument of the chat template.")
+        clock = {"strftime_now": chat.now.strftime} if chat.now else {}
         try:
             encoded = self._tokenizer.apply_chat_template(
-                messages, add_generation_prompt=True, return_dict=True, tokenizer_kwargs={"verbose": False}
+                chat.messages,
+                tools=chat.tools or None,
+                add_generation_prompt=True,
+                return_dict=True,
+                tokenizer_kwargs={"verbose": False},
+                **clock | chat.arguments,
             )
         except Exception as error:
             # A template is the model's own program, and what it raises may quote the messages.
@@ -81,7 +101,13 @@ class PretrainedTokenizer(Tokenizer):
         return list(encoded["input_ids"])
 
     def _decode(self, ids: list[int]) -> str:
-        return str(self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        options = {"skip_special_tokens": self._first_release, "clean_up_tokenization_spaces": False}
+        return str(self._tokenizer.decode(ids, **options))
+
+    @cached_property
+    def _own_arguments(self) -> set[str]:
+        """These would steer transformers and not the template. `chat_template` would run a program from a data file."""
+        return set(inspect.signature(self._tokenizer.apply_chat_template).parameters) - {"documents"}
 
 
 def _as_set(ids: int | list[int] | None) -> frozenset[int]:

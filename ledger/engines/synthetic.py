@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import math
 import time
 from functools import reduce
-from typing import Any
 
-from prefix_ledger.engines.interface import Engine, Output, Progress, Tokenizer
-from prefix_ledger.engines.noise import mix
+from prefix_ledger.engines.interface import Engine, Output, Progress
+from prefix_ledger.engines.noise import mix, noise_seed
+from prefix_ledger.engines.tokenizer import Chat, Tokenizer
 
 # Ids below 256 are bytes, which prompts are made of. Then come the end of a sequence and the words of an output.
 _EOS = 256
@@ -32,9 +33,13 @@ class SyntheticTokenizer(Tokenizer):
     def _encode_text(self, text: str) -> list[int]:
         return list(text.encode())
 
-    def _encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        turns = [[*f"{message['role']}: {message['content']}".encode(), _EOS] for message in messages]
-        return [token for turn in turns for token in turn] + list(b"assistant:")
+    def _encode_chat(self, chat: Chat) -> list[int]:
+        given = {"tools": chat.tools, "arguments": chat.arguments}
+        turns = [f"{name}: {json.dumps(value)}" for name, value in given.items() if value]
+        for message in chat.messages:
+            calls = None if self._first_release else message.get("tool_calls")
+            turns.append(f"{message['role']}: {message['content']}{json.dumps(calls) if calls else ''}")
+        return [token for turn in turns for token in [*turn.encode(), _EOS]] + list(b"assistant:")
 
     def _decode(self, ids: list[int]) -> str:
         return b"".join(_PIECES[token] for token in ids).decode(errors="replace")
@@ -43,7 +48,7 @@ class SyntheticTokenizer(Tokenizer):
 class SyntheticEngine(Engine):
     """Each step gives every request one token, and takes at least `pace` seconds."""
 
-    continues = frozenset({"seed"})
+    continues = frozenset({"seed", "stop", "repetition_penalty"})
 
     def __init__(self, *, capacity: int, pace: float = 0.0) -> None:
         super().__init__(SyntheticTokenizer(), capacity)
@@ -51,7 +56,10 @@ class SyntheticEngine(Engine):
         self._hashes: dict[Progress, int] = {}
 
     def _start(self, progress: Progress) -> None:
-        self._hashes[progress] = reduce(mix, progress.context, 0)
+        request = progress.request
+        shaping = [request.top_p, max(request.top_k, 0), request.min_p, request.repetition_penalty]
+        start = 0 if shaping == [1, 0, 0, 1] else noise_seed(0, str([*map(float, shaping)]))
+        self._hashes[progress] = reduce(mix, progress.context, start)
 
     def _generate(self) -> list[Output]:
         if self._pace:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import abstractmethod
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ from typing import Any, ClassVar
 
 from prefix_ledger.core.errors import EngineFault, UsageError
 from prefix_ledger.engines.extras import require
-from prefix_ledger.engines.interface import Progress, Tokenizer
+from prefix_ledger.engines.interface import Progress
 from prefix_ledger.engines.noise import mix
 from prefix_ledger.engines.servers.endpoint import Endpoint
+from prefix_ledger.engines.tokenizer import Chat, Tokenizer
 
 Card = Mapping[str, Any]
 """An entry of /v1/models."""
@@ -56,12 +58,13 @@ class InferenceServer(Tokenizer):
             raise EngineFault(f"The engine at {self.endpoint.url} read {read} prompt tokens of the {sent} sent.")
 
     def _pair(self, ids: Sequence[int] | None, logprobs: Sequence[float | None] | None) -> list[tuple[int, float]]:
-        if ids is None or logprobs is None or len(ids) != len(logprobs) or None in logprobs:
+        if ids is None or logprobs is None or len(ids) != len(logprobs):
             raise EngineFault(
                 f"The engine at {self.endpoint.url} did not give an id and a log-probability for every token. "
                 "It may be too old, or behind a proxy that drops them."
             )
-        return [(int(token), logprob) for token, logprob in zip(ids, logprobs, strict=True) if logprob is not None]
+        # JSON has no NaN, so servers send null.
+        return [(int(token), math.nan if value is None else value) for token, value in zip(ids, logprobs, strict=True)]
 
 
 def stream_seed(progress: Progress) -> int:
@@ -93,27 +96,32 @@ class PretrainedServer(InferenceServer):
         from prefix_ledger.engines.pretrained import PretrainedTokenizer
 
         self._local = PretrainedTokenizer(model)
-        self.eos_ids = self._local.eos_ids | self._local.tokenizer_eos_ids
+        self.eos_ids = self._local.eos_ids
         self.context_length = (card.get("max_model_len") or self._local.context_length) - self._reserved_tokens
 
     def _plain_sampling(self, progress: Progress) -> dict[str, Any]:
         """Whatever a request leaves out, these servers take from the model's generation_config.json."""
+        request = progress.request
         return {
             "temperature": progress.temperature,
-            "top_k": -1,
-            "top_p": 1.0,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
+            "top_k": request.top_k or -1,
+            "top_p": request.top_p,
+            "min_p": request.min_p,
+            "repetition_penalty": request.repetition_penalty,
             "presence_penalty": 0.0,
             "frequency_penalty": 0.0,
             "stop_token_ids": sorted(self.eos_ids),
         }
 
+    def _follow_first_release(self) -> None:
+        super()._follow_first_release()
+        self._local._follow_first_release()
+
     def _encode_text(self, text: str) -> list[int]:
         return self._local._encode_text(text)
 
-    def _encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
-        return self._local._encode_chat(messages)
+    def _encode_chat(self, chat: Chat) -> list[int]:
+        return self._local._encode_chat(chat)
 
     def _decode(self, ids: list[int]) -> str:
         return self._local._decode(ids)

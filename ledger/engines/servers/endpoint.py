@@ -8,7 +8,7 @@ import os
 import random
 import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -33,10 +33,15 @@ class Patience:
     retries: int = 12
     backoff: float = 0.25
     timeout: float = 300.0
+    wait: float | None = None
+    """Seconds to keep trying a server that has answered before. It takes the place of `retries`."""
+    on_wait: Callable[[str], None] | None = None
 
     def __post_init__(self) -> None:
         if not (self.retries >= 0 and 0 <= self.backoff < math.inf and 0 < self.timeout < math.inf):
             raise UsageError("`retries` and `backoff` must be 0 or more, and `timeout` above 0.")
+        if self.wait is not None and not self.wait >= 0:
+            raise UsageError(f"`wait` must be 0 or more seconds, not {self.wait}.")
 
 
 class Endpoint:
@@ -54,23 +59,26 @@ class Endpoint:
     def close(self) -> None:
         self._client.close()
 
-    def pause_after(self, failures: int, cause: StreamInterrupted) -> float:
-        """How long to wait after so many failures in a row. Raises when the retries have run out."""
+    def pause_after(self, failures: int, since: float, cause: StreamInterrupted) -> float:
+        """How long to wait after so many failures in a row, the first at `since`. Raises when patience has run out."""
         # A server that has never answered is more likely mistyped than restarting.
         retries = self._patience.retries if self._has_answered else min(self._patience.retries, _FIRST_CONTACT_RETRIES)
-        if failures > retries:
+        wait = self._patience.wait if self._has_answered else None
+        if failures > retries if wait is None else time.monotonic() - since >= wait:
             raise EngineUnreachable(f"The engine at {self.url} failed {failures} times in a row: {cause}.") from None
+        if self._patience.on_wait:
+            self._patience.on_wait(str(cause))
         longest = min(self._patience.backoff * 2.0 ** min(failures - 1, 32), _LONGEST_PAUSE)
         return random.uniform(longest / 2, longest)
 
     def ask_patiently(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        failures = 0
+        failures, since = 0, 0.0
         while True:
             try:
                 return self.ask(path, body)
             except StreamInterrupted as cause:
-                failures += 1
-                time.sleep(self.pause_after(failures, cause))
+                failures, since = failures + 1, since if failures else time.monotonic()
+                time.sleep(self.pause_after(failures, since, cause))
 
     def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
         with self._exchange(path, body) as response:
@@ -104,7 +112,9 @@ class Endpoint:
             advice = "The prompt and the tokens asked for do not fit its context."
         else:
             advice = "Its log has the reason."
-        return UsageError(f"The engine at {self.url} refused a request with HTTP {status}. {advice}")
+        return UsageError(
+            f"The engine at {self.url} refused a request with HTTP {status}. {advice}", {"status": status}
+        )
 
     @contextmanager
     def understanding(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -22,6 +23,7 @@ _KINDS: dict[str, Callable[[Endpoint, str, Sequence[Card]], InferenceServer]] = 
     LlamaCpp.kind: LlamaCpp,
 }
 _LONGEST_STEP = 0.1
+_REFUSALS_OF_ONE_REQUEST = (400, 413, 422)
 
 
 def connect(model: str, url: str, kind: str | None, patience: Patience | None = None) -> InferenceServer:
@@ -58,6 +60,10 @@ class _Call:
 class ServedEngine(Engine):
     """A step gives what has arrived, and waits a moment if nothing has."""
 
+    # `Progress` matches stop strings, and the penalty counts the prompt, in which a continuation has its prefix.
+    continues = frozenset({"stop", "repetition_penalty"})
+    _takes_schema = True
+
     def __init__(self, server: InferenceServer, capacity: int) -> None:
         super().__init__(server, capacity)
         self._server = server
@@ -88,12 +94,14 @@ class ServedEngine(Engine):
             with self._streams, self._server.endpoint.understanding():
                 self._persist(progress, call)
         except Exception as error:
+            if isinstance(error, UsageError) and error.details.get("status") in _REFUSALS_OF_ONE_REQUEST:
+                error.details["request"] = progress.key
             with self._news:
                 call.error = error
                 self._news.notify()
 
     def _persist(self, progress: Progress, call: _Call) -> None:
-        failures = 0
+        failures, since = 0, 0.0
         while not call.cancelled.is_set():
             start = progress.position
             try:
@@ -106,19 +114,29 @@ class ServedEngine(Engine):
                 failures = 0
             except StreamInterrupted as cause:
                 failures = failures + 1 if progress.position == start else 1
-                call.cancelled.wait(self._server.endpoint.pause_after(failures, cause))
+                since = since if failures > 1 else time.monotonic()
+                call.cancelled.wait(self._server.endpoint.pause_after(failures, since, cause))
 
     def _stream(self, progress: Progress, call: _Call) -> bool:
         """Whether the call is over. A server's own `length` does not end it: it may cap each request."""
-        with closing(self._server.stream(progress)) as pieces:
-            for piece in pieces:
-                output = progress.advance(piece.tokens)
-                if piece.stopped and output.finish_reason != "stop" and len(output.ids) == len(piece.tokens):
-                    output = replace(output, finish_reason="stop", stop_reason=piece.stop_reason)
-                if output.ids or output.finish_reason:
-                    with self._news:
-                        call.outputs.append(output)
-                        self._news.notify()
-                if output.finish_reason or call.cancelled.is_set():
-                    return True
+        # A schema's grammar would start over in a continuation, so such a call is handed over whole or asked again.
+        whole_only = progress.request.json_schema is not None
+        held: list[Output] = []
+        try:
+            with closing(self._server.stream(progress)) as pieces:
+                for piece in pieces:
+                    output = progress.advance(piece.tokens)
+                    if piece.stopped and output.finish_reason != "stop" and len(output.ids) == len(piece.tokens):
+                        output = replace(output, finish_reason="stop", stop_reason=piece.stop_reason)
+                    held.append(output)
+                    if output.finish_reason or (output.ids and not whole_only):
+                        with self._news:
+                            call.outputs += held
+                            self._news.notify()
+                        held = []
+                    if output.finish_reason or call.cancelled.is_set():
+                        return True
+        finally:
+            if whole_only:
+                progress.rewind()
         return False

@@ -8,9 +8,10 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from prefix_ledger.core.errors import EngineFault, UsageError
-from prefix_ledger.engines.interface import Progress
+from prefix_ledger.engines.interface import Progress, Request
 from prefix_ledger.engines.servers.base import Card, InferenceServer, Piece, find_card, stream_seed
 from prefix_ledger.engines.servers.endpoint import Endpoint
+from prefix_ledger.engines.tokenizer import Chat
 
 # The server parses even a plain completion as a chat message, and fails the request if the text is not valid UTF-8.
 # A call that continues from inside a character never is. This parser matches without reading anything.
@@ -36,6 +37,7 @@ class LlamaCpp(InferenceServer):
         body = self._body(
             progress.context, temperature=progress.temperature, seed=stream_seed(progress), n_predict=progress.remaining
         )
+        body |= self._shaping(progress.request)
         streamed: list[int] = []
         for event in self.endpoint.events("/completion", {**body, "stream": True, "n_probs": 1}):
             self._check_prompt_length(len(body["prompt"]), event["tokens_evaluated"])
@@ -48,6 +50,20 @@ class LlamaCpp(InferenceServer):
         else:
             return
         yield from self._recover(body, streamed, event["tokens_predicted"])
+
+    def _shaping(self, request: Request) -> dict[str, Any]:
+        """In the order of the other engines, and with a penalty that counts the whole context, as theirs does."""
+        settings: dict[str, Any] = {
+            "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"],
+            "top_k": max(request.top_k, 0),
+            "top_p": request.top_p,
+            "min_p": request.min_p,
+            "repeat_penalty": request.repetition_penalty,
+            "repeat_last_n": self.context_length,
+            "presence_penalty": 0,
+            "frequency_penalty": 0,
+        }
+        return settings if request.json_schema is None else {**settings, "json_schema": request.json_schema}
 
     def _recover(self, body: dict[str, Any], streamed: list[int], count: int) -> Generator[Piece]:
         """Repeat the request unstreamed, which lists every id.
@@ -92,15 +108,17 @@ class LlamaCpp(InferenceServer):
         with self.endpoint.understanding():
             return list(self.endpoint.ask_patiently("/tokenize", {"content": text, "add_special": True})["tokens"])
 
-    def _encode_chat(self, messages: list[dict[str, Any]]) -> list[int]:
+    def _encode_chat(self, chat: Chat) -> list[int]:
         if not self._has_template:
             raise UsageError(f"The model {self.name!r} has no chat template. Give `prompt` instead of `messages`.")
+        given = {"messages": chat.messages, "tools": chat.tools, "chat_template_kwargs": chat.arguments}
+        body = {name: value for name, value in given.items() if value}
         try:
             with self.endpoint.understanding():
-                text = self.endpoint.ask_patiently("/apply-template", {"messages": messages})["prompt"]
+                text = self.endpoint.ask_patiently("/apply-template", body)["prompt"]
         except UsageError as error:
             raise UsageError(f"The chat template could not be applied to these messages. {error}") from None
-        return self._encode_text(text)
+        return self._with_one_bos(self._encode_text(text))
 
     def _decode(self, ids: list[int]) -> str:
         with self.endpoint.understanding():

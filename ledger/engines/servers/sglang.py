@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Generator
 from typing import Any
 
@@ -20,6 +21,8 @@ class Sglang(PretrainedServer):
         sampling = {**self._plain_sampling(progress), "max_new_tokens": progress.remaining}
         if progress.temperature:
             sampling["sampling_seed"] = stream_seed(progress)
+        if (schema := progress.request.json_schema) is not None:
+            sampling["json_schema"] = json.dumps(schema)
         body = {"input_ids": prompt, "sampling_params": sampling, "stream": True, "return_logprob": True}
         seen = 0
         for event in self.endpoint.events("/generate", body):

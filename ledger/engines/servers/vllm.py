@@ -24,6 +24,8 @@ class Vllm(PretrainedServer):
             "logprobs": 0,
             "return_token_ids": True,
         }
+        if (schema := progress.request.json_schema) is not None:
+            body["structured_outputs"] = {"json": schema}
         for event in self.endpoint.events("/v1/completions", body):
             # The usage report, which a server can be set to send always, has no choice.
             for choice in event["choices"]:

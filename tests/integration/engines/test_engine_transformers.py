@@ -5,6 +5,7 @@ import pytest
 
 from prefix_ledger.core.errors import LedgerError, UsageError
 from prefix_ledger.engines import Request, noise_seed, open_engine, open_tokenizer
+from prefix_ledger.engines.noise import penalised, truncated
 from tests.support.jobs.engine_loop import assert_continues, drive, resumed, run
 
 pytestmark = pytest.mark.peers
@@ -100,19 +101,76 @@ def test_cancelling_the_longest_row_leaves_the_others_as_they_were(engine):
     assert [output.ids[0] for _ in range(3) for output in engine.step()] == whole.ids[1:]
 
 
-def test_a_step_that_fails_halfway_lets_no_row_skip_a_token(engine):
+def test_a_row_that_is_not_a_number_fails_alone(engine):
     def spoil_second_row(_module, _inputs, logits):
         logits[1] = float("nan")
 
-    for request in requests_for(engine, 4):
+    first, second, third = requests = requests_for(engine, 4)
+    whole = drive(engine, requests)
+    for request in requests:
         engine.add(request)
-    engine.step()
-    with (
-        engine._decoder.model.get_output_embeddings().register_forward_hook(spoil_second_row),
-        pytest.raises(LedgerError, match="finite"),
-    ):
+    outputs = engine.step()
+    with engine._decoder.model.get_output_embeddings().register_forward_hook(spoil_second_row):
+        outputs += engine.step()
+    with pytest.raises(LedgerError, match="NaN") as caught:
         engine.step()
-    assert (engine.active, engine.step()) == (0, [])
+    assert (caught.value.details, engine.active) == ({"request": second.key}, 2)
+    while engine.active:
+        outputs += engine.step()
+    for request in (first, third):
+        assert [output.ids[0] for output in outputs if output.key == request.key] == whole[request.key].ids
+
+
+SHAPING = {"top_k": 20, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.3}
+
+
+@pytest.mark.parametrize("settings", [*({name: value} for name, value in SHAPING.items()), SHAPING], ids=str)
+def test_settings_shape_the_scores_as_transformers_own_processors_do(settings):
+    import torch
+    import transformers as hf
+
+    logits, context = torch.randn(1, 500, generator=torch.Generator().manual_seed(0)) * 3, list(range(0, 500, 3))
+    request = Request("r", context, [], 1, 0.7, **settings)
+    theirs = hf.LogitsProcessorList(
+        [
+            hf.RepetitionPenaltyLogitsProcessor(request.repetition_penalty),
+            hf.TemperatureLogitsWarper(0.7),
+            hf.TopKLogitsWarper(request.top_k or 500),
+            hf.TopPLogitsWarper(request.top_p),
+            hf.MinPLogitsWarper(request.min_p),
+        ]
+    )(torch.tensor([context]), logits.clone())
+    ours = penalised(logits[0].numpy(), context, request.repetition_penalty)
+    ours = truncated(ours, 0.7, request.top_k, request.top_p, request.min_p)
+    assert ours / 0.7 == pytest.approx(theirs[0].numpy(), rel=1e-5)
+
+
+def test_settings_and_stop_strings_continue_exactly_across_any_cut(engine):
+    plain = requests_for(engine, 6, temperature=0.9)[1]
+    request = replace(plain, **SHAPING)
+    unstopped = run(engine, request)
+    assert unstopped.ids != run(engine, plain).ids
+    stop = engine.tokenizer.decode(unstopped.ids[2:5])[1:]
+    request = replace(request, stop=["never", stop])
+    whole = run(engine, request)
+    assert (whole.ids, whole.finish_reason, whole.stop_reason) == (unstopped.ids[:5], "stop", stop)
+    for cut, rest in enumerate(drive(engine, [resumed(request, whole, cut) for cut in range(6)]).values()):
+        assert_continues(rest, whole, cut, tolerance=1e-4)
+
+
+def test_a_loaded_model_is_used_in_place_and_left_as_it_was(tmp_path):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    folder = save_tiny_model(tmp_path, "mistral")
+    network = AutoModelForCausalLM.from_pretrained(folder, attention_dropout=0.9).train()
+    network.activation_checkpointing_enable()
+    with open_engine(network, tokenizer=AutoTokenizer.from_pretrained(folder)) as engine:
+        requests = requests_for(engine, 4)
+        before = drive(engine, requests)
+        assert_equals_generate(folder, requests, before)
+        assert all(module.training for module in network.modules())
+        network.lm_head.weight.data.neg_()
+        assert drive(engine, requests) != before
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
