@@ -2,58 +2,15 @@
 
 import json
 import re
-from itertools import count
 
 import psycopg
 import pytest
 
 from prefix_ledger.core.commands import SHAPES
 from prefix_ledger.core.errors import REFUSALS
-from tests.support.commands import ADMISSION, Commands, accepted, digest, entry, refused
-from tests.support.journals import journal_on, shown
+from tests.support.commands import ADMISSION, Commands, digest, entry
+from tests.support.journals import Run, journal_on
 from tests.support.processes import ROOT
-
-_names = count()
-
-
-class Run(Commands):
-    """A started run whose shard s0 has joined. Each command goes in a transaction of its own."""
-
-    def __init__(self, journal, sql, shards=("s0",), **start):
-        super().__init__(f"run{next(_names)}")
-        self.journal, self.sql = journal, sql
-        self.ok(self.start(shards, **start), *(self.join(shard) for shard in shards))
-
-    def ok(self, *commands):
-        return [accepted(self.journal, command) for command in commands][-1]
-
-    def no(self, code, command):
-        return refused(self.journal, code, command)
-
-    def relaunch(self, **target):
-        answer = self.ok(self.restore(**target))
-        self.launch = answer["launch"]
-        self.ok(*(self.join(shard) for shard in answer["shards"]))
-        return answer
-
-    def view(self, view, columns):
-        return shown(self.sql, columns, view, self.run)
-
-    def keys(self, column="state"):
-        return dict(self.view("protection", f"key, {column}"))
-
-    def calls(self):
-        return self.view("calls", "rollout, call, state, tokens")
-
-    def attempts(self):
-        return dict(self.view("rollouts", "rollout, attempt"))
-
-    def checkpoints(self):
-        return [state for _, state in self.view("checkpoints", "checkpoint, state")]
-
-    def generating(self, rollout="r", shard="s0"):
-        """A rollout whose call has one chunk of 4 tokens, under the key `<rollout>0`."""
-        self.ok(self.admit(rollout, shard), self.begin(rollout), self.cut(rollout, f"{rollout}0"))
 
 
 @pytest.fixture(scope="module")
