@@ -165,3 +165,14 @@ def test_the_current_shards_stay_and_take_in_the_rollouts_of_those_that_left(new
     assert (answer["shards"], r.checkpoints()) == (["Z", "a", "s1"], ["committed", "aborted"])
     assert r.view("rollouts", "rollout, shard") == [("at-home", "s1"), ("homeless", "Z")]
     assert r.ok(r.join("s1", launch=2)) == {"ok": True, "incarnation": 1, "state": state, "checkpoint": 1}
+
+
+def test_archiving_erases_what_the_redo_log_once_held(r):
+    r.trained("a")
+    r.ok(r.finish(), r.condemn("A"), r.deleted("A"))
+    run = "(SELECT id FROM ledger_state.runs WHERE name = %s)"
+    entries = f"SELECT count(*) FROM ledger_state.redo_entries WHERE run = {run}"
+    assert r.sql.execute(entries, [r.run]).fetchone() == (1,)
+    [(events,)] = r.view("runs", "position")
+    r.sql.execute(f"SELECT ledger_state.archive_run({run}, 'host', 'file', %s, repeat('0', 64))", [r.run, events])
+    assert r.sql.execute(entries, [r.run]).fetchone() == (0,)

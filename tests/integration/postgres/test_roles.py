@@ -80,6 +80,15 @@ def test_the_writer_can_send_every_command(users):
     assert [each for (each,) in logged] == oracle.event_types
 
 
+def test_the_writer_can_go_forward_but_cannot_rewrite_the_redo_log(users):
+    c = Commands("forward")
+    retired = [c.admit("r"), c.begin("r"), c.cut("r", "k"), c.retire("r")]
+    send(users["writer"], c.start(redo=True), *retired, c.restore(forward=True))
+    assert tuples(users["auditor"], "SELECT run, rollout FROM ledger.redo") == [("forward", "r")]
+    denied(users["writer"], "UPDATE ledger_state.redo_entries SET attempt = 1")
+    denied(users["writer"], "DELETE FROM ledger_state.redo_entries")
+
+
 def test_the_collector_collects_and_does_none_of_a_writers_work(users):
     c = Commands("grpo-7b")
     assert send(users["collector"], c.condemn("loose", "live", "another"))["kept"] == ["live"]
