@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Collection
 from typing import Any, Generic, Self, TypeVar
@@ -10,12 +11,15 @@ from prefix_ledger.client import arguments
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.restore import high_water, snapshots
 from prefix_ledger.client.results import CheckpointStatus, Contribution
-from prefix_ledger.client.sync_async import Steps, awaitable, blocking, offload, sleep
+from prefix_ledger.client.sync_async import GRACE_SECONDS, OutOfTime, Steps, awaitable, blocking, offload, sleep, within
 from prefix_ledger.core import errors
 from prefix_ledger.core.rules.checkpoints import missing_fragments
 from prefix_ledger.postgres.queries.runs import get_run
 
 CheckpointT = TypeVar("CheckpointT")
+T = TypeVar("T")
+
+_log = logging.getLogger("prefix_ledger")
 
 DEFAULT_TIMEOUT = 180.0
 _FIRST_POLL_SECONDS = 0.005
@@ -63,8 +67,22 @@ class BaseCheckpoint(Generic[CheckpointT]):
         return (yield from offload(self._read_status))
 
     def _wait(self, timeout: float = DEFAULT_TIMEOUT) -> Steps[CheckpointStatus]:
-        """The status once every shard has contributed, the checkpoint is no longer open, or time is up."""
-        timeout, started, pause = arguments.timeout(timeout), time.monotonic(), _FIRST_POLL_SECONDS
+        """The status once every shard has contributed, the checkpoint is no longer open, or time is up.
+
+        If the database has given no status 3 seconds after that, it raises `DatabaseUnreachable`.
+        """
+        timeout = arguments.timeout(timeout)
+        return (yield from self._by(time.monotonic() + timeout + GRACE_SECONDS, self._poll(timeout), "is unchanged"))
+
+    def _by(self, deadline: float, steps: Steps[T], fate: str) -> Steps[T]:
+        try:
+            return (yield from within(deadline - time.monotonic(), steps))
+        except OutOfTime:
+            message = f"the database or the store did not answer within the timeout. Checkpoint {self.number} {fate}"
+            raise errors.DatabaseUnreachable(message, {"checkpoint": self.number}) from None
+
+    def _poll(self, timeout: float) -> Steps[CheckpointStatus]:
+        started, pause = time.monotonic(), _FIRST_POLL_SECONDS
         while True:
             status = yield from self._status()
             waited = time.monotonic() - started
@@ -77,31 +95,45 @@ class BaseCheckpoint(Generic[CheckpointT]):
     def _commit(self, timeout: float = DEFAULT_TIMEOUT) -> Steps[list[CheckpointT]]:
         """Waits for the shards and makes this the head. Returns the checkpoints released, whose weights may now go.
 
-        After `timeout` seconds it aborts the checkpoint and raises `MissingFragments`, which names the shards.
+        After `timeout` seconds it aborts the checkpoint and raises `MissingFragments`, which names the shards. The
+        database has 3 seconds more to answer. After `DatabaseUnreachable`, keep the weights and call `commit` again.
         """
+        timeout = arguments.timeout(timeout)
+        deadline = time.monotonic() + timeout + GRACE_SECONDS
         status = yield from self._wait(timeout)
         started = time.monotonic()
+        in_memory = status.state == "open" and (
+            yield from self._by(deadline, offload(snapshots.is_needed, self._run), "is unchanged")
+        )
+        if in_memory and not status.missing:
+            # Saving a store is work and not a wait, with the store's own limit. The clock stands still for it.
+            saving = time.monotonic()
+            yield from offload(snapshots.save, self._run, self.number)
+            deadline += time.monotonic() - saving
+        # Were `commit` sent with a shard missing, its fragment could slip in ahead of it, with no snapshot taken.
+        deciding = self._commit_or_abort(status.missing if in_memory else [], timeout)
+        released = yield from self._by(deadline, deciding, "may or may not be committed: call `commit` again")
         try:
-            yield from self._save_the_store(status)
-            answer = yield from self._run.send("commit", checkpoint=self.number)
-        except errors.MissingFragments as late:
-            yield from self._abort()
-            raise errors.MissingFragments(f"{late.message} after {timeout:g} s, and is aborted", late.details) from None
-        yield from offload(high_water.mark_progress, self._run)
+            yield from within(deadline - time.monotonic(), offload(high_water.mark_progress, self._run))
+        except OutOfTime:
+            _log.warning("checkpoint %d is committed, but the store has not yet taken note of it", self.number)
         self.timings = {
             "total_save_seconds": max(time.time() - self._since, 0.0),
             "barrier_wait_seconds": self._waited,
             "exclusive_hold_seconds": max((each.hold_seconds for each in status.contributed.values()), default=0.0),
             "snapshot_commit_seconds": time.monotonic() - started,
         }
-        return (yield from offload(self._others, answer["released"]))
+        return released
 
-    def _save_the_store(self, status: CheckpointStatus) -> Steps[None]:
-        if status.state != "open" or not (yield from offload(snapshots.is_needed, self._run)):
-            return
-        if status.missing:  # were `commit` sent, the last fragment could slip in ahead of it, with no snapshot taken
-            raise missing_fragments(self.number, status.missing)
-        yield from offload(snapshots.save, self._run, self.number)
+    def _commit_or_abort(self, missing: list[str], timeout: float) -> Steps[list[CheckpointT]]:
+        try:
+            if missing:
+                raise missing_fragments(self.number, missing)
+            answer = yield from self._run.send("commit", checkpoint=self.number)
+        except errors.MissingFragments as late:
+            yield from self._abort()
+            raise errors.MissingFragments(f"{late.message} after {timeout:g} s, and is aborted", late.details) from None
+        return (yield from offload(self._others, answer["released"]))
 
     def _abort(self) -> Steps[None]:
         """Gives up this open checkpoint."""

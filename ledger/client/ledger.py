@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import math
 import os
 import weakref
@@ -14,7 +13,7 @@ from prefix_ledger.client.link import Link, RunLink
 from prefix_ledger.client.restore.launch import fragments_for, start_or_restore
 from prefix_ledger.client.run import AsyncRun, BaseRun, Run
 from prefix_ledger.client.shard import AsyncShard, BaseShard, Shard, close_shard
-from prefix_ledger.client.sync_async import Steps, awaitable, blocking, offload, wait
+from prefix_ledger.client.sync_async import Steps, awaitable, blocking, leaving, offload, to_thread, wait
 from prefix_ledger.client.worker.interval import FlushSeconds
 from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core.commands import DEFAULT_KEEP
@@ -163,7 +162,7 @@ class Ledger(BaseLedger[Run, Shard]):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        blocking(leaving)(exception[0], self._close())
 
 
 class AsyncLedger(BaseLedger[AsyncRun, AsyncShard]):
@@ -182,10 +181,10 @@ class AsyncLedger(BaseLedger[AsyncRun, AsyncShard]):
         cls, url: str | None = None, *, retry: Retry | None = None, poll_seconds: float = _POLL_SECONDS
     ) -> Self:
         """As `Ledger.connect`."""
-        return cls(await asyncio.to_thread(_link, url, retry, poll_seconds))
+        return cls(await to_thread(_link, url, retry, poll_seconds))
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self.close()
+        await awaitable(leaving)(exception[0], self._close())

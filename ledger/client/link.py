@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from typing import Any
+from weakref import finalize
 
 from prefix_ledger.client.batcher import Batcher
 from prefix_ledger.client.sync_async import Steps, offload, outlasting_the_store, wait
@@ -17,27 +19,55 @@ from prefix_ledger.core.rules import checks
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries.client import JobQueries
 from prefix_ledger.postgres.queries.runs import RunRecord, event_stamps, get_run, note_store_marked
+from prefix_ledger.postgres.urls import public_url
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.runtime.retry import Retry
+from prefix_ledger.runtime.threads import keep_threads, run_soon
 from prefix_ledger.stores.high_water import HighWater
 from prefix_ledger.stores.registry import open_store
 from prefix_ledger.stores.run_folder import RunFolder
 
 
 class _OfThisProcess:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, *, must_be_closed: bool = False) -> None:
+        self.must_be_closed = must_be_closed
         self.batcher = Batcher(Journal(database))
         self.folders: dict[str, RunFolder] = {}
-        self.opening = threading.Lock()
+        self.opening: dict[str, threading.Lock] = {}  # by run, so that one's slow store holds up no other
+        self.let_threads_go = keep_threads()
+
+
+def _release(database: Database, by_pid: dict[int, _OfThisProcess]) -> None:
+    with ExitStack() as stack:
+        if own := by_pid.pop(os.getpid(), None):
+            stack.callback(own.let_threads_go)
+            for folder in list(own.folders.values()):
+                stack.callback(folder.close)
+        stack.callback(database.close)
+        if own:
+            own.batcher.finish()
+
+
+def _dropped(database: Database, by_pid: dict[int, _OfThisProcess]) -> None:
+    """A finalizer may run in any thread, under any lock, so it leaves the work to another."""
+    own = by_pid.get(os.getpid())
+    run_soon(partial(_release, database, by_pid))
+    if own and own.must_be_closed:
+        message = f"the Ledger of {public_url(database.url)} was deleted while still open. Use `with`, or `close()`"
+        warnings.warn(message, ResourceWarning, stacklevel=1)
 
 
 class Link:
-    """A pickled link connects again where it is loaded, and a forked one where it is next used."""
+    """A pickled link connects again where it is loaded, and a forked one where it is next used.
+
+    It is released when the last handle that shares it is dropped.
+    """
 
     def __init__(self, url: str | None, retry: Retry, poll_seconds: float) -> None:
-        self.database = Database(url, retry)
+        self.database = Database(url, retry, writes=True)
         self.retry, self.poll_seconds = retry, poll_seconds
-        self._by_pid = {os.getpid(): _OfThisProcess(self.database)}
+        self._by_pid = {os.getpid(): _OfThisProcess(self.database, must_be_closed=True)}
+        finalize(self, _dropped, self.database, self._by_pid).atexit = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _shared_link, (self.database.url, self.retry, self.poll_seconds)
@@ -51,18 +81,15 @@ class Link:
 
     def close(self) -> None:
         """Lets go of connections and threads. A later use, by a handle that shares this link, opens new ones."""
-        if own := self._by_pid.pop(os.getpid(), None):
-            own.batcher.close()
-            for folder in own.folders.values():
-                folder.close()
-        self.database.close()
+        _release(self.database, self._by_pid)
 
     def folder(self, run: str, uid: str) -> RunFolder:
         own = self._own()
-        with own.opening:
-            if uid not in own.folders:
-                own.folders[uid] = self._claim_folder(get_run(self.database, run))
-            return own.folders[uid]
+        if uid not in own.folders:
+            with own.opening.setdefault(uid, threading.Lock()):
+                if uid not in own.folders:
+                    own.folders[uid] = self._claim_folder(get_run(self.database, run))
+        return own.folders[uid]
 
     def _claim_folder(self, run: RunRecord) -> RunFolder:
         if run.store is None:

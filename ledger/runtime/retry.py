@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -15,6 +17,27 @@ T = TypeVar("T")
 
 _log = logging.getLogger("prefix_ledger")
 _jitter = random.SystemRandom()  # the global generator is the trainer's, and may be seeded
+_failure_hook: ContextVar[Callable[[Unreachable], None] | None] = ContextVar("failure_hook", default=None)
+
+
+def backoff(failures: int, first: float, longest: float) -> float:
+    """The pause after so many failures in a row. It doubles, with jitter, so that callers do not return all at once."""
+    return min(first * 2.0 ** min(failures - 1, 64), longest) * _jitter.uniform(0.5, 1)
+
+
+@contextmanager
+def on_each_failure(hook: Callable[[Unreachable], None]) -> Iterator[None]:
+    """The hook hears of each failure in the block that is about to be retried. It ends the retries by raising."""
+    token = _failure_hook.set(hook)
+    try:
+        yield
+    finally:
+        _failure_hook.reset(token)
+
+
+def report_failure(error: Unreachable) -> None:
+    if hook := _failure_hook.get():
+        hook(error)
 
 
 @dataclass(frozen=True)
@@ -32,18 +55,20 @@ class Retry:
     def pauses(self) -> Callable[[Unreachable], float]:
         """Gives a function to call with each failure: it says how long to pause, or raises once time is up."""
         deadline: float | None = None
-        delay = self.first_delay
+        failures = 0
 
         def pause_after(error: Unreachable) -> float:
-            nonlocal deadline, delay
-            now = time.monotonic()
-            if deadline is None and self.timeout:
-                _log.warning("%s; trying again for up to %g s", error, self.timeout)
-            deadline = deadline or now + self.timeout
+            nonlocal deadline, failures
+            report_failure(error)
+            now, failures = time.monotonic(), failures + 1
+            if deadline is None:
+                # A server that says nothing has been away since it was asked, and not only since that try was given up.
+                deadline = now - error.details.get("waited_seconds", 0) + self.timeout
+                if now < deadline:
+                    _log.warning("%s; trying again for up to %g s", error, self.timeout)
             if now >= deadline:
                 raise error
-            pause, delay = min(delay * _jitter.uniform(0.5, 1), deadline - now), min(delay * 2, self.max_delay)
-            return pause
+            return min(backoff(failures, self.first_delay, self.max_delay), deadline - now)
 
         return pause_after
 

@@ -14,11 +14,12 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from prefix_ledger import client, gc
+from prefix_ledger.client import link
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries import collector, runs
 from prefix_ledger.postgres.queries.client import JobQueries
 from prefix_ledger.postgres.write.journal import Journal
-from prefix_ledger.runtime import retry
+from prefix_ledger.runtime import batching, retry, threads
 from prefix_ledger.stores import run_folder
 from prefix_ledger.stores.registry import open_store
 from tests.simulation.parts import primitives, queries
@@ -29,21 +30,25 @@ from tests.simulation.parts.transport import SimulatedDatabase, SimulatedJournal
 @functools.cache
 def _modules():
     names = [each.name for at in (client, gc) for each in pkgutil.walk_packages(at.__path__, f"{at.__name__}.")]
-    return [retry, run_folder, *map(importlib.import_module, names)]
+    return [batching, retry, threads, run_folder, *map(importlib.import_module, names)]
 
 
 def _stand_ins(world):
     """A module's stand-in has only what is simulated, so a new use of the real thing fails and cannot slip by."""
-    threads = {name: getattr(primitives, name) for name in ("Lock", "Event", "Thread")}
+    of_threading = {name: getattr(primitives, name) for name in ("Lock", "Event", "Thread")}
     of_runs = ("find_run", "get_run", "all_runs", "event_stamps", "note_store_marked")
     random, pack_bytes = world.random, world.plan.pack_bytes
     return [
         (time, SimpleNamespace(monotonic=primitives.now, time=primitives.now, sleep=primitives.sleep)),
-        (threading, SimpleNamespace(**threads, TIMEOUT_MAX=threading.TIMEOUT_MAX)),
+        (threading, SimpleNamespace(**of_threading, TIMEOUT_MAX=threading.TIMEOUT_MAX)),
         (queue, SimpleNamespace(SimpleQueue=primitives.SimpleQueue, Empty=queue.Empty)),
         (concurrent.futures.Future, primitives.Future),
         (concurrent.futures.ThreadPoolExecutor, primitives.ThreadPoolExecutor),
         (secrets, SimpleNamespace(token_urlsafe=lambda size: random.randbytes(size).hex())),
+        (threads.run_soon, primitives.run_soon),
+        (threads.keep_threads, lambda: lambda: None),
+        (threads.hears_signals, lambda: False),
+        (link.finalize, lambda *arguments: SimpleNamespace()),
         (retry._jitter, random),
         (
             run_folder.RunFolder,

@@ -9,7 +9,6 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -20,6 +19,7 @@ from prefix_ledger.client.worker.interval import FlushInterval, FlushSeconds
 from prefix_ledger.client.worker.sender import Sender
 from prefix_ledger.client.worker.state import WorkerState
 from prefix_ledger.core.errors import Fenced, LedgerError, UsageError
+from prefix_ledger.runtime.threads import Future
 from prefix_ledger.stores.pack import Writer
 
 T = TypeVar("T")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -19,7 +18,7 @@ except ModuleNotFoundError as missing:
 
 from prefix_ledger.client import arguments
 from prefix_ledger.client.link import Link, RunLink
-from prefix_ledger.client.sync_async import blocking
+from prefix_ledger.client.sync_async import awaited, blocking, leaving, offload, to_thread
 from prefix_ledger.core import errors
 from prefix_ledger.integrations.gym import payloads
 from prefix_ledger.integrations.gym.commands import Write, superseded
@@ -77,13 +76,13 @@ class _Endpoint:
 
 class _BlockingEndpoint(_Endpoint):
     def close(self) -> None:
-        self._close()
+        blocking(offload)(self._close)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        blocking(leaving)(exception[0], offload(self._close))
 
 
 class StagingSink(_BlockingEndpoint):
@@ -148,16 +147,16 @@ class CaptureLedger(_Endpoint):
 
     async def record(self, commit: records.CaptureLedgerCommit) -> None:
         """A repeat changes nothing. Other contents under the same `model_call_id` are a `UsageError`."""
-        await asyncio.wrap_future(self._writer().submit(await asyncio.to_thread(_recording, commit)))
+        await awaited(self._writer().submit(await to_thread(_recording, commit)))
 
     async def record_failure(self, rollout_id: str, model_call_id: str, reason: str) -> None:
         attempt = GymAttempt.named(rollout_id)
         failure = records.ManifestFailure(model_call_id=model_call_id, reason=reason).model_dump(mode="json")
         row = Row.note(attempt.failure_call(model_call_id, reason), {"failure": failure})
-        await asyncio.wrap_future(self._writer().submit(Write(attempt, model_call_id, [row])))
+        await awaited(self._writer().submit(Write(attempt, model_call_id, [row])))
 
     async def manifest(self, rollout_id: str) -> dict[str, Any]:
-        notes = await asyncio.to_thread(self._notes, rollout_id, ["record", "failure"])
+        notes = await to_thread(self._notes, rollout_id, ["record", "failure"])
         manifest: dict[str, Any] = records.RolloutManifest(
             rollout_id=rollout_id,
             records=[note["record"] for note in notes if "record" in note],
@@ -166,23 +165,23 @@ class CaptureLedger(_Endpoint):
         return manifest
 
     async def has_rows(self, rollout_id: str) -> bool:
-        return bool(await asyncio.to_thread(self._notes, rollout_id, ["record", "failure"]))
+        return bool(await to_thread(self._notes, rollout_id, ["record", "failure"]))
 
     async def resolve(self, rollout_id: str, request_items: list[dict[str, Any]]) -> LineageResolution:
-        return await asyncio.to_thread(self._resolve, rollout_id, request_items)
+        return await to_thread(self._resolve, rollout_id, request_items)
 
     async def complete(self, rollout_id: str, meta: Mapping[str, Any] | None = None) -> None:
         """Ends this attempt's capture, so that `run.completed()` lists the rollout, after a restore too.
 
         It is no part of Gym's protocol. The trajectory's `meta` is this one with `rollout_id` added.
         """
-        await asyncio.to_thread(self._complete, GymAttempt.named(rollout_id), meta or {})
+        await to_thread(self._complete, GymAttempt.named(rollout_id), meta or {})
 
     def is_process_shared(self) -> bool:
         return True
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._close)
+        await to_thread(self._close)
 
     def _notes(self, rollout_id: str, kinds: list[Kind], **fields: str) -> list[dict[str, Any]]:
         attempt = GymAttempt.named(rollout_id)

@@ -8,15 +8,14 @@ saw. A writer whose view was out of date is refused, looks again and makes a new
 from __future__ import annotations
 
 import time
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
 from prefix_ledger.client.link import RunLink
-from prefix_ledger.client.sync_async import uncancellable
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Command
 from prefix_ledger.integrations.gym.rows import ATTEMPT_CALL, GymAttempt, Row
+from prefix_ledger.runtime.threads import Future
 
 PATIENCE_SECONDS = 300.0  # longer than a checkpoint's usual timeout, after which it is aborted
 
@@ -29,7 +28,7 @@ class Write:
     model_call_id: str
     rows: list[Row]
     unless_failed: bool = False
-    done: Future[None] = field(default_factory=uncancellable)
+    done: Future[None] = field(default_factory=Future)
     deadline: float = field(default_factory=lambda: time.monotonic() + PATIENCE_SECONDS)
     obstacle: errors.LedgerError | None = None  # why it had to wait, the last time that it did
 

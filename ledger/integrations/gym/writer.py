@@ -2,27 +2,27 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections import defaultdict
-from concurrent.futures import Future
+from contextlib import suppress
 from functools import cache
 from itertools import islice
 
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer, Command
+from prefix_ledger.core.rules.checks import is_checkpoint_due
 from prefix_ledger.core.validation import validate
 from prefix_ledger.integrations.gym.commands import RolloutCommands, Seen, Write, begin_and_seal, is_new
 from prefix_ledger.integrations.gym.rows import ATTEMPT_CALL
 from prefix_ledger.postgres.queries.sealed_calls import SealedCalls
+from prefix_ledger.runtime.batching import Batching
 from prefix_ledger.runtime.retry import retrying
+from prefix_ledger.runtime.threads import Future
 from prefix_ledger.stores.pack import Writer
 
 # A write is at most 7 commands, so a round fits one transaction, and no checkpoint sees a call between begin and seal.
 _WRITES_AT_ONCE = 2048
-_PAUSE_SECONDS = 0.05
-_IDLE_SECONDS = 5.0
 # No shard of this name joins, so the collector takes these packs' writer for alive until the launch is over.
 _PACK_WRITER = "nemo-gym.capture"
 _WORTH_ANOTHER_LOOK = (
@@ -46,50 +46,30 @@ def look(calls: SealedCalls, names: set[str]) -> dict[str, Seen]:
 
 
 class RowWriter:
-    """Its thread runs while there is work, and for a few seconds more."""
-
     def __init__(self, run: RunLink, calls: SealedCalls, shard: str) -> None:
         self._run, self._calls, self._shard = run, calls, shard
-        self._changed = threading.Condition()
-        self._arrived: list[Write] = []
-        self._thread: threading.Thread | None = None
-        self._closing = False
+        self._rounds = Batching(self._round)
+        self._unanswered: set[Future[None]] = set()
 
     def submit(self, write: Write) -> Future[None]:
         for row in write.rows:  # a seal that was invalid would leave its call begun
             for command in begin_and_seal(self._run, write.attempt.rollout, 1, row, "key"):
                 validate(command)
-        with self._changed:
-            self._arrived.append(write)
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="prefix-ledger-gym", daemon=True)
-                self._thread.start()
-            self._changed.notify()
-        return write.done
+        self._rounds.put(write)
+        self._unanswered.add(done := write.done)
+        done.add_done_callback(lambda _: self._unanswered.discard(done))
+        return done
 
     def close(self) -> None:
         """Returns once every write so far has its answer."""
-        with self._changed:
-            self._closing, thread = True, self._thread
-            self._changed.notify()
-        if thread is not None:
-            thread.join()
+        for done in list(self._unanswered):
+            with suppress(Exception):  # it is for the write's own caller
+                done.result()
 
-    def _serve(self) -> None:
-        waiting: list[Write] = []
-        stuck = False
-        while True:
-            with self._changed:
-                if not self._arrived and (stuck if waiting else not self._closing):
-                    self._changed.wait(_PAUSE_SECONDS if waiting else _IDLE_SECONDS)
-                waiting, self._arrived = waiting + self._arrived, []
-                if not waiting:
-                    self._thread = None
-                    return
-            for first in range(0, len(waiting), _WRITES_AT_ONCE):
-                self._try(waiting[first : first + _WRITES_AT_ONCE])
-            left = [write for write in waiting if not write.done.done()]
-            waiting, stuck = left, len(left) == len(waiting)
+    def _round(self, waiting: list[Write]) -> list[Write]:
+        for first in range(0, len(waiting), _WRITES_AT_ONCE):
+            self._try(waiting[first : first + _WRITES_AT_ONCE])
+        return [write for write in waiting if not write.done.done()]
 
     def _try(self, writes: list[Write]) -> None:
         try:
@@ -119,7 +99,7 @@ class RowWriter:
             except (errors.Refusal, errors.UsageError) as error:
                 write.done.set_exception(error)
                 continue
-            if rollout and now.checkpoint is not None and version > now.weight_version:
+            if rollout and is_checkpoint_due(version, now.weight_version):
                 write.obstacle = errors.CheckpointDue(f"checkpoint {now.checkpoint} awaits shard {rollout.shard!r}")
                 continue
             others = chosen[write.attempt.rollout]

@@ -67,7 +67,7 @@ SELECT %(run)s, * FROM unnest(
 
 def fetch_in_snapshot(snapshot: sqlalchemy.Connection) -> Fetch:
     """Goes straight to the driver, since these readers take every row of a run."""
-    connection = cast(Connection, snapshot.connection.driver_connection)
+    connection = cast(Connection, snapshot.connection.dbapi_connection)
     return lambda query, parameters: connection.execute(query, parameters, binary=True).fetchall()
 
 

@@ -5,19 +5,20 @@ from __future__ import annotations
 import os
 import secrets
 import socket
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import starmap
 from typing import Self
+
+import psycopg
 
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer
 from prefix_ledger.core.fields import MAX_BATCH
 from prefix_ledger.core.rules.decisions import unknown_run
-from prefix_ledger.core.validation import validate, validate_cuts
+from prefix_ledger.core.validation import validate
 from prefix_ledger.postgres import log
-from prefix_ledger.postgres.connections import connect, translated_errors
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.load.scope import Scope
 from prefix_ledger.postgres.projections import Row
@@ -41,31 +42,31 @@ _WROTE = "SELECT FROM ledger_state.events WHERE run = %(run)s AND position = %(p
 _AWAIT_STANDBY: Statement = ("SELECT pg_logical_emit_message(true, 'prefix-ledger', '')", None)
 
 _Batch = dict[str, list[Submission]]  # by run
+_Reached = dict[str, LockedRun]
 
 
-class _Writer:
-    """One process's connection, and the id under which it writes."""
+@dataclass
+class _Line:
+    """What a connection keeps from one transaction to the next."""
 
-    def __init__(self) -> None:
-        self.pid = os.getpid()
-        self.id = secrets.randbits(63)
-        self.turn = threading.Lock()
-        self.wire: Wire | None = None
-        self.registered = False
+    wire: Wire
+    writers: set[int] = field(default_factory=set)  # that it has registered. The next may meet a restored database
 
-    def disconnect(self) -> None:
-        if self.wire is not None:
-            self.wire.close()
-        self.wire, self.registered = None, False
+
+class _Busy(Exception):
+    """One of a batch's several runs is locked."""
 
 
 class Journal:
-    """Safe across threads, which take turns, and across forks."""
+    """Safe across forks, and across threads, which do not wait for each other unless they write to the same run.
 
-    def __init__(self, database: Database) -> None:
+    It waits `patience` seconds for a run's lock, and then raises `DatabaseUnreachable` with the SQLSTATE 55P03.
+    """
+
+    def __init__(self, database: Database, patience: float | None = None) -> None:
         self._database = database
-        self._writers: dict[int, _Writer] = {}  # by process id
-        self._patience = max(database.retry.timeout, _LEAST_LOCK_PATIENCE)
+        self.patience = max(database.retry.timeout, _LEAST_LOCK_PATIENCE) if patience is None else patience
+        self._free_ids: dict[int, list[int]] = {}  # by process
         self._contacts = Contacts()
         self._reached: dict[str, LockedRun] = {}  # each run, as this journal last saw it
 
@@ -76,13 +77,20 @@ class Journal:
         self.close()
 
     def close(self) -> None:
-        with self._writer.turn:
-            self._writer.disconnect()
+        self._database.close()
 
-    @property
-    def _writer(self) -> _Writer:
-        """One `setdefault`, so that the threads of a forked child agree on it."""
-        return self._writers.get(pid := os.getpid()) or self._writers.setdefault(pid, _Writer())
+    @contextmanager
+    def _writer(self) -> Iterator[int]:
+        """An id that no other thread is writing under, so that an event which bears it is this thread's."""
+        free = self._free_ids.setdefault(os.getpid(), [])
+        try:
+            writer = free.pop()
+        except IndexError:
+            writer = secrets.randbits(63)
+        try:
+            yield writer
+        finally:
+            free.append(writer)
 
     def apply(self, commands: Sequence[object]) -> list[Answer]:
         """An answer for each command, in order. An `Invalid` may stand for a line that could not be parsed.
@@ -94,81 +102,97 @@ class Journal:
             return self._apply(commands)
 
     def _apply(self, commands: Sequence[object]) -> list[Answer]:
-        cuts = validate_cuts(commands) if len(commands) > 1 else None
-        entries = [Submission(cut, "", {}) for cut in cuts] if cuts else [_entry_for(sent) for sent in commands]
-        with self._writer.turn:
+        entries = [_entry_for(sent) for sent in commands]
+        with self._writer() as writer:
             for batch in _batches([entry for entry in entries if not entry.answer]):
-                self._commit(batch)
+                try:
+                    self._commit(batch, writer)
+                except _Busy:  # waiting for all at once would keep the free runs locked too
+                    for name, own in batch.items():
+                        self._commit({name: own}, writer)
         return [entry.answer for entry in entries]
 
     @contextmanager
     def locked(self, run: str) -> Iterator[Transaction]:
         """A transaction that holds the run's lock for as long as upkeep takes, and commits at the end. Not retried."""
-        with self._writer.turn, self._transaction() as transaction:
-            transaction.lock([run], self._patience)
+        with self._transaction() as (transaction, _):
+            transaction.lock([run], self.patience)
             with transaction.pinging():
                 yield transaction
             transaction.run([COMMIT])
 
     @contextmanager
-    def _transaction(self) -> Iterator[Transaction]:
-        writer = self._writer
-        with translated_errors(self._database.url):
-            try:
-                writer.wire = writer.wire or Wire(connect(self._database.url))
-                yield Transaction(writer.wire)
-            except BaseException:
-                writer.disconnect()  # rolls back, whatever state the connection is in
-                raise
+    def _transaction(self) -> Iterator[tuple[Transaction, set[int]]]:
+        """Gives the writers that its connection has registered too."""
+        with self._database.pool.session("write") as session:
+            line = session.kept.get("journal") or session.kept.setdefault("journal", _Line(Wire(session.driver)))
+            line.wire.enter()
+            yield Transaction(line.wire), line.writers
+            line.wire.leave()
 
-    def _commit(self, batch: _Batch) -> None:
-        writer = self._writer
+    def _commit(self, batch: _Batch, writer: int) -> None:
         in_doubt: Statement | None = None  # finds the first event of a try whose COMMIT had no answer
         runs: list[LockedRun] = []
+        reached = {name: self._reached[name] for name in batch if name in self._reached}
 
         def attempt() -> None:
             nonlocal in_doubt, runs
-            with self._transaction() as transaction:
-                found, early = self._lock(transaction, batch)
+            with self._transaction() as (transaction, registered):
+                found, early = self._lock(transaction, batch, reached, may_split=len(batch) > 1 and not in_doubt)
                 # With the lock held, that try is over. Only this writer's can have put its id at that position.
                 if in_doubt and transaction.run([in_doubt])[0]:
                     transaction.run([_AWAIT_STANDBY, COMMIT])
                     return
                 in_doubt = None
-                runs, first_event = self._append(transaction, batch, found, early)
+                runs, first_event = self._append(transaction, batch, reached, writer, found, early)
                 unsent: list[Statement] = []
-                if first_event and not writer.registered:
-                    identity = {"id": writer.id, "host": socket.gethostname(), "pid": writer.pid}
+                if first_event and writer not in registered:
+                    identity = {"id": writer, "host": socket.gethostname(), "pid": os.getpid()}
                     unsent.append((_REGISTER_WRITER, identity))
                 if runs and not first_event:
                     unsent.append(_AWAIT_STANDBY)
                 in_doubt = first_event
                 transaction.run([*unsent, COMMIT])
-                writer.registered |= first_event is not None
+                if first_event:
+                    registered.add(writer)
 
         retrying(self._database.retry, attempt)
         for run in runs:
-            self._reached[run.name] = run
+            if self._reached.get(run.name) is reached.get(run.name) or run.position > self._reached[run.name].position:
+                self._reached[run.name] = run
 
-    def _lock(self, transaction: Transaction, batch: _Batch) -> tuple[list[list[Row]], Segment | None]:
+    def _lock(
+        self, transaction: Transaction, batch: _Batch, reached: _Reached, *, may_split: bool
+    ) -> tuple[list[list[Row]], Segment | None]:
         """Gives each run's own row, and after those the rows of an early segment's first reads."""
         early: Segment | None = None
 
         def reads() -> list[Statement]:
             nonlocal early
-            early = self._early_segment(batch)
-            positions = {name: self._reached[name].position if name in self._reached else 0 for name in batch}
+            early = _early_segment(batch, reached)
+            positions = {name: reached[name].position if name in reached else 0 for name in batch}
             return [*starmap(LockedRun.query, positions.items()), *(early.first_reads if early else ())]
 
-        return transaction.lock(batch, self._patience, then=reads), early
+        try:
+            return transaction.lock(batch, 0 if may_split else self.patience, then=reads), early
+        except psycopg.errors.LockNotAvailable:
+            if may_split:
+                raise _Busy from None
+            raise
 
     def _append(
-        self, transaction: Transaction, batch: _Batch, found: list[list[Row]], early: Segment | None
+        self,
+        transaction: Transaction,
+        batch: _Batch,
+        reached: _Reached,
+        writer: int,
+        found: list[list[Row]],
+        early: Segment | None,
     ) -> tuple[list[LockedRun], Statement | None]:
         """Gives the runs that took commands, and the query for a first event, if any was appended."""
-        writer, runs, first_event = self._writer.id, [], None
+        runs, first_event = [], None
         for (name, entries), rows in zip(batch.items(), found, strict=False):
-            if run := self._open(transaction, name, LockedRun.from_rows(name, rows), entries):
+            if run := _open(transaction, name, LockedRun.from_rows(name, rows), reached.get(name), entries):
                 before, appender = run.position, Appender(transaction, run, writer, self._contacts)
                 if early and early.run == run.id:
                     appender.append_loaded(entries, early, found[1:])
@@ -180,28 +204,30 @@ class Journal:
                     first_event = (_WROTE, {"run": run.id, "position": before + 1, "writer": writer})
         return runs, first_event
 
-    def _early_segment(self, batch: _Batch) -> Segment | None:
-        """A small batch for a known run reads in the round trip that takes the lock, and so holds that for one."""
-        [(name, entries), *others] = batch.items()
-        if others or (run := self._reached.get(name)) is None or not is_small(entries):
-            return None
-        return Segment(run.id, name, Scope.of([entry.command for entry in entries]), run.hints)
 
-    def _open(
-        self, transaction: Transaction, name: str, run: LockedRun | None, entries: list[Submission]
-    ) -> LockedRun | None:
-        """The run, if it can take commands. Otherwise its entries get their answer here."""
-        if run is None and any(entry.command["op"] == "start" for entry in entries):
-            run = LockedRun.create(transaction, name)
-        if run is None or run.mode != "live":
-            refusal = unknown_run(name) if run is None else errors.RunReadOnly(f"run {name!r} is {run.mode}")
-            for entry in entries:
-                entry.answer = errors.answer_from(refusal)
-            return None
-        if (reached := self._reached.get(name)) and reached.uid == run.uid:
-            _refuse_if_rewound(run, reached)
-            run.hints = reached.hints
-        return run
+def _early_segment(batch: _Batch, reached: _Reached) -> Segment | None:
+    """A small batch for a known run reads in the round trip that takes the lock, and so holds that for one."""
+    [(name, entries), *others] = batch.items()
+    if others or (run := reached.get(name)) is None or not is_small(entries):
+        return None
+    return Segment(run.id, name, Scope.of([entry.command for entry in entries]), run.hints)
+
+
+def _open(
+    transaction: Transaction, name: str, run: LockedRun | None, reached: LockedRun | None, entries: list[Submission]
+) -> LockedRun | None:
+    """The run, if it can take commands. Otherwise its entries get their answer here."""
+    if run is None and any(entry.command["op"] == "start" for entry in entries):
+        run = LockedRun.create(transaction, name)
+    if run is None or run.mode != "live":
+        refusal = unknown_run(name) if run is None else errors.RunReadOnly(f"run {name!r} is {run.mode}")
+        for entry in entries:
+            entry.answer = errors.answer_from(refusal)
+        return None
+    if reached and reached.uid == run.uid:
+        _refuse_if_rewound(run, reached)
+        run.hints = reached.hints
+    return run
 
 
 def _refuse_if_rewound(run: LockedRun, reached: LockedRun) -> None:

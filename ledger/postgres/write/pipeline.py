@@ -22,7 +22,7 @@ from psycopg.pq import ConnStatus, ExecStatus
 from psycopg.pq.abc import PGresult
 from psycopg.rows import TupleRow
 
-from prefix_ledger.postgres.connections import Connection
+from prefix_ledger.postgres.connections import Connection, Silence
 
 _PLACEHOLDER = re.compile(r"%\((\w+)\)s|%%")
 _UNTYPED, _BIGINT = 0, 20
@@ -52,15 +52,14 @@ class Reply:
 
 
 class Wire:
-    """Takes a connection over for good. Two threads may use it, so that one can ping while the other thinks."""
+    """Drives a connection from `enter` to `leave`. One thread may ping while another thinks."""
 
     def __init__(self, connection: Connection) -> None:
         # A pooler makes up the process id that it announces. Behind one, the next transaction may meet another server
         # process, so nothing is prepared there. Without one, planning would be most of a small batch's cost.
         self.is_direct = connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,)
-        self.is_set_up = False  # whether the session has the settings of a write transaction
         self.connection, self._pgconn = connection, connection.pgconn
-        self._pgconn.enter_pipeline_mode()
+        self.enter()
         self._adapters = Transformer(connection)
         self._awaited: deque[Reply] = deque()
         self._unsynced = False
@@ -68,6 +67,14 @@ class Wire:
         self._prepared: dict[_Shape, bytes] = {}
         self._names = (f"prefix_ledger_{number}".encode() for number in itertools.count())
         self._turn, self._poller = threading.Lock(), select.poll()
+
+    def enter(self) -> None:
+        self._pgconn.enter_pipeline_mode()
+        self._silence = Silence(self.connection)
+
+    def leave(self) -> None:
+        """Once all has been waited for. The connection is psycopg's again, and what was prepared in it stays."""
+        self._pgconn.exit_pipeline_mode()
 
     def close(self) -> None:
         self.connection.close()
@@ -117,6 +124,7 @@ class Wire:
             self._push()
 
     def _push(self) -> None:
+        self._silence.note(heard=True)  # every wait begins here
         if self._unsynced:
             self._pgconn.pipeline_sync()
             self._awaited.append(Reply())
@@ -147,7 +155,7 @@ class Wire:
         pgconn = self._pgconn
         if events & select.POLLOUT or pgconn.is_busy():
             self._poller.register(pgconn.socket, events)
-            self._poller.poll(_READ_ANYWAY_MILLISECONDS)
+            self._silence.note(heard=bool(self._poller.poll(_READ_ANYWAY_MILLISECONDS)))
         try:
             pgconn.consume_input()
         except psycopg.OperationalError as lost:

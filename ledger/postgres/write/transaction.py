@@ -13,8 +13,11 @@ import psycopg
 from psycopg.pq import ExecStatus
 from psycopg.rows import TupleRow
 
+from prefix_ledger.core.errors import DatabaseUnreachable
 from prefix_ledger.postgres import schema
+from prefix_ledger.postgres.connections import DISPLAY_SETTINGS
 from prefix_ledger.postgres.write.pipeline import Reply, Wire
+from prefix_ledger.runtime.retry import report_failure
 
 Statement = tuple[str, Mapping[str, Any] | None]
 
@@ -32,11 +35,10 @@ _SETTINGS = {
     "enable_seqscan": "off",
     "enable_sort": "off",
     "plan_cache_mode": "force_generic_plan",
+    **DISPLAY_SETTINGS,
 }
-_SET_FOR_TRANSACTION, _SET_FOR_SESSION = (
-    "SELECT " + ", ".join(f"set_config('{name}', '{value}', {is_local})" for name, value in _SETTINGS.items())
-    for is_local in ("true", "false")
-)
+# For the transaction alone, since readers share the connection, and behind a pooler strangers do.
+_SET_UP = "SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in _SETTINGS.items())
 # A stronger synchronous_commit than `on` is left as it is. The server's may change at any time.
 _LOCK = f"""
 SELECT pg_advisory_xact_lock({_LOCK_CLASS}, %(lock)s::integer),
@@ -62,7 +64,7 @@ class Transaction:
         """
         locks = sorted({zlib.crc32(run.encode()) >> 1 for run in runs})
         locking = [(_LOCK, {"lock": lock}) for lock in locks]
-        opening = [_BEGIN, *self._settings(), *locking, (schema.SELECT_VERSION, {})]
+        opening = [_BEGIN, (_SET_UP, {}), *locking, (schema.SELECT_VERSION, {})]
         deadline = time.monotonic() + patience
         while True:
             try:
@@ -74,16 +76,8 @@ class Transaction:
                 self.run([("ROLLBACK", None)])
                 if time.monotonic() > deadline:
                     raise
+                report_failure(DatabaseUnreachable("another writer holds the run's lock"))
                 self.run([(_END_STALLED, {"locks": locks})])
-
-    def _settings(self) -> list[Statement]:
-        """What a transaction has to set. A session that is this writer's alone takes them once, for good."""
-        if not self._wire.is_direct:
-            return [(_SET_FOR_TRANSACTION, None)]
-        if not self._wire.is_set_up:
-            self.run([(_SET_FOR_SESSION, None)])
-            self._wire.is_set_up = True
-        return []
 
     def _wait_and_check_schema(self, version: Reply) -> None:
         """Another version is the cause to report, even if a statement after it has failed on the changed tables."""

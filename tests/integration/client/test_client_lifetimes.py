@@ -64,11 +64,14 @@ def test_callers_in_one_failed_batch_share_no_exception():
         queued.wait(60)
         raise errors.DatabaseUnreachable("away", {"sqlstate": ""})
 
-    batcher = Batcher(SimpleNamespace(apply=apply, close=lambda: None))
+    batcher = Batcher(SimpleNamespace(apply=apply, patience=10))
     futures = [batcher.submit([{}]) for _ in range(3)]
     queued.set()
-    batcher.close()
-    raised = [future.exception() for future in futures]
+    raised = []
+    for future in futures:
+        with pytest.raises(errors.DatabaseUnreachable) as caught:
+            future.result()
+        raised.append(caught.value)
     assert len(set(map(id, raised))) == 3
     assert {(type(error), error.message) for error in raised} == {(errors.DatabaseUnreachable, "away")}
 

@@ -35,6 +35,10 @@ def _wake(waiters):
         thread.wake()
 
 
+def run_soon(job):
+    getcurrent().process.spawn(job)
+
+
 class Lock:
     def __init__(self):
         self._held, self._waiters = False, []
@@ -47,7 +51,18 @@ class Lock:
             _await(lambda: not self._held, self._waiters)
         self._held = True
 
+    def locked(self):
+        return self._held
+
+    def acquire(self, *, blocking):
+        was_held, self._held = self._held, True
+        assert not blocking
+        return not was_held
+
     def __exit__(self, *exception):
+        self.release()
+
+    def release(self):
         self._held = False
         _wake(self._waiters)
 

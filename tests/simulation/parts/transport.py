@@ -30,7 +30,7 @@ class Log:
 
 
 class SimulatedDatabase:
-    def __init__(self, world, url, retry=None):
+    def __init__(self, world, url, retry=None, *, writes=False):
         self.world, self.log, self.url, self.retry = world, world.log, url, retry or Retry()
 
     def close(self):
@@ -59,7 +59,8 @@ class SimulatedDatabase:
 class SimulatedJournal:
     """Harsher than the real one, which never delivers a batch twice or behind a later one."""
 
-    def __init__(self, database):
+    def __init__(self, database, patience=10.0):
+        self.patience = patience
         self._database, self._world, self._turn = database, database.world, Lock()
 
     def close(self):
