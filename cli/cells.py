@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
+
+from prefix_ledger.core.text import counted as counted
 
 
 def moment(at: datetime | None) -> str | None:
@@ -12,14 +14,12 @@ def moment(at: datetime | None) -> str | None:
 
 def ago(at: datetime | None, now: datetime) -> str:
     """`now` is the database's, whose clock gave `at`."""
-    if at is None:
-        return "never"
-    seconds = max(0, int((now - at).total_seconds()))
+    return "never" if at is None else f"{duration(now - at)} ago"
+
+
+def duration(span: timedelta) -> str:
+    seconds = max(0, int(span.total_seconds()))
     for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
-            return f"{seconds // length} {unit} ago"
-    return f"{seconds} s ago"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+            return f"{seconds // length} {unit}"
+    return f"{seconds} s"

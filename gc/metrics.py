@@ -42,6 +42,9 @@ class Metrics:
         self._bytes = gauge("bytes", "Their bytes, as recorded.", "state")
         self._head_age = gauge("head_age_seconds", "Time since the head was committed; 0 if there is none.")
         self._open_age = gauge("open_checkpoint_age_seconds", "Time since its prepare; 0 if none is open.")
+        self._redo_rollouts = gauge("redo_log_rollouts", "Retired rollouts that the redo log holds.")
+        self._redo_bytes = gauge("redo_log_bytes", "Their bytes, as recorded.")
+        self._redo_age = gauge("redo_log_age_seconds", "Time since a checkpoint last trimmed it; 0 if it is empty.")
         self._holds = gauge("holds", "Holds that stop collection.")
         self._finished = gauge("run_finished", "Whether the run is finished.")
         self._causes: dict[str, set[str]] = {}
@@ -92,6 +95,9 @@ class Metrics:
         self._oldest.labels(run).set(usage.oldest_collectable_age or 0)
         self._head_age.labels(run).set(usage.head_age or 0)
         self._open_age.labels(run).set(usage.open_checkpoint_age or 0)
+        self._redo_rollouts.labels(run).set(usage.redo_rollouts)
+        self._redo_bytes.labels(run).set(usage.redo_bytes)
+        self._redo_age.labels(run).set((usage.save_age or 0) if usage.redo_rollouts else 0)
         self._holds.labels(run).set(usage.holds)
         self._finished.labels(run).set(visit.record.finished)
 
@@ -100,7 +106,8 @@ class Metrics:
         if (causes := self._causes.pop(run, None)) is None:
             return
         plain = (self._last_pass, self._backlog_keys, self._backlog_bytes, self._oldest, self._head_age)
-        series = [(gauge, [run]) for gauge in (*plain, self._open_age, self._holds, self._finished)]
+        redo = (self._redo_rollouts, self._redo_bytes, self._redo_age)
+        series = [(gauge, [run]) for gauge in (*plain, *redo, self._open_age, self._holds, self._finished)]
         series += [(self._problems, [run, cause]) for cause in causes]
         for state in ("protected", "collectable", "condemned"):
             series += [(self._keys, [run, state]), (self._bytes, [run, state])]

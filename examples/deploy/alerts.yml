@@ -57,9 +57,19 @@ groups:
         annotations:
           summary: A checkpoint of {{ $labels.run }} has been open for 10 minutes.
 
-      # Keep the threshold at a few times the jobs' checkpoint interval.
+      # Keep the threshold at a few times the jobs' checkpoint interval. What the redo log holds is safe without one.
       - alert: PrefixLedgerHeadOld
-        expr: max by (run) (prefix_ledger_head_age_seconds and prefix_ledger_run_finished == 0) > 3600
+        expr: >
+          max by (run) (
+            prefix_ledger_head_age_seconds and prefix_ledger_run_finished == 0 unless prefix_ledger_redo_log_rollouts > 0
+          ) > 3600
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.run }} is not finished, and has committed no checkpoint for an hour."
+
+      # Keep the threshold at a few times the interval at which the jobs save their weights.
+      - alert: PrefixLedgerRedoLogUntrimmed
+        expr: max by (run) (prefix_ledger_redo_log_age_seconds) > 6 * 3600
+        labels: {severity: warning}
+        annotations:
+          summary: No checkpoint has trimmed the redo log of {{ $labels.run }} for six hours, so its store keeps growing.

@@ -1,4 +1,4 @@
-"""Showing users' text without letting it act on a terminal or a log."""
+"""Text for people: counts, and users' own text kept from acting on a terminal or a log."""
 
 from __future__ import annotations
 
@@ -8,3 +8,7 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -11,15 +11,15 @@ from tests.support.commands import Commands, accepted, entry, refused
 from tests.support.oracle import Oracle
 
 
-def random_commands(run, seed, count):
+def random_commands(run, seed, count, redo=False):
     """Random commands, and what the naive model shows after each position that they reach."""
     oracle = Oracle()
-    source = CommandSource(run, oracle, Random(seed))
+    source = CommandSource(run, oracle, Random(seed), redo)
     commands, views = [], {}
     for _ in range(count):
         commands.append(source.next())
         oracle.answer(commands[-1])
-        views[len(oracle.event_types)] = oracle.views()
+        views[len(oracle.event_types)] = {**oracle.views(), "redo": oracle.redo_view()}
     return commands, views
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from itertools import islice
+from operator import itemgetter
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -24,6 +25,7 @@ _COLUMNS = {
     "checkpoints": ("checkpoint", "label", "weight_version", "parent", "pinned", "head", "state", "missing_fragments"),
     "rollouts": ("rollout", "shard", "attempt", "complete"),
     "calls": ("rollout", "call", "state", "tokens"),
+    "redo": ("rollout", "position", "outcome", "batch"),
     "protection": ("key", "kind", "state", "reason"),
 }
 
@@ -124,6 +126,8 @@ def _say_state(inquiry: Inquiry) -> None:
     for view in ("checkpoints", "rollouts", "calls"):
         rows = list(inquiry.rows(view))[::-1] if view == "checkpoints" else inquiry.rows(view)
         _say_some(view.capitalize(), _COLUMNS[view], ([row[name] for name in _COLUMNS[view]] for row in rows))
+    if redo := sorted(inquiry.rows("redo"), key=itemgetter("position")):
+        _say_some("To learn from again", _COLUMNS["redo"], map(itemgetter(*_COLUMNS["redo"]), redo))
     groups = keys_by_state(inquiry.state)
     say("", f"Keys: {sum(group[2] for group in groups):,}")
     if groups:
@@ -146,7 +150,8 @@ def _say_changes(inquiry: Inquiry) -> None:
 def _standing(phase: Phase) -> str:
     if phase.state != "protected":
         return f"{phase.state} ({phase.ground})"
-    holders = ["its call"] * phase.held_by_call + [f"checkpoint {number}" for number in phase.checkpoints]
+    holders = ["its call"] * phase.held_by_call + ["the redo log"] * phase.in_redo_log
+    holders += [f"checkpoint {number}" for number in phase.checkpoints]
     return f"protected by {', '.join(holders)}"
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from prefix_ledger.cli.cells import ago, moment
+from prefix_ledger.cli.cells import ago, counted, duration, moment
 from prefix_ledger.cli.options import AsJson, RunName, Url
 from prefix_ledger.cli.output import say, say_json, say_table, size, write
 
@@ -21,6 +21,7 @@ Row = dict[str, Any]
 _WATCH_SECONDS = 2.0
 _WAIT_PER_SECOND_QUERIED = 4
 _MOST_SHARDS = 20
+_HOLDERS = {"call": "live calls", "redo_log": "the redo log", "hold": "a hold"}
 
 
 @app.command()
@@ -110,6 +111,9 @@ def _say_status(found: Row) -> None:
         ["Recent refusals", ", ".join(refusals) or "none"],
         ["Rollouts", f"{rollouts['live']:,} live, {rollouts['complete']:,} of them complete"],
         ["Calls", ", ".join(calls)],
+        *([["Stored results", f"{found['results']:,}"]] if found["results"] else []),
+        *([["Restart", _saving(found["last_restore"])]] if found["last_restore"] else []),
+        *([["Redo log", _redo_log(found["redo_log"])]] if found["redo_log"] else []),
         ["Store", found["store"]],
         ["Collector", ", ".join(passes) or "has never passed"],
     ]
@@ -119,6 +123,26 @@ def _say_status(found: Row) -> None:
         if found[section]:
             say()
             show([{**row, "now": now} for row in found[section]])
+
+
+def _saving(restore: Row) -> str:
+    checkpoint = restore["checkpoint"] and f"checkpoint {restore['checkpoint']}"
+    if restore["forward"]:
+        how = f"went forward from {checkpoint or 'the start'}"
+    else:
+        how = f"rolled back to {checkpoint or 'the start'}"
+    if not restore["tokens_reused"]:
+        return f"{how}; nothing reused{' at first' if restore['partial'] else ' so far'}"
+    tokens, rollouts = counted(restore["tokens_reused"], "token"), counted(restore["rollouts_reused"], "rollout")
+    facts = [f"{how}; reused {'at least ' * restore['partial']}{tokens} of {rollouts}"]
+    if restore["share_reused"] is not None:
+        facts.append(f"{restore['share_reused']:.0%} of the work since the save")
+    return ", ".join([*facts, f"about {duration(restore['time_saved'])} of generation"])
+
+
+def _redo_log(redo: Row) -> str:
+    held = f"{counted(redo['rollouts'], 'retired rollout')}, {size(redo['bytes'])}"
+    return f"{held}; {redo['to_learn_again']:,} more to learn from again" if redo["to_learn_again"] else held
 
 
 def _say_shards(shards: Sequence[Row]) -> None:
@@ -138,7 +162,7 @@ def _say_shards(shards: Sequence[Row]) -> None:
 
 def _say_checkpoints(found: Sequence[Row]) -> None:
     def row(c: Row) -> list[object]:
-        state = ", ".join([c["state"], *(mark for mark in ("head", "pinned") if c[mark])])
+        state = ", ".join([c["state"], *(flag for flag in ("head", "pinned") if c[flag])])
         fragments = f"{c['shards'] - c['missing_fragments']}/{c['shards']}"
         facts = map(c.get, ("label", "weight_version", "launch", "parent"))
         return [c["checkpoint"], state, *facts, fragments, moment(c["prepared_at"])]
@@ -148,7 +172,7 @@ def _say_checkpoints(found: Sequence[Row]) -> None:
 
 def _say_storage(stored: Sequence[Row]) -> None:
     def row(s: Row) -> list[object]:
-        holder = {"call": "live calls", "checkpoint": f"checkpoint {s['checkpoint']}", "hold": "a hold"}
-        return [s["state"], holder.get(s["holder"]), f"{s['keys']:,}", size(s["bytes"])]
+        holder = f"checkpoint {s['checkpoint']}" if s["holder"] == "checkpoint" else _HOLDERS.get(s["holder"])
+        return [s["state"], holder, f"{s['keys']:,}", size(s["bytes"])]
 
     say_table(["STORAGE", "HELD BY", "KEYS", "BYTES"], map(row, stored))

@@ -14,7 +14,7 @@ from prefix_ledger.core.validation import validate
 _ONLY_HELD_BY = """
 SELECT count(*) AS keys, coalesce(sum(bytes), 0) AS bytes FROM (
     SELECT max(bytes) AS bytes FROM ledger.holders WHERE run = :run GROUP BY key
-    HAVING bool_and(CASE holder WHEN 'call' THEN :calls ELSE checkpoint = :checkpoint END)
+    HAVING bool_and(CASE holder WHEN 'checkpoint' THEN checkpoint = :checkpoint ELSE :rollouts END)
 ) AS freed
 """
 _KEPT_BY_HOLDS = """
@@ -38,12 +38,14 @@ def release(views: RunViews, checkpoint: int) -> Preview:
     run = views.about("launch, finished, head")
     command = _acceptable(views, op="release", checkpoint=checkpoint, launch=None if run["finished"] else run["launch"])
     head = ", which is the run's head" if checkpoint == run["head"] else ""
-    return _plan(views, command, f"Releases checkpoint {checkpoint}{head}. It can never be restored again", checkpoint)
+    return _preview(
+        views, command, f"Releases checkpoint {checkpoint}{head}. It can never be restored again", checkpoint
+    )
 
 
 def unpin(views: RunViews, checkpoint: int) -> Preview:
     command = _acceptable(views, op="pin", checkpoint=checkpoint, pinned=False)
-    return _plan(views, command, f"Unpins checkpoint {checkpoint}, so that any commit may release it", checkpoint)
+    return _preview(views, command, f"Unpins checkpoint {checkpoint}, so that any commit may release it", checkpoint)
 
 
 def abort(views: RunViews, checkpoint: int | None) -> Preview:
@@ -52,15 +54,19 @@ def abort(views: RunViews, checkpoint: int | None) -> Preview:
     if number is None:
         raise CheckpointUnavailable(f"run {views.run!r} has no open checkpoint", {"state": None})
     command = _acceptable(views, op="abort", checkpoint=number, launch=run["launch"])
-    return _plan(views, command, f"Aborts checkpoint {number}, so that the trainer's commit of it is refused", number)
+    return _preview(
+        views, command, f"Aborts checkpoint {number}, so that the trainer's commit of it is refused", number
+    )
 
 
 def finish(views: RunViews) -> Preview:
     """It names the launch that was looked at, so it cannot end one that opens while the operator decides."""
-    run = views.about("launch, open_checkpoint, rollouts")
+    run = views.about("launch, open_checkpoint, rollouts, redo_rollouts")
     command = _acceptable(views, op="finish", launch=run["launch"])
     summary = f"Finishes launch {run['launch']}: fences the job and ends its live rollouts ({run['rollouts']:,})"
-    return _plan(views, command, summary, run["open_checkpoint"] or 0, calls=True)
+    if run["redo_rollouts"]:
+        summary += f". It empties the redo log ({run['redo_rollouts']:,}), so the run can no longer go forward"
+    return _preview(views, command, summary, run["open_checkpoint"] or 0, rollouts=True)
 
 
 def unhold(views: RunViews, name: str) -> Preview:
@@ -73,8 +79,8 @@ def unhold(views: RunViews, name: str) -> Preview:
     return Preview(command, f"Lifts the hold {name!r}, the run's last", **views.rows(_KEPT_BY_HOLDS)[0])
 
 
-def _plan(views: RunViews, command: Command, summary: str, checkpoint: int, *, calls: bool = False) -> Preview:
-    return Preview(command, summary, **views.rows(_ONLY_HELD_BY, checkpoint=checkpoint, calls=calls)[0])
+def _preview(views: RunViews, command: Command, summary: str, checkpoint: int, *, rollouts: bool = False) -> Preview:
+    return Preview(command, summary, **views.rows(_ONLY_HELD_BY, checkpoint=checkpoint, rollouts=rollouts)[0])
 
 
 def _acceptable(views: RunViews, **fields: object) -> Command:

@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from prefix_ledger.core.errors import LedgerError
 from prefix_ledger.core.state import Tombstone
-from prefix_ledger.postgres.projections import DELETIONS, FRAGMENTS, RETIRED, TOMBSTONES, Projection, Row
+from prefix_ledger.postgres.projections import DELETIONS, FRAGMENTS, REDO_ENTRIES, RETIRED, TOMBSTONES, Projection, Row
 
 _ROWS_A_WRITE = 256
 _tombstone_row = attrgetter(*TOMBSTONES.names)
@@ -24,13 +24,13 @@ def _key_of(projection: Projection) -> str:
     return ", ".join(projection.names[: len(projection.table.primary_key) - 1])
 
 
-class Settled:
-    """Deleted keys, retirements, and the fragments of ended checkpoints, as rows of their projections.
+class DiskRows:
+    """Deleted keys, retirements, trimmed redo entries and ended checkpoints' fragments, as their projections' rows.
 
     SQLite holds them in a few MiB of cache, and past that in a nameless temporary file that goes with the process.
     """
 
-    PROJECTIONS = (TOMBSTONES, DELETIONS, RETIRED, FRAGMENTS)
+    PROJECTIONS = (TOMBSTONES, DELETIONS, RETIRED, FRAGMENTS, REDO_ENTRIES)
 
     def __init__(self) -> None:
         self._scratch = sqlite3.connect("", check_same_thread=False)

@@ -8,19 +8,20 @@ from datetime import datetime
 from operator import attrgetter
 from typing import Any
 
-from prefix_ledger.audit.history.disk_rows import Settled
+from prefix_ledger.audit.history.disk_rows import DiskRows
 from prefix_ledger.audit.history.source import Event, History, damage_at
 from prefix_ledger.core import effects
 from prefix_ledger.core.errors import DamagedLog
 from prefix_ledger.core.state import Checkpoint, RunState, Tombstone
-from prefix_ledger.postgres.projections import DELETIONS, FRAGMENTS, RETIRED, Projection, Row
+from prefix_ledger.postgres.projections import DELETIONS, FRAGMENTS, REDO_ENTRIES, RETIRED, Projection, Row
 
 # What applying an event raises where its fields are not a command's, or name what the state does not have.
 MISFITS = (LookupError, TypeError, AttributeError, ValueError, OverflowError)
 
 _MAY_END_CHECKPOINTS = frozenset({"restore", "finish", "commit", "abort", "release"})
-_SETTLING = _MAY_END_CHECKPOINTS | {"prepare", "retire", "condemn", "deleted"}
+_MAY_END_ROWS = _MAY_END_CHECKPOINTS | {"prepare", "retire", "condemn", "deleted"}
 _fragment_row = attrgetter(*FRAGMENTS.names)
+_redo_row = attrgetter(*REDO_ENTRIES.names)
 
 
 def misfit(event: Event) -> DamagedLog:
@@ -28,18 +29,18 @@ def misfit(event: Event) -> DamagedLog:
 
 
 class Fold:
-    """`state` has what is live, and a small row for each checkpoint. `settled` has the rest."""
+    """`state` has what is live, and a small row for each checkpoint. `on_disk` has the rest."""
 
     def __init__(self) -> None:
         self.state = RunState()
-        self.settled = Settled()
+        self.on_disk = DiskRows()
         self.times: dict[int, datetime] = {}  # by position, of the events that open, commit and end checkpoints
         self._ended_counts: dict[int, tuple[int, int]] = {}
 
     def apply(self, event: Event) -> None:
         try:
-            if event.command["op"] in _SETTLING and event.answer["ok"]:
-                self._apply_and_settle(event)
+            if event.command["op"] in _MAY_END_ROWS and event.answer["ok"]:
+                self._apply_and_move_to_disk(event)
             else:
                 effects.apply(self.state, event)
         except MISFITS:
@@ -51,7 +52,7 @@ class Fold:
                 self.apply(event)
 
     def tombstone(self, key: str) -> Tombstone | None:
-        return self.state.tombstones.get(key) or self.settled.tombstone(key)
+        return self.state.tombstones.get(key) or self.on_disk.tombstone(key)
 
     def fragment_counts(self, checkpoint: Checkpoint) -> tuple[int, int]:
         """Its shards, and those of them that sent no fragment."""
@@ -61,13 +62,13 @@ class Fold:
     def rows(self, projection: Projection) -> Iterator[Row]:
         """All that the projection should hold, in the order of its primary key."""
         live = sorted(projection.rows(self.state), key=projection.identity)
-        return heapq.merge(live, self.settled.rows(projection), key=projection.identity)
+        return heapq.merge(live, self.on_disk.rows(projection), key=projection.identity)
 
-    def _apply_and_settle(self, event: Event) -> None:
+    def _apply_and_move_to_disk(self, event: Event) -> None:
         state, op = self.state, event.command["op"]
         if op == "retire":
             effects.apply(state, event)
-            self.settled.add(RETIRED, RETIRED.rows(state))
+            self.on_disk.add(RETIRED, RETIRED.rows(state))
             state.retired.clear()
         elif op == "prepare":
             effects.apply(state, event)
@@ -78,30 +79,35 @@ class Fold:
             effects.apply(state, event)
             for checkpoint in filter(None, map(state.checkpoints.get, ending)):
                 if not checkpoint.retained:
-                    self.settled.add(FRAGMENTS, map(_fragment_row, checkpoint.fragments.values()))
+                    self.on_disk.add(FRAGMENTS, map(_fragment_row, checkpoint.fragments.values()))
                     self._ended_counts[checkpoint.checkpoint] = self.fragment_counts(checkpoint)
                     checkpoint.fragments = {}
+            redo_log = state.redo_log()
+            self.on_disk.add(
+                REDO_ENTRIES, map(_redo_row, state.redo_entries[: len(state.redo_entries) - len(redo_log)])
+            )
+            state.redo_entries = redo_log
         elif op == "condemn":
             self._condemn(event)
         else:
-            self._settle_deleted(event)
+            self._deleted(event)
 
     def _condemn(self, event: Event) -> None:
         """Lends the state the tombstones of those of its keys that were deleted before."""
         live, tombstones = self.state.keys, self.state.tombstones
         unknown = (key for key in event.answer["condemned"] if key not in live and key not in tombstones)
-        lent = {earlier.key: earlier for earlier in map(self.settled.tombstone, unknown) if earlier}
+        lent = {earlier.key: earlier for earlier in map(self.on_disk.tombstone, unknown) if earlier}
         tombstones.update(lent)
         effects.apply(self.state, event)
         for key in lent:
             del tombstones[key]
 
-    def _settle_deleted(self, event: Event) -> None:
+    def _deleted(self, event: Event) -> None:
         state, keys = self.state, event.command["keys"]
-        if not all(self.settled.tombstone(key) for key in keys if key not in state.tombstones):
+        if not all(self.on_disk.tombstone(key) for key in keys if key not in state.tombstones):
             raise misfit(event)
         effects.apply(state, event)
         gone = [state.tombstones.pop(key) for key in keys if key in state.tombstones]
-        self.settled.add_tombstones(gone, event.position)
-        self.settled.add(DELETIONS, DELETIONS.rows(state))
+        self.on_disk.add_tombstones(gone, event.position)
+        self.on_disk.add(DELETIONS, DELETIONS.rows(state))
         state.deletions.clear()

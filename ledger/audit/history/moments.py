@@ -18,6 +18,7 @@ IDENTITY = {
     "rollouts": ("rollout",),
     "calls": ("rollout", "call"),
     "checkpoints": ("checkpoint",),
+    "redo": ("rollout",),
 }
 
 

@@ -19,7 +19,7 @@ from prefix_ledger.core.views import Row
 
 
 class State:
-    """A run as of one event. The four methods give the rows of the SQL views of their names."""
+    """A run as of one event. The five methods give the rows of the SQL views of their names."""
 
     def __init__(self, run: str, fold: Fold) -> None:
         self.run = run
@@ -56,13 +56,16 @@ class State:
         for row, key in zip(views.protection(state), keys, strict=True):
             yield {"run": self.run, **row, "rollout": key.rollout, "call": key.call}
         if deleted_after < state.position:
-            yield from map(self._deleted_row, self._fold.settled.tombstones(deleted_after))
+            yield from map(self._deleted_row, self._fold.on_disk.tombstones(deleted_after))
 
     def rollouts(self) -> Iterator[Row]:
         return ({"run": self.run, **row} for row in views.rollouts(self._state))
 
     def calls(self) -> Iterator[Row]:
         return ({"run": self.run, **row} for row in views.calls(self._state))
+
+    def redo(self) -> Iterator[Row]:
+        return ({"run": self.run, **row} for row in views.redo(self._state))
 
     def checkpoints(self) -> Iterator[Row]:
         for row, each in zip(views.checkpoints(self._state), self._state.checkpoints.values(), strict=True):
@@ -148,7 +151,7 @@ def replay(
             yield event, state
 
 
-VIEWS: dict[str, Callable[[State], Iterator[Row]]] = {name: getattr(State, name) for name in views.VIEWS}
+VIEWS: dict[str, Callable[[State], Iterator[Row]]] = {name: getattr(State, name) for name in (*views.VIEWS, "redo")}
 
 
 def keys_by_state(state: State) -> list[tuple[str, str | None, int, int]]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from prefix_ledger.audit.history.source import Event
-from prefix_ledger.core.state import Key, RunState
+from prefix_ledger.audit.results import result_name
+from prefix_ledger.core.state import Capture, Key, RunState
+from prefix_ledger.core.text import counted
 
 _CAN_TOUCH_ANY_ROLLOUT = frozenset({"restore", "finish", "prepare", "commit", "abort", "release"})
+_OF_A_RESULT = {"begin": "computed", "seal": "stored", "consume": "read from the store"}
 
 
 @dataclass(slots=True)
@@ -34,6 +37,7 @@ class Phase:
     held_by_call: bool
     checkpoints: list[int]
     ground: str | None
+    in_redo_log: bool = False
 
 
 @dataclass(slots=True)
@@ -49,26 +53,33 @@ class Life:
 
 def _describe(event: Event) -> str:
     command, answer = event.command, event.answer
+    result = result_name(command.get("call"))
     match event.type:
         case "refused":
             return f"{command['op']}: {answer['code']}: {answer['message']}"
+        case "begin" if result is not None and "restart" in command:
+            return f"the result {result!r} is computed again: {command['restart']}"
+        case "begin" | "seal" | "consume" if result is not None:
+            return f"the result {result!r} is {_OF_A_RESULT[event.type]}"
         case "admit":
             return f"on shard {command['shard']}"
         case "begin" if "restart" in command:
-            return f"restarted, declining {answer.get('declined_tokens', 0)} tokens: {command['restart']}"
+            return f"restarted, declining {counted(answer.get('declined_tokens', 0), 'token')}: {command['restart']}"
         case "begin":
-            return f"{command['prompt_tokens']} prompt tokens, a budget of {command['max_tokens']}"
+            return f"{counted(command['prompt_tokens'], 'prompt token')}, a budget of {command['max_tokens']}"
         case "cut":
             return f"tokens {command['offset']} to {answer['tokens']}, weights {command['weight_version']}"
         case "consume":
-            return f"{answer['state']} with {answer['tokens']} tokens"
+            return f"{answer['state']} with {counted(answer['tokens'], 'token')}"
         case "seal":
-            return f"{command['tokens']} tokens, {command['finish_reason']}"
+            return f"{counted(command['tokens'], 'token')}, {command['finish_reason']}"
         case "supersede":
             carry = "with carry" if command["carry"] else "without carry"
             return f"{carry}: {command['reason']}" if "reason" in command else carry
         case "complete":
-            return f"{len(command['calls'])} calls"
+            calls = sum(result_name(call) is None for call in command["calls"])
+            results = len(command["calls"]) - calls
+            return counted(calls, "call") + (f" and {counted(results, 'result')}" if results else "")
     return str(command.get("outcome", ""))
 
 
@@ -87,6 +98,7 @@ class Story:
         self._parents: dict[int, int | None] = {}
         self._tip: int | None = None
         self._saved: dict[int, int | None] = {}
+        self._captured_by: int | None = None
 
     def see(self, event: Event, state: RunState) -> None:
         live = state.rollouts.get(self.rollout)
@@ -95,15 +107,23 @@ class Story:
             self._note(event, _describe(event), event.command.get("attempt"))
             return
         capture = state.captures.get(self.rollout, {}).get(state.open or 0)
-        if capture is not None and capture.at == event.position:
-            self._advance(event, f"by checkpoint {capture.checkpoint}", self._attempt, "capture")
-            self._saved[capture.checkpoint] = self._tip
+        if capture is not None and capture.checkpoint != self._captured_by:
+            self._see_capture(event, capture)
         if "rollout" in event.command:
             self._advance(event, _describe(event), attempt or self._attempt)
         else:
             self._see_on_run(event, state, attempt, None if live is None else live.shard)
         self._attempt, self.shard = attempt, None if live is None else live.shard
         self._see_keys(event, state)
+
+    def _see_capture(self, event: Event, capture: Capture) -> None:
+        self._captured_by = number = capture.checkpoint
+        if capture.at == event.position:
+            self._advance(event, f"by checkpoint {number}", self._attempt, "capture")
+            self._saved[number] = self._tip
+        else:
+            self._note(event, f"by checkpoint {number}, without its calls: they are newer", self._attempt, "capture")
+            self._saved[number] = min(self._branch())
 
     def _see_on_run(self, event: Event, state: RunState, attempt: int | None, shard: str | None) -> None:
         match event.type:
@@ -112,11 +132,14 @@ class Story:
                 self._saved[event.answer["checkpoint"]] = self._tip
             case "restore":
                 number, before = event.answer["checkpoint"], self._tip
-                self._tip = self._saved.get(number)
-                origin = "from scratch" if number is None else f"from checkpoint {number}"
+                if event.answer.get("forward"):
+                    origin = "forward" if self._attempt is not None else "forward, out of the redo log"
+                else:
+                    self._tip = self._saved.get(number)
+                    origin = "from scratch" if number is None else f"from checkpoint {number}"
                 if attempt is not None:
-                    calls = state.rollouts[self.rollout].calls.values()
-                    self._advance(event, f"{origin}, with {sum(call.tokens for call in calls)} tokens", attempt)
+                    tokens = sum(call.tokens for call in state.rollouts[self.rollout].calls.values())
+                    self._advance(event, f"{origin}, with {counted(tokens, 'token')}", attempt)
                 elif self._tip != before:
                     self._note(event, f"{origin}, without this rollout", None)
             case "finish" if self._attempt is not None:
@@ -157,23 +180,26 @@ class Story:
         if moved:
             self._note(event, f"{len(moved)} of its keys", None)
 
-    def mark_abandoned(self) -> None:
-        """Marks each step that a restore has undone, as things stand now."""
-        standing = set()
+    def _branch(self) -> Iterator[int]:
+        """The steps that stand, back to the rollout's admission."""
         index = self._tip
         while index is not None:
-            standing.add(index)
+            yield index
             index = self._parents[index]
+
+    def mark_abandoned(self) -> None:
+        """Marks each step that a restore has undone, as things stand now."""
+        standing = set(self._branch())
         for index in self._parents:
             self.steps[index].abandoned = index not in standing
 
 
 def _enter(life: Life, event: Event, state: RunState, key: Key) -> None:
-    by_call, checkpoints = key.died is None, sorted(state.checkpoints_holding(key))
+    by_call, checkpoints, in_redo = key.died is None, sorted(state.checkpoints_holding(key)), state.in_redo_log(key)
     last = life.phases[-1] if life.phases else None
-    if last is None or (last.held_by_call, last.checkpoints) != (by_call, checkpoints):
-        standing = "protected" if by_call or checkpoints else "collectable"
-        life.phases.append(Phase(event.position, event.at, standing, by_call, checkpoints, key.ground))
+    if last is None or (last.held_by_call, last.checkpoints, last.in_redo_log) != (by_call, checkpoints, in_redo):
+        standing = "protected" if state.is_protected(key) else "collectable"
+        life.phases.append(Phase(event.position, event.at, standing, by_call, checkpoints, key.ground, in_redo))
 
 
 class Stories:

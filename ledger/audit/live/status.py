@@ -5,16 +5,30 @@ from __future__ import annotations
 from datetime import timedelta
 
 from prefix_ledger.audit.live.public_views import Row, RunViews
+from prefix_ledger.audit.results import RESULT_SUFFIX
+from prefix_ledger.core.text import counted
 
 COLLECTOR_SILENCE = timedelta(minutes=5)
 RECENT_EVENTS = 10_000
+# A redo log is only trimmed by a commit. Past any of these, it looks as if the job never checkpoints.
+REDO_AGE = timedelta(hours=6)
+REDO_ROLLOUTS = 100_000
+REDO_ROLLOUTS_WITHOUT_HEAD = 1_000
 
 _NAMED_SHARDS = 10
 _SHARDS = """
 SELECT shard, incarnation, rollouts, joined_at, last_heard, host, pid
 FROM ledger.shards WHERE run = :run AND active ORDER BY shard
 """
-_CALLS = "SELECT state, count(*) AS calls, sum(tokens) AS tokens FROM ledger.calls WHERE run = :run GROUP BY state"
+_CALLS = """
+SELECT CASE WHEN call ~ :result THEN 'result' ELSE state END AS state, count(*) AS calls, sum(tokens) AS tokens
+FROM ledger.calls WHERE run = :run GROUP BY 1
+"""
+_TO_LEARN_AGAIN = "SELECT count(*) AS rollouts FROM ledger.redo WHERE run = :run"
+_LAST_RESTORE = """
+SELECT forward, checkpoint, rollouts_reused, tokens_reused, share_reused, time_saved, partial
+FROM ledger.last_restore WHERE run = :run
+"""
 _ROLLOUTS = """
 SELECT count(*) AS live, count(*) FILTER (WHERE complete) AS complete FROM ledger.rollouts WHERE run = :run
 """
@@ -35,12 +49,14 @@ SELECT host, pid, last_pass, age, error, terminal_missing FROM ledger.collectors
 
 def status(views: RunViews) -> Row:
     run = views.about("*, now() AS now")
-    calls = {row.pop("state"): row for row in views.rows(_CALLS)}
+    calls = {row.pop("state"): row for row in views.rows(_CALLS, result=RESULT_SUFFIX)}
     found = {
         **run,
         "shards": views.rows(_SHARDS),
         "rollouts": views.first(_ROLLOUTS),
         "calls": {state: calls.get(state, {"calls": 0, "tokens": 0}) for state in ("running", "offered", "sealed")},
+        "results": calls.get("result", {"calls": 0})["calls"],
+        "last_restore": views.first(_LAST_RESTORE),
         "checkpoints": views.checkpoints(retained_only=True),
         "waiting_for": [row["shard"] for row in views.rows(_MISSING, number=run["open_checkpoint"] or 0)],
         "holds": views.holds(),
@@ -48,7 +64,18 @@ def status(views: RunViews) -> Row:
         "collectors": collectors(views),
         "recent_refusals": views.rows(_REFUSALS, after=run["position"] - RECENT_EVENTS),
     }
+    found["redo_log"] = _redo_log(views, found) if run["redo"] else None
     return {**found, "attention": _attention(found) if run["mode"] == "live" else []}
+
+
+def _redo_log(views: RunViews, found: Row) -> Row:
+    held = [row for row in found["storage"] if row["holder"] == "redo_log"]
+    return {
+        "rollouts": found["redo_rollouts"],
+        **{amount: sum(row[amount] for row in held) for amount in ("keys", "bytes")},
+        "since": next((each["prepared_at"] for each in found["checkpoints"] if each["head"]), found["started_at"]),
+        "to_learn_again": views.rows(_TO_LEARN_AGAIN)[0]["rollouts"],
+    }
 
 
 def storage(views: RunViews) -> list[Row]:
@@ -82,6 +109,13 @@ def _attention(found: Row) -> list[str]:
         concerns.append(f"checkpoint {found['open_checkpoint']} waits for {', '.join(waiting[:_NAMED_SHARDS])}{more}")
     elif found["open_checkpoint"] is not None:
         concerns.append(f"checkpoint {found['open_checkpoint']} has every fragment, and waits for the trainer's commit")
+    if (redo := found["redo_log"]) and redo["rollouts"]:
+        most = REDO_ROLLOUTS_WITHOUT_HEAD if found["head"] is None else REDO_ROLLOUTS
+        if redo["rollouts"] >= most or found["now"] - redo["since"] >= REDO_AGE:
+            concerns.append(
+                f"no checkpoint has trimmed the redo log since {redo['since']:%Y-%m-%d %H:%M:%S %Z}. It keeps "
+                f"{counted(redo['rollouts'], 'retired rollout')} in the store, and grows until the job commits one"
+            )
     concerns += [f"the hold {hold['name']!r} stops collection" for hold in found["holds"]]
     if found["store"] is not None:
         concerns += collector_concerns(found["collectors"], found["storage"])

@@ -1,12 +1,18 @@
-"""Why a key or a rollout is still here, or what became of it. Each query is a look-up by that name."""
+"""Why a key, a pack or a rollout is still here, or what became of it. Each query is a look-up by that name."""
 
 from __future__ import annotations
 
-from prefix_ledger.audit.live.public_views import Row, RunViews
-from prefix_ledger.core.errors import NotRecorded
+from collections import Counter
+from pathlib import PurePosixPath
 
-_GROUNDS = {
-    "sealed": "its call was sealed, and the terminal row replaced it",
+from prefix_ledger.audit.live.public_views import Row, RunViews
+from prefix_ledger.audit.results import result_name
+from prefix_ledger.core.errors import NotRecorded
+from prefix_ledger.core.text import counted
+from prefix_ledger.stores.pack import pack_writer
+
+_REASONS = {
+    "sealed": "its call was sealed, and its complete output replaced it",
     "restarted": "its call was restarted",
     "superseded": "its attempt was superseded without carry",
     "forgotten": "its rollout was completed without its call",
@@ -15,6 +21,12 @@ _GROUNDS = {
     "finished": "the run was finished",
     "checkpoint_gone": "its checkpoint was released or aborted",
     "orphan": "no command ever recorded it",
+}
+_PACK_FATES = {
+    "protected": "The file stays until none of them is needed.",
+    "collectable": "It waits for the collector.",
+    "condemned": "The collector has yet to delete the file.",
+    "deleted": "The collector has deleted the file.",
 }
 _KEY = "SELECT key, kind, bytes, state, reason, rollout, call FROM ledger.protection WHERE run = :run AND key = :name"
 _HOLDERS = """
@@ -40,6 +52,21 @@ _KEYS = """
 SELECT state, reason, count(*) AS keys, coalesce(sum(bytes), 0) AS bytes
 FROM ledger.protection WHERE run = :run AND rollout = :name GROUP BY state, reason ORDER BY state, reason
 """
+_KEY_LIST = """
+SELECT key, kind, call, state, reason, bytes FROM ledger.protection
+WHERE run = :run AND rollout = :name ORDER BY call, key
+"""
+# A pack's keys are its name, '#' and a number, and '$' is the character after '#'.
+_IN_PACK = """
+SELECT key, kind, rollout, call, state, reason, bytes FROM ledger.protection
+WHERE run = :run AND key >= :name || '#' AND key < :name || '$' ORDER BY length(key), key
+"""
+_CAME_BACK = "SELECT outcome FROM ledger.redo WHERE run = :run AND rollout = :name"
+_NEXT_ENDING = """
+SELECT op FROM ledger.events
+WHERE run = :run AND op IN ('restore', 'finish') AND code IS NULL AND position > :after AND NOT answer ? 'forward'
+ORDER BY position LIMIT 1
+"""
 # OFFSET 0, or the planner might walk the log backwards until it met the rollout.
 _LAST_EVENT = """
 SELECT * FROM (
@@ -51,11 +78,19 @@ SELECT * FROM (
 
 def why(views: RunViews, name: str, *, rollout: bool = False) -> Row:
     """`name` is taken for a key first, unless `rollout` says otherwise."""
-    found = (None if rollout else _of_key(views, name)) or _of_rollout(views, name)
+    if rollout:
+        found = _of_rollout(views, name)
+    else:
+        found = _of_key(views, name) or _of_rollout(views, name) or _of_pack(views, name)
     if found is not None:
         return {"run": views.run, **found}
     if views.about("mode")["mode"] == "archived":
         raise NotRecorded(f"run {views.run!r} is archived: ledger.archives names the file that has its events")
+    if not rollout and (writer := pack_writer(PurePosixPath(name).name)):
+        raise NotRecorded(
+            f"run {views.run!r} has recorded no key of this pack so far. Do not delete it: shard {writer.shard} "
+            f"of launch {writer.launch} writes a pack before recording its keys, and the collector removes a stray one"
+        )
     what = "rollout" if rollout else "key or rollout"
     raise NotRecorded(f"run {views.run!r} has never recorded a {what} {name!r}")
 
@@ -74,14 +109,14 @@ def _explain_key(key: Row) -> str:
     opening = f"{key['key']} is {key['state']}"
     if key["state"] == "protected":
         return f"{opening}: it is held by {_listed([_holder(each) for each in key['holders']])}."
-    ground = _GROUNDS.get(key["reason"], key["reason"])
+    reason = _REASONS.get(key["reason"], key["reason"])
     if key["state"] == "collectable":
         if key["holds"]:
-            return f"{opening}: {ground}. It stays while the run is on hold: {', '.join(map(repr, key['holds']))}."
-        return f"{opening}: {ground}, and no checkpoint holds it. It waits for the collector."
+            return f"{opening}: {reason}. It stays while the run is on hold: {', '.join(map(repr, key['holds']))}."
+        return f"{opening}: {reason}, and no checkpoint holds it. It waits for the collector."
     gone = key["deletion"]
     who = f"{gone['role']} on {gone['host']} (process {gone['pid']})"
-    because = f"{opening}: {ground} ({gone['ground_event']} at position {gone['ground_position']})."
+    because = f"{opening}: {reason} ({gone['ground_event']} at position {gone['ground_position']})."
     if key["state"] == "deleted":
         return f"{because} It was deleted by {who} at {gone['deleted_at']:%Y-%m-%d %H:%M:%S %Z}."
     return (
@@ -90,9 +125,28 @@ def _explain_key(key: Row) -> str:
     )
 
 
+def _of_pack(views: RunViews, path: str) -> Row | None:
+    """A pack is one file, which stays whole until all its keys are condemned."""
+    name = PurePosixPath(path).name
+    keys = views.rows(_IN_PACK, name=name) if pack_writer(name) else []
+    if not keys:
+        return None
+    states = Counter(key["state"] for key in keys)
+    state = next(state for state in _PACK_FATES if states[state])
+    tally = _listed([f"{states[each]:,} {each}" for each in _PACK_FATES if states[each]])
+    explanation = f"{name} is {state}: it is a pack of {counted(len(keys), 'key')} ({tally}). {_PACK_FATES[state]}"
+    if state == "collectable" and (holds := views.holds()):
+        explanation += f" The run is on hold: {', '.join(repr(hold['name']) for hold in holds)}."
+    return {"pack": name, "state": state, "key_list": keys, "explanation": explanation}
+
+
 def _holder(holder: Row) -> str:
+    if holder["holder"] == "redo_log":
+        return "the redo log (until the next checkpoint is committed)"
     if holder["holder"] == "call":
-        return f"call {holder['call']!r} of the live rollout {holder['rollout']!r}"
+        result = result_name(holder["call"])
+        call = f"call {holder['call']!r}" if result is None else f"the result {result!r}"
+        return f"{call} of the live rollout {holder['rollout']!r}"
     label = f", {holder['label']!r}" if holder["label"] else ""
     return f"checkpoint {holder['checkpoint']} ({'pinned' if holder['pinned'] else holder['checkpoint_state']}{label})"
 
@@ -108,16 +162,21 @@ def _of_rollout(views: RunViews, name: str) -> Row | None:
     live = views.first(_LIVE, name=name)
     state, reason, sentence = _standing(views, live, last)
     holders = views.rows(_HOLDERS.format(column="rollout"), name=name)
-    if checkpoints := [_holder(each) for each in holders if each["holder"] == "checkpoint"]:
-        sentence += f" Keys of it are held by {_listed(checkpoints)}."
+    if came_back := views.first(_CAME_BACK, name=name):
+        sentence += f" It had been retired as {came_back['outcome']}, and came back from the redo log."
+    if others := [_holder(each) for each in holders if each["holder"] != "call"]:
+        sentence += f" Keys of it are held by {_listed(others)}."
+    calls = views.rows(_CALLS, name=name)
     return {
         "rollout": name,
         "state": state,
         "reason": reason,
         "holders": holders,
         **(live or {"shard": None, "attempt": None, "complete": None}),
-        "calls": views.rows(_CALLS, name=name),
+        "calls": [call for call in calls if result_name(call["call"]) is None],
+        "results": [result for call in calls if (result := result_name(call["call"])) is not None],
         "keys": views.rows(_KEYS, name=name),
+        "key_list": views.rows(_KEY_LIST, name=name),
         "explanation": f"Rollout {name!r} {sentence}",
     }
 
@@ -130,7 +189,6 @@ def _standing(views: RunViews, live: Row | None, last: Row) -> tuple[str, str, s
     if last["type"] == "retire":
         where = f"at position {last['position']}, in launch {last['launch']}"
         return "retired", last["outcome"], f"was retired as {last['outcome']} {where}."
-    run = views.about("launch, finished")
-    if run["finished"] and run["launch"] == last["launch"]:
+    if views.about("finished")["finished"] and views.first(_NEXT_ENDING, after=last["position"]) == {"op": "finish"}:
         return "ended", "finished", "was still live when the run was finished."
     return "ended", "abandoned", f"was last at work in launch {last['launch']}, and is not live in the current one."

@@ -97,6 +97,7 @@ def summarise(history: History, chosen: Sequence[str] = ()) -> dict[str, Any]:
             raise misfit(event) from None
     timeline.close_slice()
     recoveries = timeline.recoveries
+    recoveries.close_launch()
     told = stories.finished()
     # The page opens on the first: a chosen one, else one that has an abandoned branch to show.
     told.sort(key=lambda story: (0, 0) if story.rollout in chosen else (1, -_undone(story)))

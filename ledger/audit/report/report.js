@@ -37,7 +37,7 @@ function showHeader() {
     [counts.admit ?? 0, "rollouts admitted"],
     [counts.commit ?? 0, "checkpoints"],
     [totals.count, totals.count === 1 ? "crash" : "crashes"],
-    [totals.recovered, "tokens recovered", "recovered"],
+    [totals.reused, "tokens reused", "recovered"],
     [totals.lost, "tokens lost", totals.lost ? "crash" : ""],
     [counts.refused ?? 0, "refusals"],
   ];

@@ -72,7 +72,7 @@ class Timeline:
         self.time = time
         self.counts[kind] += 1
         self.custody.see(event, state)
-        self.recoveries.before(event, state)
+        self.recoveries.before(event, state, time)
         self.fold.apply(event)
         self.recoveries.after(event, state, time)
         self._note(event, kind, state)

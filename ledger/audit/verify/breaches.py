@@ -77,8 +77,7 @@ def _on_keys(event: Event, fold: Fold, custody: Custody) -> str | None:
         return next((f"{key!r} was deleted without being condemned" for key in strays), None)
     for key in event.answer["condemned"]:
         if key in custody.holders:
-            by = [f"checkpoint {number}" for number, saved in custody.saved.items() if key in saved.held()]
-            return f"it condemns {key!r}, which is protected by {' and '.join(by) or 'a live call'}"
+            return f"it condemns {key!r}, which is protected by {' and '.join(custody.holders_of(key))}"
         if state.holds and not fold.tombstone(key):
             return f"it condemns {key!r} while the run is on hold"
     return None
@@ -110,6 +109,8 @@ def _on_checkpoint(event: Event, state: RunState) -> str | None:
                 return "it opens a launch out of turn"
             if answer["checkpoint"] is not None and state.checkpoints[answer["checkpoint"]].state != "committed":
                 return f"it restores checkpoint {answer['checkpoint']}, which is not committed"
+            if answer.get("forward") and (not state.redo or state.finished or answer["checkpoint"] != state.head):
+                return "it goes forward without a redo log that starts at its checkpoint"
     return None
 
 

@@ -1,4 +1,4 @@
-"""The rule, worked out a second way: by listing what each call and checkpoint holds, and counting each key's holders.
+"""The rule, worked out a second way: by listing what calls, checkpoints and the redo log hold.
 
 The ledger itself reasons about positions and never makes these lists, so a mistake in one shows against the other.
 """
@@ -30,7 +30,9 @@ class Tally:
 class Saved:
     """What a retained checkpoint holds."""
 
+    weight_version: int
     awaited: set[str]
+    retired: list[str]  # the redo log at its prepare, which its commit trims
     rollouts: dict[str, Calls] = field(default_factory=dict)
     states: list[str] = field(default_factory=list)
 
@@ -48,11 +50,16 @@ class Custody:
     def __init__(self) -> None:
         self.live: dict[str, Calls] = {}
         self.saved: dict[int, Saved] = {}
+        self.redo_log: dict[str, Calls] = {}
         self.holders: dict[str, int] = {}  # of each protected key
         self.protected = Tally()
         self.collectable = Tally()
+        self.condemned = Tally()  # and not yet deleted; orphans have no known size, and are left out
+        self._has_redo_log = False
         self._open: int | None = None
         self._sizes: dict[str, int] = {}
+        self._weights: dict[str, int] = {}
+        self._condemned_sizes: dict[str, int] = {}
 
     def see(self, event: Event, state: RunState) -> None:
         if not event.answer["ok"]:
@@ -62,9 +69,11 @@ class Custody:
             self._see_on_rollout(command)
             return
         match command["op"]:
+            case "start":
+                self._has_redo_log = bool(command.get("redo"))
             case "prepare":
                 self._open = answer["checkpoint"]
-                self.saved[answer["checkpoint"]] = Saved(set(self.live))
+                self.saved[answer["checkpoint"]] = Saved(command["weight_version"], set(self.live), list(self.redo_log))
             case "fragment":
                 for rollout in state.homes[command["shard"]]:
                     self._capture(rollout)
@@ -72,16 +81,34 @@ class Custody:
                     self.saved[command["checkpoint"]].states.append(self._record(command["state"]))
             case "commit":
                 self._open = None
+                self._trim_redo_log(self.saved[command["checkpoint"]].retired)
                 for number in answer["released"]:
                     self._give_up(number)
             case "abort" | "release":
                 self._give_up(command["checkpoint"])
             case "restore" | "finish":
-                self._replace_rollouts(answer.get("checkpoint"))
+                if self._open is not None:
+                    self._give_up(self._open)
+                if answer.get("forward"):
+                    self.live, self.redo_log = self.live | self.redo_log, {}
+                else:
+                    self._replace_rollouts(answer.get("checkpoint"))
             case "condemn":
                 for key in answer["condemned"]:
                     if key in self._sizes and key not in self.holders:
-                        self.collectable.add(self._sizes.pop(key), -1)
+                        size = self._condemned_sizes[key] = self._sizes.pop(key)
+                        self._weights.pop(key, None)
+                        self.collectable.add(size, -1)
+                        self.condemned.add(size)
+            case "deleted":
+                for key in self._condemned_sizes.keys() & command["keys"]:
+                    self.condemned.add(self._condemned_sizes.pop(key), -1)
+
+    def holders_of(self, key: str) -> list[str]:
+        """In words. It searches, so it is for telling of a fault."""
+        lists = {"a live call": _keys_of(self.live), "the redo log": _keys_of(self.redo_log)}
+        lists |= {f"checkpoint {number}": saved.held() for number, saved in self.saved.items()}
+        return [holder for holder, keys in lists.items() if key in keys]
 
     def _see_on_rollout(self, command: Command) -> None:
         op, rollout = command["op"], command["rollout"]
@@ -98,13 +125,19 @@ class Custody:
             self._forget(calls, list(calls))
         elif op == "retire":
             self._capture(rollout)
-            self._forget(self.live.pop(rollout), list(calls))
+            del self.live[rollout]
+            if self._has_redo_log:
+                self.redo_log[rollout] = calls
+            else:
+                self._forget(calls, list(calls))
 
     def _record(self, payload: Command) -> str:
         key: str = payload["key"]
         size = self._sizes[key] = payload.get("bytes", 0)
         self.holders[key] = self.holders.get(key, 0) + 1
         self.protected.add(size)
+        if self._has_redo_log:
+            self._weights[key] = payload.get("weight_version", 0)
         return key
 
     def _hold(self, keys: Iterable[str]) -> None:
@@ -127,8 +160,14 @@ class Custody:
     def _capture(self, rollout: str) -> None:
         if self._open is not None and rollout in (saved := self.saved[self._open]).awaited:
             saved.awaited.remove(rollout)
-            calls = saved.rollouts[rollout] = self.live[rollout].copy()
-            self._hold(chain.from_iterable(calls.values()))
+            calls = self.live[rollout]
+            too_new = any(self._weights.get(keys[-1], 0) > saved.weight_version for keys in calls.values())
+            saved.rollouts[rollout] = {} if too_new else calls.copy()
+            self._hold(chain.from_iterable(saved.rollouts[rollout].values()))
+
+    def _trim_redo_log(self, rollouts: list[str]) -> None:
+        self._drop(_keys_of({rollout: self.redo_log.pop(rollout) for rollout in rollouts}))
+        rollouts.clear()
 
     def _give_up(self, number: int) -> None:
         self._drop(self.saved.pop(number).held())
@@ -136,8 +175,7 @@ class Custody:
             self._open = None
 
     def _replace_rollouts(self, checkpoint: int | None) -> None:
-        if self._open is not None:
-            self._give_up(self._open)
+        self._trim_redo_log(list(self.redo_log))
         self._drop(_keys_of(self.live))
         restored = {} if checkpoint is None else self.saved[checkpoint].rollouts
         self.live = {rollout: calls.copy() for rollout, calls in restored.items()}

@@ -37,7 +37,7 @@ class StoreCheck:
 
 @dataclass
 class _Version:
-    """A rollout as it lives now, or as one checkpoint holds it."""
+    """A rollout as it lives now, or as the redo log or one checkpoint holds it."""
 
     calls: Calls
     complete: bool
@@ -77,13 +77,16 @@ def _groups(state: RunState, custody: Custody) -> Iterator[tuple[list[str], list
     """The keys that are checked together: one shard state, or all of one rollout's."""
     for saved in custody.saved.values():
         yield from (([key], []) for key in saved.states)
-    for name in dict.fromkeys([*custody.live, *state.captures]):
+    retired = {entry.rollout: entry for entry in state.redo_log()}
+    for name in dict.fromkeys([*custody.live, *custody.redo_log, *state.captures]):
         versions = [
             _Version(custody.saved[number].rollouts[name], capture.completed is not None)
             for number, capture in state.captures.get(name, {}).items()
         ]
         if name in custody.live:
             versions.append(_Version(custody.live[name], state.rollouts[name].completed is not None))
+        if name in custody.redo_log:
+            versions.append(_Version(custody.redo_log[name], retired[name].completed is not None))
         yield [key for version in versions for keys in version.calls.values() for key in keys], versions
 
 

@@ -26,7 +26,7 @@ from prefix_ledger.postgres.queries.runs import get_run
 FAULTS_NAMED = 100
 # The columns of projections that hold the position of the event that wrote them.
 _POSITIONS = {"position", "at", "joined", "admitted", "completed", "consumed", "prepared", "committed", "ended"}
-_POSITIONS |= {"recorded", "born", "died", "condemned", "deleted"}
+_POSITIONS |= {"recorded", "born", "died", "condemned", "deleted", "retired"}
 _WRITTEN_WITH = {"ground": "died", "state": "ended"}
 
 
@@ -101,7 +101,7 @@ class Verifier:
                 self._compare_projections(snapshot, run)
         elif isinstance(history, FileHistory):
             self.verdict.hash = history.hash
-        self._compare_reckonings()
+        self._compare_with_custody()
         if store:
             self._check_high_water()
             self._check_store()
@@ -120,7 +120,7 @@ class Verifier:
             fold.apply(event)
             self.verdict.events = event.position
 
-    def _compare_reckonings(self) -> None:
+    def _compare_with_custody(self) -> None:
         state = self.fold.state
         for key in state.keys.values():
             if state.is_protected(key) != (key.key in self._custody.holders):
@@ -203,6 +203,6 @@ def _origin(difference: drift.Difference, state: RunState) -> int:
             return int(min(known))
     if expected is None:
         return state.position
-    known = [row[name] for name in ("at", "condemned") if row.get(name)]
+    known = [row[name] for name in ("at", "condemned", "retired") if row.get(name)]
     known = known or [row[name] for name in _POSITIONS if row.get(name)]
     return int(min(known, default=state.position))

@@ -118,7 +118,12 @@ FROM (SELECT died, recorded FROM ledger_state.judged_keys AS k WHERE {_IS_COLLEC
 """
 _AGES = f"""
 SELECT {_AGE_OF.format(_COLLECTABLE_SINCE)}, {_AGE_OF.format(_CHECKPOINT.format("committed", "head"))},
-    {_AGE_OF.format(_CHECKPOINT.format("prepared", "open"))}, (SELECT count(*) FROM ledger_state.holds WHERE run = :run)
+    {_AGE_OF.format(_CHECKPOINT.format("prepared", "open"))},
+    (SELECT count(*) FROM ledger_state.holds WHERE run = :run),
+    (SELECT count(*) FROM ledger_state.redo_entries WHERE run = :run AND retired > r.redo_from),
+    (SELECT CAST(coalesce(sum(bytes), 0) AS bigint) FROM ledger_state.keys
+     WHERE r.redo_from IS NOT NULL AND run = :run AND ledger_state.in_redo_log(ground, died, r.redo_from)),
+    {_AGE_OF.format(f"coalesce(({_CHECKPOINT.format('prepared', 'head')}), 1)")}
 FROM ledger_state.runs AS r WHERE r.id = :run
 """
 
@@ -158,6 +163,9 @@ class Usage(NamedTuple):
     head_age: float | None
     open_checkpoint_age: float | None
     holds: int
+    redo_rollouts: int
+    redo_bytes: int
+    save_age: float | None  # since the head's prepare, or without one the run's start
 
 
 class CollectionQueries:

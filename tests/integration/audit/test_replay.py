@@ -27,6 +27,7 @@ COLUMNS = {
     "rollouts": ("rollout", "shard", "attempt", "complete"),
     "calls": ("rollout", "call", "state", "tokens"),
     "checkpoints": ("checkpoint", "label", "weight_version", "parent", "pinned", "state"),
+    "redo": ("rollout", "position", "outcome", "batch"),
 }
 
 
@@ -45,11 +46,12 @@ def inquire(url, since=None, rollout=None, **moment):
         return Inquiry(history, Moment(**moment), since, rollout)
 
 
-def test_random_runs_replay_verify_and_add_up(journal, url, sql, monkeypatch):
+@pytest.mark.parametrize("redo", [False, True])
+def test_random_runs_replay_verify_and_add_up(journal, url, sql, monkeypatch, redo):
     monkeypatch.setattr(log_pages, "PAGE_EVENTS", 97)
     for seed in range(8):
         run = f"run{seed}"
-        commands, expected = random_commands(run, seed, 450)
+        commands, expected = random_commands(run, seed, 450, redo)
         journal.apply(commands)
         for event, state in replay(run, url=url):
             assert views_of(state) == expected[event.position], (seed, event)
@@ -61,12 +63,15 @@ def test_random_runs_replay_verify_and_add_up(journal, url, sql, monkeypatch):
             assert rebuild.rebuild(database, run).corrected == {}
         with open_history(run, url, None) as history:
             summary = summarise(history)
-        crashes = [(c["position"], c["recovered"], c["restarted"], c["lost"]) for c in summary["crashes"]]
-        assert crashes == shown(sql, "position, tokens_recovered, tokens_restarted, tokens_lost", "recoveries", run)
+        names = ("position", "recovered", "restarted", "lost", "reused", "rollouts_reused", "since_save")
+        columns = "position, tokens_recovered, tokens_restarted, tokens_lost, coalesce(tokens_reused, 0)"
+        columns += ", coalesce(rollouts_reused, 0), coalesce(tokens_since_save, 0)"
+        assert [tuple(map(c.get, names)) for c in summary["crashes"]] == shown(sql, columns, "recoveries", run)
         series = summary["series"]
         for index, position in list(enumerate(series["position"]))[1:]:
             for standing in ("protected", "collectable"):
-                sizes = [row[2] or 0 for row in expected[position]["protection"] if row[3] == standing]
+                rows = expected[position]["protection"]
+                sizes = [size or 0 for _, kind, size, state in rows if state == standing and kind != "orphan"]
                 assert (series[f"{standing}_keys"][index], series[f"{standing}_bytes"][index]) == (
                     len(sizes),
                     sum(sizes),

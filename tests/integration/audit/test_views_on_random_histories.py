@@ -3,7 +3,9 @@
 import json
 import os
 from collections import Counter, defaultdict
+from copy import deepcopy
 from random import Random
+from types import SimpleNamespace
 
 import psycopg
 import pytest
@@ -13,8 +15,9 @@ from tests.support.journals import journal_on
 from tests.support.operations import select, tuples
 from tests.support.oracle import Oracle, keys_of, payloads
 
-SEEDS = range(int(os.environ.get("HISTORY_SEEDS", "8")))
+SEEDS = range(int(os.environ.get("HISTORY_SEEDS", "8")) * 2)  # the odd ones have a redo log
 COMMANDS = 700
+REDO = 0  # as a holder, beside None for a call and a checkpoint's number
 
 
 class History:
@@ -25,13 +28,15 @@ class History:
         self.commands, self.refusals = [], []
         self.protected, self.changes = {}, defaultdict(list)
         self.work, self.work_in, self.recoveries, self.blame, self.consumed = set(), {}, {}, {}, {}
-        source = CommandSource(self.run, self.oracle, Random(seed))
+        self.pieces, self.prepared, self.left_out, self.launch = {}, {}, defaultdict(Counter), None
+        source = CommandSource(self.run, self.oracle, Random(seed // 2), redo=seed % 2)
         for _ in range(COMMANDS):
             self.step(source.next())
+        self.close_launch()
 
     def holders(self):
         oracle = self.oracle
-        held = {(key, None) for key in keys_of(oracle.rollouts)}
+        held = {(key, None) for key in keys_of(oracle.rollouts)} | {(key, REDO) for key in keys_of(oracle.redo_log)}
         for number in oracle.numbers("open", "committed"):
             checkpoint = oracle.checkpoints[number]
             states = {state["key"] for state in checkpoint.states.values() if state}
@@ -43,6 +48,7 @@ class History:
         self.commands.append(command)
         before, count, known, fates = self.holders(), len(oracle.event_types), set(oracle.recorded), dict(oracle.fates)
         calls = {(name, which): (r.shard, c) for name, r in oracle.rollouts.items() for which, c in r.calls.items()}
+        awaited = {name: deepcopy(oracle.rollouts[name]) for name in oracle.open.awaited} if oracle.open else {}
         answer = oracle.answer(command)
         at = len(oracle.event_types)
         if at == count:
@@ -56,7 +62,9 @@ class History:
         for key, fate in oracle.fates.items() - fates.items():
             self.changes[key].append((at, fate, None))
         self.note_work(at, command, answer)
+        self.note_left_out(awaited)
         self.note_takeovers(at, command, answer, calls)
+        self.note_reuse(at, command, answer, calls)
 
     def note_keys(self, at, op, answer, before, after, new):
         for key in new:
@@ -64,11 +72,16 @@ class History:
         for key, number in after:
             if number and (key, number) not in before:
                 self.changes[key].append((at, "captured", number))
-            elif not number and op == "restore":
-                self.changes[key].append((at, "restored", answer["checkpoint"]))
+            elif number == REDO and (key, number) not in before:
+                self.changes[key].append((at, "entered_redo_log", None))
+            elif number is None and op == "restore":
+                change = ("came_forward", None) if answer.get("forward") else ("restored", answer["checkpoint"])
+                self.changes[key].append((at, *change))
         for key, number in before - after:
-            change = f"checkpoint_{self.oracle.checkpoints[number].state}" if number else "let_go"
-            self.changes[key].append((at, change, number))
+            if number:
+                self.changes[key].append((at, f"checkpoint_{self.oracle.checkpoints[number].state}", number))
+            elif not answer.get("forward"):
+                self.changes[key].append((at, "let_go" if number is None else "left_redo_log", None))
         handed = answer["keys"] if op == "consume" else [answer["state"]["key"]] if answer.get("state") else []
         for key in handed:
             self.changes[key].append((at, "handed_out", None))
@@ -82,10 +95,66 @@ class History:
                 self.work_in[len(self.oracle.checkpoints)].add(done)
         elif op == "prepare":
             self.work_in[answer["checkpoint"]] = set(self.work)
+            self.prepared[answer["checkpoint"]] = at
         elif op == "restore":
-            kept = set(self.work_in.get(answer["checkpoint"], ()))
+            number = answer["checkpoint"]
+            kept = self.work if answer.get("forward") else set(self.work_in.get(number, ()))
+            since_save = sum(w[3] for w in self.work | kept if w[0] > self.prepared.get(number, 0))
             lost, self.work = self.work - kept, kept
             self.recoveries[at] = Counter(calls_lost=len({w[1:3] for w in lost}), tokens_lost=sum(w[3] for w in lost))
+            self.recoveries[at]["tokens_since_save"] = since_save
+            if not answer.get("forward"):
+                self.recoveries[at] += self.left_out.pop(number, Counter())
+
+    def note_left_out(self, awaited):
+        for name, rollout in awaited.items():
+            if self.oracle.open and name in self.oracle.open.rollouts and not self.oracle.open.rollouts[name].calls:
+                ends = [payloads(call)[-1].end for call in rollout.calls.values() if payloads(call)]
+                self.left_out[len(self.oracle.checkpoints)].update(
+                    calls_lost=sum(map(bool, ends)), tokens_lost=sum(ends)
+                )
+
+    def note_reuse(self, at, command, answer, calls):
+        """The oracle keeps a call's object for as long as it is not discarded, so identity tells what was kept."""
+        op, name, launch = command["op"], command.get("rollout"), self.launch
+        if op in ("cut", "seal"):
+            replaced = calls[name, command["call"]][1].chunks if op == "seal" else ()
+            own = (at, command["tokens"] - command.get("prefix_tokens", 0))
+            self.pieces[command["key"]] = [own, *(piece for chunk in replaced for piece in self.pieces[chunk.key])]
+        if op == "restore":
+            self.close_launch()
+            rollouts = self.oracle.rollouts
+            kept = [
+                (name, call, [piece for each in payloads(call) for piece in self.pieces[each.key]])
+                for name, rollout in rollouts.items()
+                for call in rollout.calls.values()
+            ]
+            saved = self.prepared.get(answer["checkpoint"], 0)
+            self.launch = SimpleNamespace(at=at, saved=saved, kept=kept, consumed=[], used=[], advanced=set(), ends={})
+            self.launch.ends = {name: (r.complete, list(r.calls.values())) for name, r in rollouts.items()}
+        elif launch and name in launch.ends:
+            if op == "consume":
+                launch.consumed.append((name, calls[name, command["call"]][1]))
+            elif op in ("cut", "seal", "complete", "retire"):
+                launch.advanced.add(name)
+                launch.used += [id(call) for of, call in launch.consumed if of == name]
+            if rollout := self.oracle.rollouts.get(name):
+                launch.ends[name] = (rollout.complete, list(rollout.calls.values()))
+
+    def close_launch(self):
+        if launch := self.launch:
+            reused = [
+                (name, *piece)
+                for name, call, pieces in launch.kept
+                if any(call is still for still in launch.ends[name][1])
+                and (id(call) in launch.used or (launch.ends[name][0] and name in launch.advanced))
+                for piece in pieces
+                if piece[1]
+            ]
+            counts = self.recoveries[launch.at]
+            counts.update(rollouts_reused=len({r[0] for r in reused}), tokens_reused=sum(r[2] for r in reused))
+            if since_save := sum(tokens for _, at, tokens in reused if at > launch.saved):
+                counts["share_reused"] = round(since_save / counts["tokens_since_save"], 6)
 
     def note_takeovers(self, at, command, answer, calls):
         op, call = command["op"], (command.get("rollout"), command.get("call"))
@@ -130,7 +199,7 @@ def test_a_forged_condemn_is_a_violation_exactly_where_its_key_was_protected(mod
     forge = """
         UPDATE ledger_state.events SET op = 'condemn', code = NULL, rollout = NULL, call = NULL, answer = %s
         WHERE run = (SELECT id FROM ledger_state.runs WHERE name = %s) AND position = %s"""
-    early = "SELECT key, position FROM ledger.violations WHERE run = %s AND rule ~ '^condemned_while'"
+    early = "SELECT key, position FROM ledger.violations WHERE run = %s AND rule ~ '^condemned_(while|in)'"
     random, tried = Random(0), Counter()
     with psycopg.connect(module_url) as connection:
         for history in histories * 3:
@@ -159,22 +228,24 @@ def test_key_history_tells_every_change(module_url, histories):
         expected = [(key, *change) for key, changes in history.changes.items() for change in changes]
         assert Counter(tuples(module_url, query, history.run)) == Counter(expected)
         seen |= {change for _, _, change, _ in expected}
-    assert len(seen) == 9
+    assert len(seen) == 12
 
 
-def test_recoveries_count_what_was_taken_over_and_rolled_back(module_url, histories):
+def test_recoveries_count_what_was_taken_over_reused_and_rolled_back(module_url, histories):
     total = Counter()
     for history in histories:
         rows = select(module_url, "SELECT * FROM ledger.recoveries WHERE run = %s", history.run)
-        found = {r["position"]: {n: v for n, v in r.items() if n.startswith(("calls", "tokens")) and v} for r in rows}
+        figures = ("calls", "tokens", "rollouts", "share")
+        found = {r["position"]: {n: round(v, 6) for n, v in r.items() if n.startswith(figures) and v} for r in rows}
         assert found == {at: dict(+counts) for at, counts in history.recoveries.items()}
         total += sum(history.recoveries.values(), Counter())
-    assert len(total) == 6
+    assert len(total) == 10
 
 
 def test_holders_and_storage_agree_with_the_rule(module_url, histories):
     for history in histories:
-        found = tuples(module_url, "SELECT key, checkpoint FROM ledger.holders WHERE run = %s", history.run)
+        holder = f"CASE holder WHEN 'redo_log' THEN {REDO} ELSE checkpoint END"
+        found = tuples(module_url, f"SELECT key, {holder} FROM ledger.holders WHERE run = %s", history.run)
         assert Counter(found) == Counter(history.holders())
     by_storage = "SELECT run, kind, state, sum(keys), sum(bytes) AS bytes FROM ledger.storage GROUP BY 1, 2, 3"
     by_key = "SELECT run, kind, state, count(*), coalesce(sum(bytes), 0) FROM ledger.protection GROUP BY 1, 2, 3"
