@@ -60,7 +60,7 @@ def rows_handled(database, run, reader):
         plans.append(json.loads(notice.message_primary.partition("plan:")[2])["Plan"])
 
     with database.snapshot() as connection:
-        driver = connection.connection.driver_connection
+        driver = connection.connection.dbapi_connection
         driver.execute(EXPLAIN_EVERYTHING)
         driver.add_notice_handler(note)
         reader(RunViews(connection, run))
