@@ -54,10 +54,12 @@ LANGUAGE sql STABLE AS $$
         SELECT move.key, move.value, NULL, position FROM reshards, json_each_text(data -> 'moves') AS move
         WHERE (move.key IN (SELECT unnest(names))) IS TRUE
         UNION ALL
-        SELECT unnest(names), NULL, shards, position FROM ledger_state.logged_restores
-        WHERE run = run_id AND forward AND position = ANY (ARRAY(
-            SELECT (SELECT min(position) FROM ledger_state.logged_restores WHERE run = run_id AND position > r.position)
-            FROM reshards AS r))
+        SELECT unnest(names), NULL, shards, position FROM (
+            SELECT DISTINCT next.* FROM reshards CROSS JOIN LATERAL (
+                SELECT position, forward, shards FROM ledger_state.logged_restores
+                WHERE run = run_id AND position > reshards.position ORDER BY position LIMIT 1
+            ) AS next
+        ) AS after_reshards WHERE forward
     ), on_the_line AS (
         SELECT rollout, position, ledger_state.home_after(shard, shards) OVER in_order AS shard
         FROM placed
@@ -234,10 +236,11 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET j
     ), line AS MATERIALIZED (
         SELECT ledger_state.stretches(line) + ledger_state.captured_late(run_id, line, '{}') AS spans,
             ARRAY(
-                SELECT ARRAY[position, (data ->> 'weight_version')::bigint] FROM ledger_state.events
-                WHERE run = run_id AND op = 'prepare' AND code IS NULL
-                  AND position = ANY (ARRAY(SELECT line[n] - 1 FROM generate_series(2, cardinality(line), 2) AS n
-                      WHERE line[n] < line[n + 1]))) AS rollbacks
+                SELECT ARRAY[line[n], (
+                    SELECT (data ->> 'weight_version')::bigint FROM ledger_state.events
+                    WHERE run = run_id AND position = line[n] - 1)]
+                FROM generate_series(2, cardinality(line), 2) AS n WHERE line[n] < line[n + 1]
+            ) AS rollbacks  -- where each checkpoint that the line went back to was prepared, and its weights
         FROM ledger_state.line_to(run_id, closed, (SELECT min(position) FROM own)) AS line
     ), steps AS (
         SELECT *, lag(at) OVER (PARTITION BY rollout, call ORDER BY position) AS began,
