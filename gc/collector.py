@@ -21,7 +21,7 @@ from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.runtime.retry import Retry
 
 _RETRY = Retry(timeout=3.0)  # enough for a dropped connection; the next pass is the retry for an outage
-_HEAD_START = 1.0  # seconds that a run has to itself before the next one's pass starts beside it
+_HEAD_START = 0.25  # seconds that a run has to itself before the next one's pass starts beside it
 _GRACE = 2.0  # seconds that passes have to reach their next step after a stop
 _GLANCE = 0.1
 
@@ -44,9 +44,7 @@ class Collector:
 
     def close(self) -> None:
         if self._connected is not None:
-            database, journal = self._connected
-            if not self._busy():  # a pass that hangs may have the journal's turn
-                journal.close()
+            database, _ = self._connected
             database.close()
 
     def collect(
@@ -127,7 +125,7 @@ class Collector:
 
     def _connect(self) -> tuple[Database, Journal]:
         if self._connected is None:
-            database = Database(self._url, _RETRY)
+            database = Database(self._url, _RETRY, writes=True)
             self._connected = database, Journal(database)
         return self._connected
 
@@ -144,7 +142,7 @@ class Collector:
     def _start_passes(
         self, records: list[RunRecord], options: PassOptions, passed: Callable[[Visit], None]
     ) -> list[Visit]:
-        """One after another, but each on a thread, so that a long backlog or a store that hangs delays no other run."""
+        """One after another, but each on a thread, so that a backlog, a lock or a hung store delays no other run."""
 
         def make_pass(visit: Visit) -> None:
             visit.run()

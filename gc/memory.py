@@ -54,7 +54,7 @@ class Memory:
     stuck_packs: set[str] = field(default_factory=set)
 
     def rest_after_search(self, seconds: float) -> None:
-        """The search visits every key that only a checkpoint holds, and must not keep the database busy all day."""
+        """The search visits every key that only a checkpoint or the redo log holds, so it must not run all day."""
         self.rests_until = time.monotonic() + min(seconds * _REST_PER_SECOND_SEARCHED, _LONGEST_REST)
 
     def is_resting(self) -> bool:

@@ -25,11 +25,36 @@ SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan'
 # Captures go when their checkpoint ends. What is left to tell is that it was open at some time in the key's life.
 _COULD_HAVE_HELD = "c.prepared <= k.died AND coalesce(c.committed, c.ended) >= k.recorded"
 _IS_COLLECTABLE = is_collectable(":run")
+
+
+def _nearest(ops: str, side: str, position: str) -> str:
+    """The position of the accepted event of one of these ops that is nearest before ("<=") or after (">") another.
+
+    Asking for the order by op leaves the planner only the index of milestones: see `lookups`.
+    """
+    nearest, order = ("max", "DESC") if side == "<=" else ("min", "ASC")
+    return f"""(
+    SELECT {nearest}(e.position) FROM unnest(ARRAY[{ops}]) AS w (op), LATERAL (
+        SELECT position FROM ledger_state.events
+        WHERE run = :run AND code IS NULL AND op IN ({ops}) AND op BETWEEN w.op AND w.op AND position {side} {position}
+        ORDER BY op {order}, position {order} LIMIT 1) AS e)"""
+
+
+# A commit trims the redo log up to its prepare, and these empty it.
+_EMPTYING = "'start', 'restore', 'finish'"
+_REDO_FROM_AT_HORIZON = f"""
+SELECT greatest(0, {_nearest(_EMPTYING, "<=", ":horizon")},
+    {_nearest("'prepare'", "<=", _nearest("'commit'", "<=", ":horizon"))})
+FROM ledger_state.runs WHERE id = :run AND redo_from IS NOT NULL
+"""
+_LEFT_REDO_LOG = f"""CASE WHEN k.ground = 'retired' AND r.redo_from IS NOT NULL THEN least(
+    {_nearest(_EMPTYING, ">", "k.died")}, {_nearest("'commit'", ">", _nearest("'prepare'", ">", "k.died"))}) END"""
 _ENDED_LATELY = """
 WITH ended_lately AS MATERIALIZED (
     SELECT prepared, committed, ended FROM ledger_state.checkpoints WHERE run = :run AND ended > :horizon)
 """
-_IS_OLD = f"k.died <= :horizon AND NOT EXISTS (SELECT FROM ended_lately AS c WHERE {_COULD_HAVE_HELD} OFFSET 0)"
+_IS_OLD = f"""k.died <= :horizon AND NOT ledger_state.in_redo_log(k.ground, k.died, ({_REDO_FROM_AT_HORIZON}))
+    AND NOT EXISTS (SELECT FROM ended_lately AS c WHERE {_COULD_HAVE_HELD} OFFSET 0)"""
 _COUNT_COLLECTABLE = f"SELECT count(*) FROM ledger_state.judged_keys AS k WHERE {_IS_COLLECTABLE}"
 _COUNT_YOUNG = f"{_ENDED_LATELY} {_COUNT_COLLECTABLE} AND NOT ({_IS_OLD})"
 _COLLECTABLE = f"""{_ENDED_LATELY}
@@ -111,10 +136,12 @@ _AGE_OF = """(
     FROM ledger_state.events WHERE run = :run AND position = ({}))"""
 _CHECKPOINT = "SELECT c.{} FROM ledger_state.checkpoints AS c WHERE c.run = :run AND c.checkpoint = r.{}"
 _COLLECTABLE_SINCE = f"""
-SELECT min(greatest(k.died, (
+SELECT min(greatest(k.died, {_LEFT_REDO_LOG}, (
     SELECT max(ended) FROM ledger_state.checkpoints AS c
     WHERE c.run = :run AND c.ended > k.died AND {_COULD_HAVE_HELD})))
-FROM (SELECT died, recorded FROM ledger_state.judged_keys AS k WHERE {_IS_COLLECTABLE} ORDER BY died LIMIT 256) AS k
+FROM (
+    SELECT died, recorded, ground FROM ledger_state.judged_keys AS k
+    WHERE {_IS_COLLECTABLE} ORDER BY died LIMIT 256) AS k
 """
 _AGES = f"""
 SELECT {_AGE_OF.format(_COLLECTABLE_SINCE)}, {_AGE_OF.format(_CHECKPOINT.format("committed", "head"))},

@@ -10,7 +10,7 @@ from prefix_ledger.core.errors import UnknownRun, UsageError
 from prefix_ledger.gc import Collector, collect
 from prefix_ledger.gc.deleter import Deleter
 from prefix_ledger.gc.sweep import Sweep
-from prefix_ledger.postgres.queries.collector import Candidate
+from prefix_ledger.postgres.queries.collector import Candidate, CollectionQueries
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.stores.directory import DirectoryStore
 from prefix_ledger.stores.pack import Writer
@@ -289,6 +289,38 @@ def test_min_age_counts_from_when_a_key_became_collectable(job, gc, sql):
     age_events(sql, job, 700)
     job.checkpoint()  # the end of one that never held them starts no new wait
     assert gc(min_age=600).keys_freed == 3
+
+
+def test_the_redo_log_keeps_its_payloads_through_a_crash_until_a_checkpoint_trims_it(start, gc):
+    job = start(redo=True)
+    trained = [job.running(job.pack(70)), job.sealed(job.files("chunk"), *job.files("output"))]
+    for crashed in (False, True):
+        if crashed:
+            job.restore(forward=True)
+        for rollout in trained:
+            job.retire(rollout)
+        gc()
+        assert [key for key, state in job.states().items() if state != "protected"] == ["chunk"]
+        assert len(job.stored()) == 2
+    job.checkpoint()
+    assert (gc().keys_freed, job.stored()) == (71, set())
+
+
+@pytest.mark.parametrize("trimming", ["commit", "rollback", "finish"])
+def test_min_age_and_the_backlogs_age_count_from_when_a_key_left_the_redo_log(start, gc, sql, trimming):
+    job = start(redo=True)
+    job.checkpoint()
+    job.garbage(job.files("retired"))
+    job.send("abort", checkpoint=job.send("prepare", weight_version=0)["checkpoint"])
+    age_events(sql, job, 700)
+    {"commit": job.checkpoint, "rollback": job.restore, "finish": lambda: job.send("finish")}[trimming]()
+    assert gc(min_age=600).kept == {"min_age": 1}
+    assert CollectionQueries(job.database, 1).usage().oldest_collectable_age < 600
+
+    age_events(sql, job, 700)
+    job.restore()  # a later trimming starts no new wait
+    assert 600 < CollectionQueries(job.database, 1).usage().oldest_collectable_age < 1300
+    assert gc(min_age=600).keys_freed == 1
 
 
 def test_min_age_counts_from_the_end_of_an_orphans_writer(job, gc, sql):

@@ -254,6 +254,21 @@ def test_a_store_that_hangs_delays_no_other_run(start, url, monkeypatch):
         wait_until(lambda: not hanging.stored())
 
 
+def test_a_locked_run_delays_no_other_run(start, url, sql):
+    locked, good = start("a-locked"), start("b-good")
+    locked.garbage(locked.files("a"))
+    waiting = "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'"
+    with ExitStack() as lock:
+        lock.enter_context(locked.journal.locked(locked.name))
+        with watching_thread(url) as reports:
+            wait_until(lambda: sql.execute(waiting).fetchall())
+            good.garbage(good.files("b"))
+            wait_until(lambda: not good.stored())
+            assert "a-locked" not in {report.run for report in reports}  # its first pass still waits
+            lock.close()
+            wait_until(lambda: not locked.stored())
+
+
 def test_watching_waits_for_its_run_and_lists_seldom_but_again(start, url, monkeypatch):
     listings, listing = [], DirectoryStore.list
     monkeypatch.setattr(DirectoryStore, "list", lambda self: listings.append(self) or listing(self))

@@ -23,10 +23,10 @@ def jobs(url, store):
 
 
 class Job:
-    def __init__(self, database, journal, name, store, mark=True, keep=1):
+    def __init__(self, database, journal, name, store, mark=True, keep=1, redo=None):
         self.database, self.journal, self.name = database, journal, name
         self.launch, self._numbers = 1, itertools.count()
-        self.send("start", shards=["w"], store=store and store.as_uri(), keep=keep)
+        self.send("start", shards=["w"], store=store and store.as_uri(), keep=keep, redo=redo)
         self.join()
         if store:
             self.path, self.folder = store / name, RunFolder(open_store(store, name))
