@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from prefix_ledger.core.errors import LedgerError
 from prefix_ledger.core.text import printable
@@ -49,7 +49,7 @@ def note(text: str) -> None:
 
 def _as_json(value: object) -> object:
     if isinstance(value, datetime):
-        return value.isoformat()
+        return (value.astimezone(UTC) if value.tzinfo else value).isoformat()
     return value.total_seconds() if isinstance(value, timedelta) else str(value)
 
 

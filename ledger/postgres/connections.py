@@ -22,7 +22,13 @@ T = TypeVar("T")
 
 CONNECT_SECONDS = 10
 # What decides how the server writes values as text. Set for a transaction, these hold behind a pooler too.
-DISPLAY_SETTINGS = {"DateStyle": "ISO", "IntervalStyle": "postgres", "bytea_output": "hex", "extra_float_digits": "1"}
+DISPLAY_SETTINGS = {
+    "DateStyle": "ISO",
+    "IntervalStyle": "postgres",
+    "TimeZone": "UTC",
+    "bytea_output": "hex",
+    "extra_float_digits": "1",
+}
 SET_DISPLAY = "; ".join(f"SET LOCAL {name} = {value}" for name, value in DISPLAY_SETTINGS.items())
 
 # Without these, a server that vanished would be waited for as long as the kernel likes: hours.

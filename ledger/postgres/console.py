@@ -10,7 +10,7 @@ import psycopg
 
 from prefix_ledger.core.errors import DatabaseUnreachable, UsageError
 from prefix_ledger.postgres import schema
-from prefix_ledger.postgres.connections import connect, translated_errors
+from prefix_ledger.postgres.connections import SET_DISPLAY, connect, translated_errors
 from prefix_ledger.postgres.embedded import binaries
 from prefix_ledger.postgres.urls import parameters_of, public_url
 
@@ -21,7 +21,7 @@ def run_query(url: str, query: str) -> tuple[list[str], list[tuple[Any, ...]]]:
     """The column names and rows of one statement, in a read-only transaction where `ledger.` may be left out."""
     with translated_errors(url), connect(url, autocommit=False) as connection:
         connection.read_only = True
-        connection.execute("SET LOCAL search_path = ledger, public; SET LOCAL jit = off")
+        connection.execute(f"SET LOCAL search_path = ledger, public; SET LOCAL jit = off; {SET_DISPLAY}")
         try:
             with connection.pipeline():  # which takes one statement only, so none can follow a COMMIT
                 cursor = connection.execute(query)

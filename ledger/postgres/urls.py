@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from difflib import get_close_matches
 from urllib.parse import quote
 
 import psycopg
@@ -15,6 +16,7 @@ _SQLALCHEMY_HOST = re.compile(r"(?<=[?&])host=([\w.-]+)(?::(\d+))?(?:&|$)")
 _SECRETS = ("password", "sslpassword", "oauth_client_secret", "scram_client_key", "scram_server_key")
 _PORTS = re.compile(r"[0-9]{0,5}(,[0-9]{0,5})*")
 _MISPLACED_PASSWORD = re.compile(r"password=|://.*@", re.IGNORECASE)
+_UNKNOWN = re.compile(r'invalid (?:URI query parameter:|connection option) "([\w.-]{1,64})"$')
 
 
 def libpq_url(url: str) -> str:
@@ -40,12 +42,25 @@ def _with_hosts_joined(url: str) -> str:
 def parameters_of(url: str) -> dict[str, str]:
     try:
         parameters = {name: str(value) for name, value in conninfo_to_dict(url).items()}
-    except (psycopg.Error, UnicodeError):
-        raise _malformed() from None  # libpq's message quotes the URL
+    except (psycopg.Error, UnicodeError) as error:
+        raise _unknown_parameter(url, str(error)) or _malformed() from None  # libpq's message quotes the URL
     hosts, ports = parameters.get("host", "").split(","), parameters.get("port", "")
     if _spills_password(url, parameters) or not all(map(_is_host, hosts)) or not _PORTS.fullmatch(ports):
         raise _malformed()
     return parameters
+
+
+def _unknown_parameter(url: str, complaint: str) -> UsageError | None:
+    """Names it, unless it could be the rest of a password that has an unescaped ?, & or space."""
+    if (found := _UNKNOWN.search(complaint.strip())) is None:
+        return None
+    name, known = found[1], [option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults()]
+    before, _, after = url.rpartition(f"{name}=")
+    likely = get_close_matches(name.lower(), known, n=1, cutoff=0.8)
+    if not likely and ("@" in after or any(f"{secret}=" in before for secret in _SECRETS)):
+        return None
+    advice = f"Did you mean {likely[0]!r}?" if likely else "Only libpq's own are allowed."
+    return UsageError(f"the database URL has the unknown parameter {name!r}. {advice}")
 
 
 def _spills_password(url: str, parameters: dict[str, str]) -> bool:

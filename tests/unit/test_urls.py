@@ -42,7 +42,9 @@ def test_spellings_and_how_they_are_shown(url, differences):
         "postgresql://u:hush%zz@h/d",
         "postgresql://u:hush/d",
         "postgresql://u@h/d&password=hush",
-        "postgresql://u:hush@h/d?unknown=1",
+        "postgresql://u@h/d?password=a&hush=b",
+        "postgresql://u:12/a?hush=b@h/d",
+        "password=a hush=b",
         "postgresql://u:hush@a..b/d",
         "postgresql://u:hush@h:99999999999/d",
         "postgresql://u:hush\udcff@h/d",
@@ -54,6 +56,20 @@ def test_spellings_and_how_they_are_shown(url, differences):
 )
 def test_a_malformed_url_is_refused_and_never_quoted(url):
     with pytest.raises(UsageError, match="malformed") as raised:
+        resolve_url(url)
+    assert "hush" not in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.parametrize(
+    ("url", "message"),
+    [
+        ("postgresql://u:hush@h/d?pgbouncer=true", "'pgbouncer'. Only libpq's"),
+        ("postgresql://u@h/d?password=hush&sslMode=require", "'sslMode'. Did you mean 'sslmode'"),
+        ("host=h database=d password=hush", "'database'"),
+    ],
+)
+def test_an_unknown_parameter_is_named(url, message):
+    with pytest.raises(UsageError, match=f"unknown parameter {message}") as raised:
         resolve_url(url)
     assert "hush" not in "".join(traceback.format_exception(raised.value))
 
