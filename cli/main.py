@@ -15,6 +15,7 @@ from prefix_ledger.cli.echoes import refuse_misplaced_url, without_passwords
 from prefix_ledger.cli.help_groups import GroupedCommands
 from prefix_ledger.cli.output import EXIT_FAULT, EXIT_UNREACHABLE, EXIT_USAGE, note
 from prefix_ledger.core.errors import LedgerError, Unreachable, UsageError
+from prefix_ledger.runtime.cycle_collector import allow_pauses
 
 # Tracebacks with local variables would show passwords and tokens.
 app = typer.Typer(cls=GroupedCommands, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -54,6 +55,7 @@ def _program(
 def main() -> None:
     # A batch makes this many objects and no cycle, and Python would search them over and over.
     importlib.import_module("gc").set_threshold(100_000)
+    allow_pauses()
     try:
         refuse_misplaced_url()
         app(prog_name="prefix-ledger")

@@ -9,6 +9,13 @@ from prefix_ledger.runtime.cycle_collector import no_cycle_search
 from tests.support.processes import wait_until
 
 
+@pytest.fixture(autouse=True)
+def _allowed():
+    cycle_collector.allow_pauses()
+    yield
+    cycle_collector._allowed = False
+
+
 def test_the_search_resumes_after_an_error():
     with pytest.raises(ZeroDivisionError), no_cycle_search():
         with no_cycle_search():

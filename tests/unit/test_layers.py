@@ -21,8 +21,8 @@ MAY_IMPORT = {
     "ledger/client": BELOW,
     "ledger/audit": BELOW,
     "gc": BELOW,
-    "ledger/engines": {"core"},
-    "ledger/jobs": PUBLIC_API | {"engines"},
+    "ledger/engines": {"core", "runtime"},
+    "ledger/jobs": PUBLIC_API | {"engines", "runtime"},
     "ledger/integrations": PUBLIC_API | {"gc", "jobs"},
 }
 # By the name of a folder.

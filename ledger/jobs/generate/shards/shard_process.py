@@ -14,6 +14,7 @@ from prefix_ledger.engines import Engine
 from prefix_ledger.jobs.generate.meter import METER_VARIABLE, Meter, MeteredEngine
 from prefix_ledger.jobs.generate.shards.pool import News, Orders, Work
 from prefix_ledger.jobs.generate.shards.worker import engine_for, work
+from prefix_ledger.runtime.cycle_collector import allow_pauses
 
 
 def _listen(inbox: queue.SimpleQueue[Work]) -> None:
@@ -33,6 +34,7 @@ def _engine(orders: Orders) -> Engine:
 
 
 def main() -> None:
+    allow_pauses()
     pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must stay out of the pipe
 
