@@ -15,6 +15,7 @@ from prefix_ledger.errors import LedgerError
 if TYPE_CHECKING:
     from prefix_ledger.client.call import AsyncCall, Call
     from prefix_ledger.client.checkpoint import AsyncCheckpoint, Checkpoint
+    from prefix_ledger.client.job import AsyncJob, Job, open_async_job, open_job
     from prefix_ledger.client.ledger import AsyncLedger, Ledger
     from prefix_ledger.client.results import CallResult, CheckpointStatus, Contribution, Trajectory
     from prefix_ledger.client.rollout import AsyncRollout, CallRequest, Rollout
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncCall",
     "AsyncCheckpoint",
+    "AsyncJob",
     "AsyncLedger",
     "AsyncRollout",
     "AsyncRun",
@@ -37,6 +39,7 @@ __all__ = [
     "CheckpointStatus",
     "Contribution",
     "Ending",
+    "Job",
     "Ledger",
     "LedgerError",
     "Retry",
@@ -45,9 +48,11 @@ __all__ = [
     "Shard",
     "Trajectory",
     "errors",
+    "open_async_job",
+    "open_job",
 ]
 
-_HOMES = ("ledger", "run", "checkpoint", "shard", "rollout", "call", "results")
+_HOMES = ("ledger", "run", "checkpoint", "shard", "rollout", "call", "results", "job")
 
 
 def __getattr__(name: str) -> Any:

@@ -10,7 +10,11 @@ from typing import Any, Generic, Self, TypeVar
 
 from prefix_ledger.client import arguments, reading
 from prefix_ledger.client.link import Link, RunLink
-from prefix_ledger.client.restore.launch import fragments_for, start_or_restore
+from prefix_ledger.client.restore import high_water
+from prefix_ledger.client.restore.fingerprint import record as recorded
+from prefix_ledger.client.restore.launch import start_or_restore
+from prefix_ledger.client.restore.shards import fragments_for
+from prefix_ledger.client.restore.target import Restart
 from prefix_ledger.client.run import AsyncRun, BaseRun, Run
 from prefix_ledger.client.shard import AsyncShard, BaseShard, Shard, close_shard
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking, leaving, offload, to_thread, wait
@@ -31,7 +35,7 @@ ShardT = TypeVar("ShardT", bound=BaseShard[Any, Any])
 _POLL_SECONDS = 0.5
 
 
-def _link(url: str | None, retry: Retry | None, poll_seconds: float) -> Link:
+def open_link(url: str | None, retry: Retry | None = None, poll_seconds: float = _POLL_SECONDS) -> Link:
     arguments.require("url", url, str | None, "text")
     arguments.require("retry", retry, Retry | None, "a Retry")
     if (poll_seconds := arguments.interval("poll_seconds", poll_seconds)) == math.inf:
@@ -64,31 +68,52 @@ class BaseLedger(Generic[RunT, ShardT]):
         checkpoint: int | None = None,
         label: str | None = None,
         from_scratch: bool = False,
+        redo: bool = False,
+        forward: bool = True,
+        fingerprint: Any = None,
+        weight_version: int | None = None,
     ) -> Steps[RunT]:
         """Starts the run, or opens its next launch and fences the one before.
 
         It restores the head, or the `checkpoint` or `label` given, or with no head starts from scratch. `store`, `keep`
         and `meta` are fixed by the first start. The default store is a folder in PREFIX_LEDGER_HOME.
+
+        With `redo`, the run keeps a redo log, and a restart from the head goes forward: it keeps all later work. It
+        rolls back instead with `forward=False`, or if `fingerprint`, which is JSON that describes the learning, is not
+        the last launch's. `weight_version` chooses the checkpoint by the weights that the caller has loaded.
         """
         arguments.require("store", store, str | os.PathLike | None, "a path or a URL")
         url = None if store is None else store_url(store)
-        settings = {"shards": arguments.names(shards), "store": url, "keep": keep, "meta": arguments.as_json(meta)}
+        settings = {
+            "shards": arguments.names(shards),
+            "store": url,
+            "keep": arguments.as_json(keep),
+            "meta": arguments.as_json(meta),
+        }
         start = validate({"op": "start", "run": run, **settings})
         chosen = {"checkpoint": arguments.as_json(checkpoint), "label": label, "from_scratch": from_scratch}
-        target = validate({"op": "restore", "run": run, **chosen})
-        link, restored = yield from start_or_restore(self._link, start, target)
-        return (yield from offload(self._run_handle, link, restored))
+        restore = validate({"op": "restore", "run": run, **chosen})
+        for name, flag in {"redo": redo, "forward": forward}.items():
+            arguments.require(name, flag, bool, "True or False")
+        if weight_version is not None:
+            weight_version = arguments.number("weight_version", weight_version)
+            if restore.keys() & {"checkpoint", "label"}:
+                raise UsageError("give at most one of checkpoint, label and weight_version")
+        asked = Restart(restore, redo, forward, recorded(fingerprint), weight_version)
+        link, restored = yield from start_or_restore(self._link, start, asked)
+        record = yield from offload(get_run, self._link.database, run)
+        handle = yield from offload(self._run_type, link, record, restored)
+        if link.launch > 1:
+            yield from offload(handle._count_what_was_kept)
+        return handle
 
     def _attach(self, run: str) -> Steps[RunT]:
         """A handle on the run's current launch. It fences nothing."""
         arguments.require("run", run, str, "the run's name")
         record = yield from offload(get_run, self._link.database, run)
-        return (yield from offload(self._run_handle, RunLink(self._link, record, record.launch), None))
-
-    def _run_handle(self, link: RunLink, restored: int | None) -> RunT:
-        queries = link.queries
-        row = None if restored is None else queries.checkpoints([restored])[0]
-        return self._run_type(link, queries.shards(), link.store, queries.meta(), row)
+        link = RunLink(self._link, record, record.launch)
+        yield from offload(high_water.check_if_reachable, link)
+        return (yield from offload(self._run_type, link, record, None))
 
     def _join(
         self,
@@ -156,7 +181,7 @@ class Ledger(BaseLedger[Run, Shard]):
         `retry` bounds the wait for a database or store that has gone away. Every `poll_seconds`, a shard looks for an
         open checkpoint and for being fenced.
         """
-        return cls(_link(url, retry, poll_seconds))
+        return cls(open_link(url, retry, poll_seconds))
 
     def __enter__(self) -> Self:
         return self
@@ -181,7 +206,7 @@ class AsyncLedger(BaseLedger[AsyncRun, AsyncShard]):
         cls, url: str | None = None, *, retry: Retry | None = None, poll_seconds: float = _POLL_SECONDS
     ) -> Self:
         """As `Ledger.connect`."""
-        return cls(await to_thread(_link, url, retry, poll_seconds))
+        return cls(await to_thread(open_link, url, retry, poll_seconds))
 
     async def __aenter__(self) -> Self:
         return self

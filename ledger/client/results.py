@@ -95,6 +95,18 @@ class Trajectory:
 
 
 @dataclass(frozen=True)
+class Kept:
+    """What a launch found already generated: the rollouts that have any tokens, and those tokens.
+
+    `seconds` is for how long any of them was being generated, as an estimate of the time that keeping them saves.
+    """
+
+    rollouts: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
 class Contribution:
     """A shard's fragment: how many running calls it holds up to their last token, and how many at an older prefix."""
 

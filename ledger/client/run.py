@@ -2,42 +2,84 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Iterable, Mapping
-from typing import Any, Generic, Literal, TypeVar
+from datetime import timedelta
+from typing import Any, Generic, TypeVar
 
 from prefix_ledger.client import arguments, reading
 from prefix_ledger.client.checkpoint import AsyncCheckpoint, BaseCheckpoint, Checkpoint
 from prefix_ledger.client.link import RunLink
-from prefix_ledger.client.restore.launch import reshard
-from prefix_ledger.client.results import Trajectory
+from prefix_ledger.client.restore import fingerprint, high_water, redo
+from prefix_ledger.client.restore.shards import reshard
+from prefix_ledger.client.results import Kept, Trajectory
+from prefix_ledger.client.rollout import BaseRollout
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking, offload
 from prefix_ledger.core import errors
-from prefix_ledger.postgres.queries.runs import get_run
+from prefix_ledger.core.commands import Command, Outcome
+from prefix_ledger.core.validation import validate
+from prefix_ledger.postgres.queries.runs import RunRecord, get_run
 
 CheckpointT = TypeVar("CheckpointT", bound=BaseCheckpoint[Any])
 Meta = Mapping[str, Any]
-Rollouts = str | Trajectory | Iterable[str | Trajectory]
+_Named = str | Trajectory | BaseRollout[Any]
+Rollouts = _Named | Iterable[_Named]
+
+_log = logging.getLogger("prefix_ledger")
 
 
-def _attempts(rollouts: Rollouts) -> dict[str, int | None]:
-    """A trajectory names its attempt too, so that what was done again since it was read is not taken for it."""
-    arguments.require("rollouts", rollouts, Trajectory | Iterable, "names or trajectories")
-    listed = [rollouts] if isinstance(rollouts, str | Trajectory) else list(rollouts)
-    names = arguments.names(each.name if isinstance(each, Trajectory) else each for each in listed)
+def attempts_of(rollouts: Rollouts) -> dict[str, int | None]:
+    """A trajectory or a handle names its attempt too, so that what was done again since is not taken for it."""
+    arguments.require("rollouts", rollouts, Trajectory | BaseRollout | Iterable, "names, rollouts or trajectories")
+    listed = [rollouts] if isinstance(rollouts, str | Trajectory | BaseRollout) else list(rollouts)
+    names = arguments.names(each.name if isinstance(each, Trajectory | BaseRollout) else each for each in listed)
     return {name: getattr(each, "attempt", None) for name, each in zip(names, listed, strict=True)}
 
 
+def _all_valid(commands: Iterable[Command]) -> list[Command]:
+    """Before any is sent, so that a `UsageError` has changed nothing."""
+    listed = list(commands)
+    for command in listed:
+        try:
+            validate(command)
+        except errors.Invalid as invalid:
+            name = command["rollout"]
+            raise errors.Invalid(f"rollout {name[:64]!r}: {invalid.message}", {**invalid.details}) from None
+    return listed
+
+
 class BaseRun(Generic[CheckpointT]):
-    """`restored` is the checkpoint that `start_or_restore` restored, or None. `meta` is what the run started with."""
+    """`restored` is the checkpoint that `start_or_restore` restored, or None. `meta` is what the run started with.
+
+    `went_forward` says whether this launch kept the work since that checkpoint, and `kept` counts what it found.
+    """
 
     _checkpoint_type: type[CheckpointT]
+    # A pickle of format 1 has none of these.
+    went_forward, kept, _has_redo_log = False, Kept(), False
+    _redo_order: redo.RedoOrder | None = None
 
-    def __init__(self, link: RunLink, shards: list[str], store: str | None, meta: Any, restored: Any) -> None:
-        self._link = link
-        self.name, self.launch, self.shards, self.store = link.name, link.launch, shards, store
-        self.meta: dict[str, Any] | None = meta
-        self.restored = None if restored is None else self._checkpoint_type._from_row(link, restored)
+    def __init__(self, link: RunLink, record: RunRecord, restored: int | None) -> None:
+        queries, self._link = link.queries, link
+        self.name, self.launch, self.shards, self.store = link.name, link.launch, queries.shards(), link.store
+        self.meta = fingerprint.removed_from(queries.meta())
+        rows = queries.checkpoints([] if restored is None else [restored])
+        self.restored = self._checkpoint_type._from_row(link, rows[0]) if rows else None
+        self.went_forward, self._has_redo_log = record.went_forward, record.redo
+        self._redo_order = redo.RedoOrder(link) if record.went_forward else None
+
+    def _count_what_was_kept(self) -> None:
+        queries = self._link.queries
+        self.kept = kept = Kept(*queries.kept(), queries.seconds_to_generate())
+        saved = "its start" if self.restored is None else f"weight version {self.restored.weight_version}"
+        _log.info(
+            "run %s, launch %d, %s: %s tokens of %s rollouts are kept, which took about %s to generate",
+            self.name,
+            self.launch,
+            f"goes forward from {saved} with all the later work" if self.went_forward else f"is back at {saved}",
+            *(f"{kept.tokens:,}", f"{kept.rollouts:,}", timedelta(seconds=round(kept.seconds))),
+        )
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, launch={self.launch})"
@@ -65,10 +107,11 @@ class BaseRun(Generic[CheckpointT]):
             yield from offload(self._link.require_current)
         metas = rollouts if isinstance(rollouts, Mapping) else {}
         new = [name for name in names if name not in there]
-        yield from self._link.link.send(
+        commands = (
             self._link.command("admit", rollout=name, shard=shard, meta=arguments.as_json(metas.get(name, meta)))
             for name in new
         )
+        yield from self._link.link.send(_all_valid(commands))
         return new
 
     def _names(self, complete: bool | None, shard: str | None) -> list[str]:
@@ -83,33 +126,77 @@ class BaseRun(Generic[CheckpointT]):
         return (yield from offload(self._names, None, shard))
 
     def _completed(self, shard: str | None = None) -> Steps[list[str]]:
-        """The rollouts that wait to be trained on, in the order of their admission."""
-        return (yield from offload(self._names, True, shard))
+        """The rollouts that wait to be trained on, in the order of their admission, less those that `redo` gives."""
+        came_back = {name for batch in (yield from self._redo()) for name in batch.names}
+        return [name for name in (yield from offload(self._names, True, shard)) if name not in came_back]
+
+    def _redo(self) -> Steps[list[redo.Batch]]:
+        """`(outcome, names)` for each batch that came back from the redo log, in order. Retire them in that order."""
+        if self._redo_order is None or self._redo_order.over:
+            return []
+        batches = yield from offload(redo.batches, self._link)
+        yield from offload(self._link.require_current)
+        self._redo_order.over |= not batches
+        return batches
+
+    def _end_redo(self, weight_version: int, reason: str = "the job asked for that") -> Steps[None]:
+        """For a trainer that will not learn again in order: what came forward with newer tokens starts again."""
+        arguments.require("reason", reason, str, "text")
+        yield from self._end_the_redo(arguments.number("weight_version", weight_version), reason)
+
+    def _end_the_redo(self, version: int | None, reason: str) -> Steps[None]:
+        if self._redo_order is not None:
+            if version is None:
+                version = yield from offload(redo.rebuilt_version, self._link)
+            yield from redo.end(self._link, version, reason)
+            self._redo_order.over = True
 
     def _read(self, rollouts: str | Iterable[str]) -> Steps[list[Trajectory]]:
         """These complete rollouts, in this order, each checked against the ledger's counts and digests."""
-        return (yield from reading.trajectories(self._link, arguments.names(rollouts)))
+        try:
+            return (yield from reading.trajectories(self._link, arguments.names(rollouts)))
+        except errors.PayloadError as error:
+            if not self.went_forward or "rollout" not in error.details:
+                raise
+            damage = error
+        # Left as it is, the rollout would come forward again and fail every start.
+        name = damage.details["rollout"]
+        if (yield from offload(self._link.queries.came_back, [name])):
+            yield from self._end_the_redo(None, f"a payload of {name!r} is damaged")
+        yield from self._supersede(name, carry=False, reason=damage.code)
+        message = f"a payload of {name!r} cannot be read, so that rollout starts again. Read it once it is complete"
+        raise type(damage)(message, damage.details) from damage
 
-    def _retire(
-        self, rollouts: Rollouts, outcome: Literal["trained", "dropped"] = "trained", *, meta: Meta | None = None
-    ) -> Steps[None]:
-        """Ends rollouts, in one transaction. Retire what the weights have learned from before you `prepare`."""
-        yield from self._link.link.send(
-            self._link.command("retire", rollout=name, attempt=attempt, outcome=outcome, meta=arguments.as_json(meta))
-            for name, attempt in _attempts(rollouts).items()
-        )
+    def _retire(self, rollouts: Rollouts, outcome: Outcome = "trained", *, meta: Meta | None = None) -> Steps[None]:
+        """Ends rollouts, in one transaction. Retire what the weights have learned from before you `prepare`.
+
+        With a redo log, one call is one batch, and it must come before the weights that learned from it generate.
+        """
+        yield from self._retire_attempts(attempts_of(rollouts), outcome, meta)
+
+    def _retire_attempts(self, attempts: Mapping[str, int | None], outcome: Outcome, meta: Meta | None) -> Steps[None]:
+        order = self._redo_order
+        batch = redo.batch_number(attempts) if self._has_redo_log else None
+        fields = {"outcome": outcome, "batch": batch, "meta": arguments.as_json(meta)}
+        commands = _all_valid(self._link.command("retire", rollout=n, attempt=a, **fields) for n, a in attempts.items())
+        if order is not None and not order.over and (yield from offload(order.departs, outcome, attempts)):
+            yield from self._end_the_redo(None, "a batch was retired out of order")
+        yield from self._link.link.send(commands)
+        if order is not None:
+            order.note_retired(attempts)
 
     def _supersede(self, rollouts: Rollouts, *, carry: bool, reason: str | None = None) -> Steps[None]:
         """Has the shards try these rollouts again: with `carry` from what they have, without it from nothing."""
-        attempts = _attempts(rollouts)
+        attempts = attempts_of(rollouts)
         rows, _ = yield from offload(self._link.queries.rollouts_and_calls, attempts)
         current = {row.rollout: row.attempt for row in rows}
-        yield from self._link.link.send(
+        commands = (
             self._link.command(
                 "supersede", rollout=name, attempt=attempt or current.get(name, 0), carry=carry, reason=reason
             )
             for name, attempt in attempts.items()
         )
+        yield from self._link.link.send(_all_valid(commands))
 
     def _prepare(
         self, weight_version: int, *, label: str | None = None, meta: Meta | None = None, last: bool = False
@@ -118,11 +205,9 @@ class BaseRun(Generic[CheckpointT]):
 
         `last` tells the shards that the job is about to stop: they turn `draining`.
         """
-        started, version, meta = (
-            time.time(),
-            arguments.number("weight_version", weight_version),
-            arguments.as_json(meta),
-        )
+        started, version = time.time(), arguments.number("weight_version", weight_version)
+        meta = arguments.as_json(meta)
+        yield from offload(high_water.check_if_reachable, self._link)  # or its number might be given out twice
         answer = yield from self._link.send(
             "prepare", weight_version=version, label=label, meta=meta, last=last or None
         )
@@ -146,7 +231,7 @@ class BaseRun(Generic[CheckpointT]):
         return record.finished
 
     def _reshard(self, shards: Iterable[str], moves: Mapping[str, str] | None = None) -> Steps[None]:
-        """Replaces the shards. A leaving shard's rollouts go to one heir, unless `moves` sends them elsewhere."""
+        """Replaces the shards. A leaving shard's rollouts go to one that stays, unless `moves` sends them elsewhere."""
         names = arguments.names(shards)
         arguments.require("moves", moves, Mapping | None, "a mapping from rollout to shard")
         if not names:
@@ -168,6 +253,8 @@ class Run(BaseRun[Checkpoint]):
     admit = blocking(_Sync._admit)
     live = blocking(_Sync._live)
     completed = blocking(_Sync._completed)
+    redo = blocking(_Sync._redo)
+    end_redo = blocking(_Sync._end_redo)
     read = blocking(_Sync._read)
     retire = blocking(_Sync._retire)
     supersede = blocking(_Sync._supersede)
@@ -184,6 +271,8 @@ class AsyncRun(BaseRun[AsyncCheckpoint]):
     admit = awaitable(_Async._admit)
     live = awaitable(_Async._live)
     completed = awaitable(_Async._completed)
+    redo = awaitable(_Async._redo)
+    end_redo = awaitable(_Async._end_redo)
     read = awaitable(_Async._read)
     retire = awaitable(_Async._retire)
     supersede = awaitable(_Async._supersede)

@@ -55,7 +55,7 @@ BUGS = {
     ),
     "prompts-are-not-mended": Bug("client.worker.complete:_uprooted", "uprooted.append(held[name])", "pass"),
     "rollback-reports-the-old-head": Bug(
-        "client.restore.launch:_restore", 'return run, answer["checkpoint"]', "return run, record.head"
+        "client.restore.launch:_restore", "return run, restored", "return run, record.head"
     ),
     "fence-goes-unnoticed": Bug("client.worker.sender:Sender.look", "if now.finished:", "if False:"),
     # Packs

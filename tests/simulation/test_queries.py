@@ -11,7 +11,16 @@ from tests.simulation.parts.transport import RUN, Log
 from tests.simulation.world import simulate
 
 _MOMENTS = 20
-_GIVE_NOTHING = {"meta", "note_contact", "note_pass"}
+_GIVE_NOTHING = {
+    "seconds_to_generate",
+    "meta",
+    "launch_meta",
+    "came_back",
+    "undone_retirements",
+    "newer_calls_that_came_forward",
+    "note_contact",
+    "note_pass",
+}
 
 
 class _Flawless:
@@ -28,6 +37,9 @@ class _Flawless:
 def _job_questions(state):
     names = [*state.rollouts, *state.retired, "unknown"]
     yield from ((name, {}) for name in ("meta", "shards", "launch", "retained_checkpoints", "live"))
+    yield from ((name, {}) for name in ("launch_meta", "has_work", "kept", "undone_retirements"))
+    yield from ((name, {"names": names[::3]}) for name in ("came_back", "newest_version_used"))
+    yield "newer_calls_that_came_forward", {"version": max(state.newest_weights - 1, 0)}
     yield from ((name, {"names": names}) for name in ("retired", "rollouts_and_calls", "rollouts_and_terminal_rows"))
     yield "checkpoints", {"numbers": list(state.checkpoints)[::2]}
     for flag in (True, False):

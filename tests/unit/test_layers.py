@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "ledger/runtime": {"core"},
     "ledger/postgres": {"core", "migrations", "runtime"},
     "ledger/stores": {"core"},
-    "ledger/client": BELOW,
+    "ledger/client": BELOW | {"gc"},
     "ledger/audit": BELOW,
     "gc": BELOW,
     "ledger/engines": {"core", "runtime"},

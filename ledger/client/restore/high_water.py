@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import logging
+from contextlib import closing
 from functools import partial
 
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.core.errors import HistoryRewound, LedgerError
-from prefix_ledger.postgres.queries.runs import event_stamps
+from prefix_ledger.postgres.queries.runs import event_stamps, get_run
 from prefix_ledger.stores.high_water import HighWater
+from prefix_ledger.stores.registry import open_store
 from prefix_ledger.stores.run_folder import RunFolder
 
 _log = logging.getLogger("prefix_ledger")
@@ -20,6 +22,23 @@ def _high_water(run: RunLink, folder: RunFolder) -> HighWater:
 
 def require_whole_history(run: RunLink, folder: RunFolder) -> None:
     _high_water(run, folder).check()
+
+
+def check_if_reachable(run: RunLink) -> None:
+    """For a handle that writes to the ledger alone, on a machine that need not have the store."""
+    record = get_run(run.link.database, run.name)
+    if record.store is None or record.mode != "live":
+        return
+    try:
+        with closing(RunFolder(open_store(record.store, run.name))) as folder:
+            # A store in memory may have lost its markers, and to look would mean joining its cluster.
+            if folder.store.snapshots(record.uid) is None:
+                folder.check(record.uid)
+                require_whole_history(run, folder)
+    except HistoryRewound:
+        raise
+    except LedgerError as error:
+        _log.info("the log of run %s is not checked against its store: %s", run.name, error)
 
 
 def mark_progress(run: RunLink) -> None:

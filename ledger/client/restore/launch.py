@@ -1,45 +1,59 @@
-"""Opening a launch, by starting or restoring, and sharing its rollouts among the shards that it has."""
+"""Opening a launch, by starting the run or restoring it."""
 
 from __future__ import annotations
 
 import logging
-from collections.abc import Collection, Mapping
 from contextlib import closing, suppress
-from typing import Any
 
 from prefix_ledger.client.link import Link, RunLink
-from prefix_ledger.client.restore import high_water, snapshots
+from prefix_ledger.client.restore import fingerprint, high_water, snapshots, target
+from prefix_ledger.client.restore.shards import reshard
+from prefix_ledger.client.restore.target import Restart
 from prefix_ledger.client.sync_async import Steps, offload
 from prefix_ledger.core import errors
-from prefix_ledger.core.commands import Answer, Command
+from prefix_ledger.core.commands import DEFAULT_KEEP, Answer, Command
+from prefix_ledger.core.digests import fragment_digest
 from prefix_ledger.postgres.queries.runs import RunRecord, find_run, get_run
 from prefix_ledger.stores.registry import open_store, store_url
 
 _log = logging.getLogger("prefix_ledger")
+_STAND_IN = "first-checkpoint"
 
 
-def start_or_restore(link: Link, start: Command, target: Command) -> Steps[tuple[RunLink, int | None]]:
-    """Given the two commands that it may send, returns the new launch and the checkpoint that it came from.
+def start_or_restore(link: Link, start: Command, asked: Restart) -> Steps[tuple[RunLink, int | None]]:
+    """Given the `start` that it may send, returns the new launch and the checkpoint that it came from.
 
     All that can be checked is checked before the previous launch is fenced.
     """
     name = start["run"]
     record = yield from offload(find_run, link.database, name)
     if record is None:
-        if "checkpoint" in target or "label" in target:
+        if asked.restore.keys() & {"checkpoint", "label"} and not asked.wants_first_checkpoint:
             raise errors.CheckpointUnavailable(f"the ledger has no run {name!r}, and so no checkpoint", {"state": None})
-        start = {**start, "store": start.get("store") or _default_store()}
-        started = yield from _start(link, start)
+        start = {**start, "store": start.get("store") or (yield from offload(_default_store))}
+        started = yield from _start(link, start, asked)
         record = yield from offload(get_run, link.database, name)
         if started:
             run = RunLink(link, record, 1)
             yield from offload(run.folder)
             yield from offload(snapshots.load, run, None)
+            first = yield from _first_checkpoint(run, start["shards"], asked)
             yield from offload(high_water.mark_progress, run)
-            return run, None
+            return run, first
     if start.get("store") and (record.store is None or store_url(record.store) != start["store"]):
         raise errors.UsageError(f"run {name!r} keeps its payloads in {record.store}, and its store cannot change")
-    return (yield from _restore(link, record, start["shards"], target))
+    _warn_of_another_keep(record, start["keep"])
+    return (yield from _restore(link, record, start["shards"], asked))
+
+
+def _warn_of_another_keep(record: RunRecord, keep: int | None) -> None:
+    """A caller who names none gets the default, and has no complaint if the run keeps more."""
+    if keep != record.keep and (keep != DEFAULT_KEEP or (record.keep or DEFAULT_KEEP) < DEFAULT_KEEP):
+        _log.warning(
+            "run %s was started with keep=%s, which cannot change, so keep=%s has no effect. Pin a checkpoint to keep "
+            "it longer, or release it to keep fewer",
+            *(record.name, record.keep, keep),
+        )
 
 
 def _default_store() -> str:
@@ -48,9 +62,10 @@ def _default_store() -> str:
     return store_url(default_store())
 
 
-def _start(link: Link, start: Command) -> Steps[bool]:
+def _start(link: Link, start: Command, asked: Restart) -> Steps[bool]:
     """False if a rival has just started the run."""
-    if not (yield from offload(_make_empty_folder, start["store"], start["run"])):
+    empty, in_memory = yield from offload(_make_folder, start["store"], start["run"])
+    if not empty:
         if (yield from offload(find_run, link.database, start["run"])):
             return False
         # The collector would take whatever is there for the run's orphans.
@@ -58,19 +73,45 @@ def _start(link: Link, start: Command) -> Steps[bool]:
             f"the store already has a folder {start['run']!r} that is not empty. It may belong to a run of the same "
             "name in another database. Choose another name or store"
         )
+    if asked.redo and in_memory:
+        _log.warning("run %s will roll back to its last checkpoint after a crash: %s", start["run"], target.NOT_DURABLE)
     with suppress(errors.RunExists):
-        yield from link.send([start])
+        meta = fingerprint.added_to(start.get("meta"), asked.fingerprint)
+        yield from link.send([{**start, "redo": asked.redo and not in_memory, "meta": meta}])
         return True
     return False
 
 
-def _make_empty_folder(url: str, run: str) -> bool:
+def _make_folder(url: str, run: str) -> tuple[bool, bool]:
+    """Whether it is empty, and whether the store is memory until it is saved."""
     with closing(open_store(url, run)) as store:
         store.create()
-        return next(iter(store.list()), None) is None
+        return next(iter(store.list()), None) is None, store.snapshots("unstarted") is not None
 
 
-def _restore(link: Link, record: RunRecord, shards: list[str], target: Command) -> Steps[tuple[RunLink, int | None]]:
+def _first_checkpoint(run: RunLink, shards: list[str], asked: Restart) -> Steps[int | None]:
+    """Commits an empty checkpoint, if one is wanted, in a launch that has no rollouts.
+
+    A stand-in gives the one fragment. Were the real shards to join for it, their workers would count as restarts.
+    """
+    if not asked.wants_first_checkpoint:
+        return None
+    _, joined, prepared = yield from run.link.send(
+        [
+            run.command("reshard", shards=[_STAND_IN]),
+            run.command("join", shard=_STAND_IN),
+            run.command("prepare", weight_version=asked.weight_version or 0, label=asked.restore.get("label")),
+        ]
+    )
+    number: int = prepared["checkpoint"]
+    fragment = run.command("fragment", checkpoint=number, shard=_STAND_IN, incarnation=joined["incarnation"], calls=[])
+    yield from run.link.send([{**fragment, "digest": fragment_digest(fragment)}, run.command("reshard", shards=shards)])
+    yield from offload(snapshots.save, run, number)
+    yield from run.send("commit", checkpoint=number)
+    return number
+
+
+def _restore(link: Link, record: RunRecord, shards: list[str], asked: Restart) -> Steps[tuple[RunLink, int | None]]:
     previous = RunLink(link, record, record.launch)
     in_memory = record.mode == "live" and (yield from offload(snapshots.is_needed, previous))
     if record.mode == "live" and not in_memory:
@@ -78,19 +119,35 @@ def _restore(link: Link, record: RunRecord, shards: list[str], target: Command) 
         yield from offload(high_water.require_whole_history, previous, folder)  # the claim may have been long ago
     if in_memory:
         yield from offload(snapshots.require_whole_history, previous)
-    if "label" in target and record.open is not None:
-        yield from _commit_if_only_that_was_left(previous, record.open, target["label"])
-    if target.keys() & {"checkpoint", "label", "from_scratch"}:
-        answer = yield from _send_restore(previous, target, None, in_memory)
-    else:
-        answer = yield from _restore_head_or_scratch(previous, target, in_memory)
-    run = RunLink(link, record, answer["launch"])
+    restore = yield from target.choose(previous, record, asked)
+    answer = yield from _forward_or_back(previous, asked, restore, in_memory, asked.redo or record.redo)
+    run, restored = RunLink(link, record, answer["launch"]), answer["checkpoint"]
     if in_memory:
-        yield from offload(snapshots.load, run, answer["checkpoint"])
-    yield from offload(high_water.mark_progress, run)
+        yield from offload(snapshots.load, run, restored)
     if set(answer["shards"]) != set(shards):
         yield from reshard(run, shards, {})
-    return run, answer["checkpoint"]
+    if "from_scratch" in restore:
+        restored = yield from _first_checkpoint(run, shards, asked)
+    yield from offload(high_water.mark_progress, run)
+    return run, restored
+
+
+def _forward_or_back(previous: RunLink, asked: Restart, restore: Command, in_memory: bool, redo: bool) -> Steps[Answer]:
+    restore = {**restore, "meta": fingerprint.added_to(None, asked.fingerprint)}
+    reason = (yield from offload(target.why_not_forward, previous, asked, restore, in_memory)) if redo else None
+    if redo and reason is None:
+        try:
+            return (yield from previous.link.send([{**restore, "forward": True}]))[0]
+        except errors.ForwardUnavailable as refusal:
+            reason = refusal.message
+    if restore.keys() & {"checkpoint", "label", "from_scratch"}:
+        answer = yield from _send_restore(previous, restore, None, in_memory)
+    else:
+        answer = yield from _restore_head_or_scratch(previous, restore, in_memory)
+    if reason and ("from_scratch" in asked.restore or "from_scratch" not in restore):
+        place = "its start" if answer["checkpoint"] is None else f"weight version {answer['weight_version']}"
+        _log.warning("run %s rolls back to %s and gives up the later work, because %s", previous.name, place, reason)
+    return answer
 
 
 def _send_restore(previous: RunLink, restore: Command, head: int | None, in_memory: bool) -> Steps[Answer]:
@@ -114,44 +171,12 @@ def _restore_head_or_scratch(previous: RunLink, restore: Command, in_memory: boo
     if meanwhile := (yield from offload(committed)) - earlier:
         with suppress(errors.CheckpointUnavailable):
             return (yield from _send_restore(previous, {**restore, "checkpoint": max(meanwhile)}, None, in_memory))
-    _log.warning("run %s has no checkpoint yet, so it starts again from scratch", previous.name)
+    if retained := (yield from offload(committed)):
+        _log.warning(
+            "run %s starts again from scratch, because its last launch had no head. Name one of its checkpoints to "
+            "restore that instead: %s",
+            *(previous.name, ", ".join(map(str, sorted(retained)))),
+        )
+    else:
+        _log.warning("run %s has no checkpoint yet, so it starts again from scratch", previous.name)
     return answer
-
-
-def _commit_if_only_that_was_left(run: RunLink, checkpoint: int, label: str) -> Steps[None]:
-    """The trainer has found weights with this label, so the crash fell between their save and the commit."""
-    [row] = yield from offload(run.queries.checkpoints, [checkpoint])
-    fragments = yield from offload(run.queries.fragments, checkpoint)
-    if row.label == label and all(fragment.position for fragment in fragments):
-        try:
-            yield from offload(snapshots.save, run, checkpoint)
-        except errors.WrongStore as lost:
-            message = f"checkpoint {checkpoint}, labelled {label!r}, lost its payloads before the store was saved"
-            raise errors.CheckpointUnavailable(message, {"state": "open"}) from lost
-        with suppress(errors.CheckpointUnavailable, errors.StaleLaunch):  # someone else has settled it meanwhile
-            yield from run.send("commit", checkpoint=checkpoint)
-
-
-def heirs(before: Collection[str], after: Collection[str]) -> dict[str, str]:
-    """Who takes over each shard that leaves, newcomers first. Its rollouts stay together, and with its state."""
-    leaving = sorted(set(before) - set(after))
-    takers = sorted(after, key=lambda shard: (shard in before, shard))
-    return {shard: takers[index % len(takers)] for index, shard in enumerate(leaving)}
-
-
-def reshard(run: RunLink, shards: list[str], chosen: Mapping[str, str]) -> Steps[None]:
-    heir = heirs(set((yield from offload(run.queries.shards))), shards)
-    live = yield from offload(run.queries.live)
-    moves = {row.rollout: heir[row.shard] for row in live if row.shard in heir}
-    yield from run.send("reshard", shards=shards, moves={**moves, **chosen})
-
-
-def fragments_for(run: RunLink, head: int | None, shard: str) -> list[Any]:
-    """The head's fragments whose state this shard needs: its own, and those of the shards that it took over."""
-    snapshots.await_load(run)
-    if head is None:
-        return []
-    fragments = run.queries.fragments(head)
-    heir = heirs({fragment.shard for fragment in fragments}, run.queries.shards())
-    wanted = {shard, *run.queries.former_homes(head, shard), *(gone for gone in heir if heir[gone] == shard)}
-    return [fragment for fragment in fragments if fragment.shard in wanted]

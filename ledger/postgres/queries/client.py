@@ -96,6 +96,63 @@ _FORMER_HOME = select(captures.c.shard).where(
     captures.c.run == _RUN, captures.c.rollout == rollouts.c.rollout, captures.c.checkpoint + 0 == _CHECKPOINT
 )
 
+_LAUNCHED = select(runs.c.lineage[func.cardinality(runs.c.lineage)]).where(runs.c.id == _RUN).scalar_subquery()
+# These go from each live rollout to its own rows. OFFSET 0 keeps the planner from reading all of the run's instead.
+_UNDONE_RETIREMENTS = """
+SELECT o.rollout, r.position, e.launch, e.data ->> 'outcome' AS outcome, CAST(e.data ->> 'batch' AS bigint) AS batch
+FROM ledger_state.rollouts AS o,
+    LATERAL (SELECT position FROM ledger_state.retired
+        WHERE run = o.run AND rollout = o.rollout AND position >= o.redo_position OFFSET 0) AS r,
+    LATERAL (SELECT launch, data FROM ledger_state.events WHERE run = o.run AND position = r.position OFFSET 0) AS e
+WHERE o.run = :run AND o.redo_position IS NOT NULL ORDER BY r.position
+"""
+_LIVE_CALLS = """
+ledger_state.rollouts AS o, LATERAL (
+    SELECT call, max(tokens) AS tokens, max(weight_version) AS weight_version
+    FROM ledger_state.keys WHERE run = o.run AND rollout = o.rollout AND died IS NULL GROUP BY call
+) AS c
+"""
+_KEPT = f"""
+SELECT count(DISTINCT o.rollout), CAST(coalesce(sum(c.tokens), 0) AS bigint) FROM {_LIVE_CALLS}
+WHERE o.run = :run AND c.tokens > 0
+"""
+# From each rollout's admission, or the last restore before its newest payload, to that payload. Overlaps count once.
+_SECONDS_TO_GENERATE = """
+SELECT coalesce(sum(extract(epoch FROM
+    (SELECT at FROM ledger_state.events WHERE run = :run AND position = upper(span))
+    - (SELECT at FROM ledger_state.events WHERE run = :run AND position = lower(span)))), 0)
+FROM unnest((
+    SELECT range_agg(int8range(greatest(o.admitted, launches[width_bucket(k.last, launches)]), k.last))
+    FROM (SELECT array_agg(position ORDER BY position) AS launches FROM ledger_state.events
+            WHERE run = :run AND op IN ('start', 'restore') AND code IS NULL) AS l,
+        ledger_state.rollouts AS o,
+        LATERAL (SELECT max(recorded) AS last FROM ledger_state.keys
+            WHERE run = o.run AND rollout = o.rollout AND died IS NULL AND tokens > 0) AS k
+    WHERE o.run = :run AND k.last IS NOT NULL
+)) AS span
+"""
+_NEWER_CALLS = """
+SELECT o.rollout, o.attempt, c.call FROM ledger_state.rollouts AS o, LATERAL (
+    SELECT DISTINCT call FROM ledger_state.keys
+    WHERE run = o.run AND rollout = o.rollout AND died IS NULL AND weight_version > :version
+        AND recorded < (SELECT forwarded_at FROM ledger_state.runs WHERE id = :run)
+) AS c
+WHERE o.run = :run ORDER BY o.admitted, c.call
+"""
+_NEWEST_VERSION_USED = f"""
+SELECT coalesce(greatest(
+    (SELECT weight_version FROM ledger_state.checkpoints WHERE run = r.id AND checkpoint = r.head),
+    (SELECT max(c.weight_version) FROM {_LIVE_CALLS} WHERE o.run = r.id AND o.rollout = ANY (CAST(:names AS text[]))),
+    (SELECT max(CAST(data ->> 'weight_version' AS bigint)) FROM ledger_state.events
+        WHERE run = r.id AND position > r.forwarded_at AND op IN ('consume', 'cut', 'seal') AND code IS NULL)
+), 0) FROM ledger_state.runs AS r WHERE id = :run
+"""
+_HAS_WORK = """
+SELECT EXISTS (SELECT FROM ledger_state.rollouts WHERE run = :run)
+    OR EXISTS (SELECT FROM ledger_state.redo_entries WHERE run = :run AND retired > r.redo_from)
+FROM ledger_state.runs AS r WHERE id = :run
+"""
+
 
 class JobQueries:
     def __init__(self, database: Database, run: int) -> None:
@@ -112,6 +169,39 @@ class JobQueries:
 
     def meta(self) -> Any:
         return self._rows(select(_meta_of(literal(1))))[0][0]
+
+    def launch_meta(self) -> Any:
+        """Of the `start` or `restore` that opened the current launch."""
+        return self._rows(select(_meta_of(_LAUNCHED)))[0][0]
+
+    def has_work(self) -> bool:
+        """Whether any rollout is live or in the redo log."""
+        return bool(self._rows(_HAS_WORK)[0][0])
+
+    def kept(self) -> tuple[int, int]:
+        """How many live rollouts have durable tokens, and how many tokens those are."""
+        [(count, tokens)] = self._rows(_KEPT)
+        return count, tokens
+
+    def seconds_to_generate(self) -> float:
+        """An estimate, for the tokens that `kept` counts."""
+        return max(float(self._rows(_SECONDS_TO_GENERATE)[0][0]), 0.0)
+
+    def came_back(self, names: Collection[str]) -> set[str]:
+        """Those of these that came back from the redo log."""
+        query = select(rollouts.c.rollout).where(rollouts.c.run == _RUN, rollouts.c.rollout == _NAMES)
+        return {name for (name,) in self._rows(query.where(rollouts.c.redo_position.is_not(None)), names=list(names))}
+
+    def undone_retirements(self) -> Rows:
+        """Each `retire` that going forward undid, of the rollouts that are still live, oldest first."""
+        return self._rows(_UNDONE_RETIREMENTS)
+
+    def newer_calls_that_came_forward(self, version: int) -> Rows:
+        return self._rows(_NEWER_CALLS, version=version)
+
+    def newest_version_used(self, names: Collection[str]) -> int:
+        """By the head, by these rollouts, or by any call since this launch went forward."""
+        return int(self._rows(_NEWEST_VERSION_USED, names=list(names))[0][0])
 
     def shards(self) -> list[str]:
         query = select(shards.c.shard).where(shards.c.run == _RUN, shards.c.active).order_by(shards.c.shard)
@@ -144,8 +234,7 @@ class JobQueries:
     def admitted(self, names: Collection[str], *, in_an_earlier_launch: bool) -> set[str]:
         query = select(rollouts.c.rollout).where(rollouts.c.run == _RUN, rollouts.c.rollout == _NAMES)
         if in_an_earlier_launch:
-            opened = select(runs.c.lineage[func.cardinality(runs.c.lineage)]).where(runs.c.id == _RUN)
-            query = query.where(rollouts.c.admitted < opened.scalar_subquery())
+            query = query.where(rollouts.c.admitted < _LAUNCHED)
         return {name for (name,) in self._rows(query, names=list(names))}
 
     def rollouts_and_calls(self, names: Collection[str]) -> list[Rows]:

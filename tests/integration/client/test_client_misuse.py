@@ -44,7 +44,7 @@ def test_an_argument_of_the_wrong_type_is_a_usage_error(url, job):
         lambda: run.live(0),
         lambda: run.completed("\0"),
         lambda: run.read(None),
-        lambda: run.retire(rollout),
+        lambda: run.retire(call),
         lambda: run.reshard(["w0"], ["a"]),
         lambda: checkpoint.commit(timeout=None),
         lambda: checkpoint.wait(math.nan),

@@ -18,6 +18,8 @@ Live = namedtuple("Live", "rollout shard attempt admitted")
 Details = namedtuple("Details", "rollout shard attempt admitted meta completion")
 CallRow = namedtuple("CallRow", "rollout call sealed")
 TerminalRow = namedtuple("TerminalRow", "rollout call key tokens digest ending admission prompt_tokens weight_version")
+Retirement = namedtuple("Retirement", "rollout position launch outcome batch")
+NewerCall = namedtuple("NewerCall", "rollout attempt call")
 CheckpointRow = namedtuple("CheckpointRow", "checkpoint label weight_version meta state")
 FragmentRow = namedtuple("FragmentRow", "shard position state_key state_digest report")
 
@@ -27,7 +29,9 @@ def find_run(database, name):
         log, state = database.log, database.log.state
         facts = attrgetter("launch", "finished", "keep", "store", "head", "open", "position")(state)
         if state.launch and name == RUN:
-            return RunRecord(1, RUN, "uid", "live", *facts, log.store_marked, bool(state.keys))
+            return RunRecord(
+                1, RUN, "uid", "live", *facts, log.store_marked, bool(state.keys), state.redo, bool(state.forwarded_at)
+            )
         return None
 
     return database.ask(read)
@@ -101,6 +105,60 @@ class JobQueries(_Queries):
     @_round_trip
     def meta(self):
         return self._log.event(1).command.get("meta")
+
+    def _live_calls(self):
+        return [call for rollout in self._rollouts() for _, call in sorted(rollout.calls.items()) if call.keys]
+
+    @_round_trip
+    def launch_meta(self):
+        return self._log.event(self._state.lineage[-1]).command.get("meta")
+
+    @_round_trip
+    def has_work(self):
+        return bool(self._state.rollouts or self._state.redo_log())
+
+    @_round_trip
+    def kept(self):
+        calls = [call for call in self._live_calls() if call.tokens]
+        return len({call.rollout for call in calls}), sum(call.tokens for call in calls)
+
+    @_round_trip
+    def seconds_to_generate(self):
+        return 0.0
+
+    @_round_trip
+    def came_back(self, names):
+        return {each.rollout for each in self._rollouts(names) if each.redo_position}
+
+    @_round_trip
+    def undone_retirements(self):
+        came_back = [each for each in self._rollouts() if each.redo_position]
+        positions = [at for each in came_back for at in self._state.retired[each.rollout] if at >= each.redo_position]
+        return [
+            Retirement(
+                event.command["rollout"], event.position, event.launch, *map(event.command.get, ("outcome", "batch"))
+            )
+            for event in map(self._log.event, sorted(positions))
+        ]
+
+    @_round_trip
+    def newer_calls_that_came_forward(self, version):
+        return [
+            NewerCall(call.rollout, self._state.rollouts[call.rollout].attempt, call.call)
+            for call in self._live_calls()
+            if any(key.weight_version > version and self._state.came_forward(key) for key in call.keys)
+        ]
+
+    @_round_trip
+    def newest_version_used(self, names):
+        state = self._state
+        since = self._log.events[state.forwarded_at :] if state.forwarded_at else ()
+        return max(
+            state.checkpoints[state.head].weight_version if state.head else 0,
+            0,
+            *(key.weight_version for key in self._last_keys(names)),
+            *(event.command["weight_version"] for event in since if event.type in ("consume", "cut", "seal")),
+        )
 
     @_round_trip
     def shards(self):
