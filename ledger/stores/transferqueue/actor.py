@@ -78,25 +78,25 @@ def _batches(tags: Mapping[str, Tag]) -> Iterator[list[str]]:
         yield batch
 
 
-def _end_with(controller: Any, keeper: Any) -> None:
+def _end_with(controller: Any, actor: Any) -> None:
     """TransferQueue's client would wait for ever for a controller that has died."""
     while True:
         try:
             ray.get(controller.__ray_ready__.remote())
         except ray.exceptions.ActorDiedError:
-            ray.kill(keeper)
+            ray.kill(actor)
             return
         except ray.exceptions.RayError:
             pass
         time.sleep(_SECONDS_BETWEEN_PINGS)
 
 
-class Keeper:
+class QueueActor:
     """It holds no payload, so Ray may restart it at any time."""
 
     def __init__(self, controller: Any) -> None:
-        keeper = ray.get_runtime_context().current_actor
-        threading.Thread(target=_end_with, args=(controller, keeper), daemon=True).start()
+        actor = ray.get_runtime_context().current_actor
+        threading.Thread(target=_end_with, args=(controller, actor), daemon=True).start()
         import transfer_queue  # only here, because it loads torch
 
         self._tq, self._controller = transfer_queue, controller

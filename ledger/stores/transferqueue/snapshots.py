@@ -31,7 +31,7 @@ def _digests(folder: Path) -> dict[str, str]:
     return digests
 
 
-class Shelf:
+class SnapshotFolder:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

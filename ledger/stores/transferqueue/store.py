@@ -14,8 +14,8 @@ from prefix_ledger.core.errors import LedgerError, PayloadError, StoreUnreachabl
 from prefix_ledger.stores.base import Entry, Range, Snapshots, Store
 from prefix_ledger.stores.ray_connection import connect_to_ray
 from prefix_ledger.stores.registry import file_path
-from prefix_ledger.stores.transferqueue.actor import Keeper, Tenant
-from prefix_ledger.stores.transferqueue.snapshots import Shelf
+from prefix_ledger.stores.transferqueue.actor import QueueActor, Tenant
+from prefix_ledger.stores.transferqueue.snapshots import SnapshotFolder
 
 if find_spec("transfer_queue") is None:
     raise ModuleNotFoundError("No module named 'transfer_queue'")
@@ -40,19 +40,19 @@ def _connect() -> None:
 
 
 class _Queue:
-    """The line to the keeper of whichever TransferQueue the cluster has now."""
+    """The line to the actor of whichever TransferQueue the cluster has now."""
 
     def __init__(self) -> None:
-        self._keeper: Any = None
+        self._actor: Any = None
 
-    def _find_keeper(self) -> Any:
+    def _find_actor(self) -> Any:
         _connect()
         try:
             controller = ray.get_actor(_CONTROLLER, _NAMESPACE)
         except ValueError:
             raise StoreUnreachable("The Ray cluster has no TransferQueue: call transfer_queue.init() first") from None
-        actor: Any = ray.remote(Keeper)
-        return actor.options(
+        remote: Any = ray.remote(QueueActor)
+        return remote.options(
             name=f"prefix-ledger-{controller._actor_id.hex()}",
             namespace=_NAMESPACE,
             get_if_exists=True,
@@ -64,10 +64,10 @@ class _Queue:
 
     def ask(self, method: str, *arguments: Any, timeout: float | None = None) -> Any:
         try:
-            keeper = self._keeper = self._keeper or self._find_keeper()
-            answer = ray.get(keeper.serve.remote(method, *arguments), timeout=timeout or _SECONDS_TO_ANSWER)
+            actor = self._actor = self._actor or self._find_actor()
+            answer = ray.get(actor.serve.remote(method, *arguments), timeout=timeout or _SECONDS_TO_ANSWER)
         except ray.exceptions.RayError as error:
-            self._keeper = None
+            self._actor = None
             raise StoreUnreachable(f"TransferQueue did not answer ({type(error).__name__})") from error
         if isinstance(answer, LedgerError):
             raise answer
@@ -110,29 +110,29 @@ class TransferQueueStore(Store):
         return self._queue.ask("delete", self._run, names) if names else {}
 
     def snapshots(self, uid: str) -> Snapshots:
-        return _QueueSnapshots(self._queue, Shelf(self._folder / uid), self._run, uid)
+        return _QueueSnapshots(self._queue, SnapshotFolder(self._folder / uid), self._run, uid)
 
 
 class _QueueSnapshots(Snapshots):
-    def __init__(self, queue: _Queue, shelf: Shelf, run: str, uid: str) -> None:
-        self._queue, self._shelf, self._run, self._uid = queue, shelf, run, uid
+    def __init__(self, queue: _Queue, folder: SnapshotFolder, run: str, uid: str) -> None:
+        self._queue, self._folder, self._run, self._uid = queue, folder, run, uid
 
     def save(self, checkpoint: int, launch: int) -> None:
-        if self._shelf.has(checkpoint):
-            self._shelf.verify(checkpoint)
+        if self._folder.has(checkpoint):
+            self._folder.verify(checkpoint)
             return
-        with self._shelf.draft(checkpoint) as draft:
+        with self._folder.draft(checkpoint) as draft:
             tenant = Tenant(self._run, self._uid, launch)
             units = self._queue.ask("save", tenant, str(draft), timeout=_SECONDS_TO_SAVE_OR_LOAD)
-            self._shelf.publish(checkpoint, draft, units)
+            self._folder.publish(checkpoint, draft, units)
 
     def check(self, checkpoint: int | None) -> None:
-        self._queue.ask("admit", self._run, self._uid, None if checkpoint is None else self._shelf.verify(checkpoint))
+        self._queue.ask("admit", self._run, self._uid, None if checkpoint is None else self._folder.verify(checkpoint))
 
     def load(self, checkpoint: int | None, launch: int) -> None:
         if checkpoint is None:
-            self._shelf.create()
-        path = None if checkpoint is None else str(self._shelf.path(checkpoint))
+            self._folder.create()
+        path = None if checkpoint is None else str(self._folder.path(checkpoint))
         self._queue.ask("load", Tenant(self._run, self._uid, launch), path, timeout=_SECONDS_TO_SAVE_OR_LOAD)
 
     def loaded(self) -> int | None:
@@ -140,7 +140,7 @@ class _QueueSnapshots(Snapshots):
         return tenant.launch if tenant is not None and tenant.uid == self._uid else None
 
     def checkpoints(self) -> set[int]:
-        return self._shelf.checkpoints()
+        return self._folder.checkpoints()
 
     def remove(self, checkpoint: int) -> None:
-        self._shelf.remove(checkpoint)
+        self._folder.remove(checkpoint)

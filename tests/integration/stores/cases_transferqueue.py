@@ -265,15 +265,15 @@ def test_branches_can_be_restored_in_turn_into_a_queue_that_lives(job, ledger, u
         collect_cleanly(url)
 
 
-def test_a_shard_and_the_keeper_restart_alone_and_lose_nothing(job, ledger):
+def test_a_shard_and_the_stores_actor_restart_alone_and_lose_nothing(job, ledger):
     job.prepare().commit()
     job.advance(c=20)
     named = ray.util.list_named_actors(all_namespaces=True)
-    (keeper,) = (actor for actor in named if actor["name"].startswith("prefix-ledger-"))
-    keeper = ray.get_actor(**keeper)
-    pid = ray.get(keeper.__ray_call__.remote(lambda _: os.getpid()))
+    (ours,) = (actor for actor in named if actor["name"].startswith("prefix-ledger-"))
+    ours = ray.get_actor(**ours)
+    pid = ray.get(ours.__ray_call__.remote(lambda _: os.getpid()))
     os.kill(pid, 9)
-    assert ray.get(keeper.__ray_call__.options(max_task_retries=-1).remote(lambda _: os.getpid())) != pid
+    assert ray.get(ours.__ray_call__.options(max_task_retries=-1).remote(lambda _: os.getpid())) != pid
     job.shards[1] = ledger.join("job", "w1", launch=1)
     job.rollouts["c"], job.calls = job.shards[1].rollouts()[0], {}
     assert job.advance(c=25) == {"c": 20}
