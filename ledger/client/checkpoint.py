@@ -37,6 +37,8 @@ def _contribution(checkpoint: int, report: dict[str, Any] | None) -> Contributio
 class BaseCheckpoint(Generic[CheckpointT]):
     """After `commit`, `timings` says in seconds where the time went."""
 
+    _commit_id: str | None = None  # of a `commit` whose answer the caller has not had
+
     def __init__(self, run: RunLink, number: int, weight_version: int, label: str | None, meta: Any) -> None:
         self._run = run
         self.number, self.weight_version, self.label = number, weight_version, label
@@ -126,14 +128,17 @@ class BaseCheckpoint(Generic[CheckpointT]):
         return released
 
     def _commit_or_abort(self, missing: list[str], timeout: float) -> Steps[list[CheckpointT]]:
+        self._commit_id = self._commit_id or self._run.link.batcher.new_id()
         try:
             if missing:
                 raise missing_fragments(self.number, missing)
-            answer = yield from self._run.send("commit", checkpoint=self.number)
+            answer = yield from self._run.send("commit", checkpoint=self.number, id=self._commit_id)
         except errors.MissingFragments as late:
             yield from self._abort()
             raise errors.MissingFragments(f"{late.message} after {timeout:g} s, and is aborted", late.details) from None
-        return (yield from offload(self._others, answer["released"]))
+        released = yield from offload(self._others, answer["released"])
+        self._commit_id = None
+        return released
 
     def _abort(self) -> Steps[None]:
         """Gives up this open checkpoint."""

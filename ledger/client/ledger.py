@@ -17,7 +17,7 @@ from prefix_ledger.client.restore.shards import fragments_for
 from prefix_ledger.client.restore.target import Restart
 from prefix_ledger.client.run import AsyncRun, BaseRun, Run
 from prefix_ledger.client.shard import AsyncShard, BaseShard, Shard, close_shard
-from prefix_ledger.client.sync_async import Steps, awaitable, blocking, leaving, offload, to_thread, wait
+from prefix_ledger.client.sync_async import Steps, all_of, awaitable, blocking, leaving, offload, to_thread, wait
 from prefix_ledger.client.worker.interval import FlushSeconds
 from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core.commands import DEFAULT_KEEP
@@ -151,10 +151,8 @@ class BaseLedger(Generic[RunT, ShardT]):
 
     def _close(self) -> Steps[None]:
         """Closes the shards that joined through this ledger, and its connections."""
-        for shard_writer, pid in list(self._shard_writers.items()):
-            if pid == os.getpid():
-                yield from close_shard(shard_writer)
-        yield from offload(self._link.close)
+        shards = [close_shard(writer) for writer, pid in list(self._shard_writers.items()) if pid == os.getpid()]
+        yield from all_of(*shards, offload(self._link.close))
 
 
 _Sync = BaseLedger[Run, Shard]

@@ -108,7 +108,7 @@ class Link:
     def send(self, commands: Iterable[Command]) -> Steps[list[Answer]]:
         """Sends the commands as one group. The first refusal is raised, and its neighbours stand."""
         batcher = self.batcher
-        group = [{**command, "id": batcher.new_id()} for command in commands]
+        group = [{"id": batcher.new_id(), **command} for command in commands]
         answers = (yield from wait(batcher.submit(group))) if group else []
         for answer in answers:
             if not answer["ok"]:

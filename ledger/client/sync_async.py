@@ -109,6 +109,18 @@ def within(seconds: float, steps: Steps[T]) -> Steps[T]:
         raise OutOfTime from None
 
 
+def all_of(*closings: Steps[None]) -> Steps[None]:
+    """Begins each in turn, even after an error, an interrupt or a deadline. The first of those is raised at the end."""
+    errors: list[BaseException] = []
+    for closing in closings:
+        try:
+            yield from closing
+        except (Exception, _Expired, *_INTERRUPTS) as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
 def leaving(exception: object, steps: Steps[None]) -> Steps[None]:
     """For the end of a `with` block, given the exception that ends it or its type. An interrupt waits only briefly."""
     interrupted = issubclass(exception if isinstance(exception, type) else type(exception), _INTERRUPTS)
@@ -129,8 +141,6 @@ def _take(step: _Wait, deadline: float) -> Any:
         # On the main thread, a signal handler that calls the client could find a lock or a connection taken.
         if deadline == math.inf and not hears_signals():
             return step()
-        if not left:
-            raise _Expired(deadline)
         step = in_background(step)
     try:
         return step.result(None if deadline == math.inf else left)
@@ -145,10 +155,8 @@ def _take(step: _Wait, deadline: float) -> Any:
 async def _take_later(step: _Wait, deadline: float) -> Any:
     if deadline == math.inf:
         return await _awaitable(step)
-    if (left := deadline - time.monotonic()) <= 0 and callable(step):
-        raise _Expired(deadline)
     try:
-        async with asyncio.timeout(left) as timeout:
+        async with asyncio.timeout(deadline - time.monotonic()) as timeout:
             return await _awaitable(step)
     except TimeoutError:
         if timeout.expired():
