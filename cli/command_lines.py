@@ -2,121 +2,142 @@
 
 from __future__ import annotations
 
-import codecs
+import io
 import os
-import queue
 import re
 import select
-import stat
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import chain, islice
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Any
 
 from prefix_ledger.core.errors import Invalid, UsageError
 from prefix_ledger.core.fields import MAX_BATCH, MAX_LINE_BYTES
-from prefix_ledger.core.validation import parse_line, parse_plain_lines
+from prefix_ledger.core.validation import parse_line
+from prefix_ledger.jobs.text_files import Line, fault, read_document, read_lines
 from prefix_ledger.runtime.cycle_collector import no_cycle_search
 
-_BLOCK_BYTES = 2**20
-_PIPE_BLOCK_BYTES = 2**16
-_GATHER_BYTES = 16 * 2**20
-_PAUSE_SECONDS = 0.002
-_KEPT_OF_A_LINE = MAX_LINE_BYTES + len(codecs.BOM_UTF8 + b"\r") + 1
-_UTF16_BY_START = {
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    b"{\0": "utf-16-le",
-    b"\0{": "utf-16-be",
-}
-_OPENS_ARRAY = re.compile(rb"\s*+\[\s*+(\{|$)")
-_ONE_A_LINE = "Write one command a line, as `jq -c '.[]'` does"
+_BATCH_CHARACTERS = 2**24
+_OPENS_ARRAY = re.compile(r"\s*+\[\s*+(\{|\]|$)")
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+_TOO_LONG = "a line must be at most 256 MiB"
+
+_Lines = Iterator[tuple[int, str | None]]
 
 
-@contextmanager
-def opened(file: str) -> Iterator[int]:
-    if file == "-":
-        if sys.stdin is None:
-            raise UsageError("cannot read the commands: standard input is closed")
-        yield sys.stdin.fileno()
-        return
+def open_commands(name: str) -> io.BufferedReader[Any]:
+    """`read_batches` closes it. Standard input gets a reader of its own, which a thread may still be in at exit."""
+    if name == "-" and sys.stdin is None:
+        raise UsageError("cannot read the commands: standard input is closed")
     try:
-        stream = open(file, "rb", buffering=0)  # noqa: SIM115 - only this call's errors are the user's
+        file = open(os.dup(sys.stdin.fileno()) if name == "-" else name, "rb")  # noqa: SIM115
     except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}") from None
-    with stream:
-        yield stream.fileno()
+        raise UsageError(f"cannot read {name}: {error.strerror}") from None
+    os.set_blocking(file.fileno(), True)  # event loops hand their children pipes that do not wait
+    return file
 
 
-def read_batches(descriptor: int) -> Iterator[tuple[Sequence[int], list[object]]]:
-    """Line numbers and what the lines hold, with an `Invalid` for a bad one. Blank lines are passed over."""
-    count, begun = 0, False
-    for lines in _lines(_as_utf8(_arrivals(descriptor))):
-        if 0 < len(lines) <= MAX_BATCH:
-            with no_cycle_search(len(lines)):
-                plain = parse_plain_lines(lines)
-            if plain:
-                yield range(count + 1, count + 1 + len(lines)), plain
-                count, begun = count + len(lines), True
+def read_batches(file: io.BufferedReader[Any]) -> Iterator[tuple[Sequence[int], list[object]]]:
+    """Line numbers and what the lines hold, with an `Invalid` for a bad one. Blank lines are passed over.
+
+    An array's commands have their places in it, from 1, as their numbers.
+    """
+    batches = _arrivals(_command_lines(file))
+    first = next(batches, [])
+    if first and _OPENS_ARRAY.match(opening := first[0][1] or ""):
+        commands = _parsed(opening)
+        if isinstance(commands, list):
+            del first[0]
+        else:  # it is read to its end, so that none of it is applied unless all of it can be
+            commands, first = read_document(map(_sound, chain(first, chain.from_iterable(batches)))), []
+        for start in range(0, len(commands), MAX_BATCH):
+            yield range(1, len(commands) + 1)[start : start + MAX_BATCH], commands[start : start + MAX_BATCH]
+    for batch in filter(None, chain([first], batches)):
+        with no_cycle_search(len(batch)):
+            values = [_parsed(line) for _, line in batch]
+        yield [number for number, _ in batch], values
+
+
+def _command_lines(file: io.BufferedReader[Any]) -> _Lines:
+    """To JSON a bare CR is also a space, so it ends a line only after the brace that may close a command."""
+    begun, first = io.StringIO(), 0
+    with file:
+        for number, line in read_lines(file, MAX_LINE_BYTES):
+            if line and first:
+                begun.write(line)
+            if line and line.endswith("\r") and line.rstrip()[-1:] != "}" and begun.tell() <= MAX_LINE_BYTES:
+                if not (first or line.isspace()):
+                    first = number
+                    begun.write(line)
                 continue
-        # A byte order mark may start any line, since files get concatenated.
-        bare = (line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\r") for line in lines)
-        numbered = ((number, line) for number, line in enumerate(bare, count + 1) if not _is_blank(line))
-        count += len(lines)
-        while batch := list(islice(numbered, MAX_BATCH)):
-            with no_cycle_search(len(batch)):
-                values = [_parsed(line) for _, line in batch]
-            if not begun:
-                _refuse_spread_array(*batch[0], values[0])
-                begun = True
-            yield [number for number, _ in batch], values
+            if first:
+                number, line, begun, first = first, line and begun.getvalue(), io.StringIO(), 0
+            if line is None or line.strip():
+                yield number, line
+    if first:
+        yield first, begun.getvalue()
 
 
-def _is_blank(line: bytes) -> bool:
-    return not line or (len(line) <= MAX_LINE_BYTES and line.isspace())  # the end of a longer one was never seen
+def _sound(line: tuple[int, str | None]) -> Line:
+    number, text = line
+    if text is None or _NOT_TEXT.search(text):
+        raise fault(number, _TOO_LONG if text is None else "it is not UTF-8 text, or has a NUL. Save the file as UTF-8")
+    return number, text
 
 
-def _refuse_spread_array(number: int, line: bytes, value: object) -> None:
-    """Read line by line, its last command would be applied without the others, since it alone has no comma."""
-    if isinstance(value, Invalid) and "EOF while parsing" in value.message and _OPENS_ARRAY.match(line):
-        raise UsageError(f"line {number} opens a JSON array, so nothing was applied. {_ONE_A_LINE}")
-
-
-def _parsed(line: bytes) -> object:
+def _parsed(line: str | None) -> object:
+    if line is None:
+        return Invalid(_TOO_LONG)
     try:
-        value = parse_line(line)
+        return parse_line(line.rstrip("\r\n").encode(errors="surrogatepass"))
     except Invalid as invalid:
-        return Invalid(invalid.message + _likely_cause(line), invalid.details)
-    if isinstance(value, list):
-        return Invalid(f"a command must be a JSON object, and this is an array. {_ONE_A_LINE}")
-    return value
+        if _NOT_TEXT.search(line):
+            return Invalid(f"{invalid.message}. It is not UTF-8 text, or has a NUL: save the file as UTF-8")
+        hint = ". A command must be whole on one line, or in an array" if line.strip() == "{" else ""
+        return Invalid(invalid.message + hint, invalid.details)
 
 
-def _likely_cause(line: bytes) -> str:
-    """What the way that a file was saved has to do with a line that does not parse."""
-    if len(line) > MAX_LINE_BYTES:
-        return ""
-    if b"\0" in line or not _is_utf8(line):
-        return ". It is not UTF-8 text, or has a NUL: save the file as UTF-8"
-    if b"}\r" in line:  # Inside a line, JSON takes a CR for a space, so it cannot also end one.
-        return ". It has a bare CR: end each line with LF or CRLF"
-    return ". A command must be whole on one line" if line.strip() == b"{" else ""
+def _arrivals(lines: _Lines) -> Iterator[list[tuple[int, str | None]]]:
+    """All the lines that have arrived. A thread reads ahead, so the next batch gathers while this one commits."""
+    changed = threading.Condition()
+    batch: list[tuple[int, str | None]] = []
+    characters = 0
+    ending: list[Exception | None] = []
 
-
-def _is_utf8(line: bytes) -> bool:
-    try:
-        return line.isascii() or bool(line.decode())
-    except UnicodeError:
-        return False
-
-
-def _read_block(descriptor: int) -> bytes:
-    while True:
+    def read() -> None:
+        nonlocal characters
+        error = None
         try:
-            return os.read(descriptor, _BLOCK_BYTES)
-        except BlockingIOError:  # event loops hand their children non-blocking pipes
-            select.select([descriptor], [], [])
+            for line in lines:
+                with changed:
+                    while len(batch) >= MAX_BATCH or characters >= _BATCH_CHARACTERS:
+                        changed.wait()
+                    batch.append(line)
+                    characters += len(line[1] or "")
+                    if len(batch) == 1:
+                        changed.notify()
+        except Exception as raised:
+            error = (
+                UsageError(f"cannot read the commands: {raised.strerror}") if isinstance(raised, OSError) else raised
+            )
+        with changed:
+            ending.append(error)
+            changed.notify()
+
+    threading.Thread(target=read, daemon=True).start()
+    while True:
+        with changed:
+            while not (batch or ending):
+                changed.wait()
+            taken, batch, characters = batch, [], 0
+            changed.notify()
+        if taken:
+            yield taken
+        elif ending[0] is None:
+            return
+        else:
+            raise ending[0]
 
 
 def write_answers(lines: list[bytes]) -> None:
@@ -127,80 +148,3 @@ def write_answers(lines: list[bytes]) -> None:
             unwritten = unwritten[os.write(descriptor, unwritten) :]
         except BlockingIOError:
             select.select([], [descriptor], [])
-
-
-def _arrivals(descriptor: int) -> Iterator[bytes]:
-    """All that has arrived, whenever the input pauses.
-
-    A thread reads ahead, so that the next batch gathers while this one is being committed.
-    """
-    block_bytes = _BLOCK_BYTES if stat.S_ISREG(os.fstat(descriptor).st_mode) else _PIPE_BLOCK_BYTES
-    blocks: queue.Queue[bytes | OSError] = queue.Queue(_GATHER_BYTES // block_bytes)
-
-    def read(own: int) -> None:
-        try:
-            while block := _read_block(own):
-                blocks.put(block)
-            blocks.put(b"")
-        except OSError as error:
-            blocks.put(error)
-        finally:
-            os.close(own)
-
-    # The thread may outlive the caller's descriptor, whose number could by then be another file's.
-    threading.Thread(target=read, args=[os.dup(descriptor)], daemon=True).start()
-    arrived = bytearray()
-    patience: float | None = None
-    while True:
-        try:
-            block = blocks.get(timeout=patience)
-        except queue.Empty:
-            yield bytes(arrived)
-            arrived, patience = bytearray(), None
-            continue
-        if isinstance(block, OSError) or not block:
-            yield bytes(arrived)
-            if isinstance(block, OSError):
-                raise UsageError(f"cannot read the commands: {block.strerror}")
-            return
-        arrived += block
-        # A short block is all that its writer had to say, and waiting for more would only delay the answer.
-        patience = _PAUSE_SECONDS if len(block) >= 4096 else 0
-        if len(arrived) >= _GATHER_BYTES:
-            yield bytes(arrived)
-            arrived, patience = bytearray(), None
-
-
-def _as_utf8(arrivals: Iterator[bytes]) -> Iterator[bytes]:
-    """Recodes UTF-16, which Windows shells write. Broken text stays broken, so that only its own line is invalid."""
-    head = b""
-    while len(head) < 2 and (more := next(arrivals, None)) is not None:
-        head += more
-    if (encoding := _UTF16_BY_START.get(head[:2])) is None:
-        yield from chain([head], arrivals)
-        return
-    decoder = codecs.getincrementaldecoder(encoding)("surrogatepass")
-    for arrived in chain([head], arrivals):
-        yield decoder.decode(arrived).encode("utf-8", "surrogatepass")
-    if decoder.getstate()[0]:
-        yield b"\xff"
-
-
-def _lines(arrivals: Iterable[bytes]) -> Iterator[list[bytes]]:
-    """The lines that each arrival completes.
-
-    One that is too long is given as soon as there is enough of it to refuse, since its end may never come.
-    """
-    unfinished, given = bytearray(), False
-    for arrived in arrivals:
-        lines = arrived.split(b"\n")
-        if not given:
-            unfinished += lines[0][: max(0, _KEPT_OF_A_LINE - len(unfinished))]
-        if len(lines) > 1:
-            lines[:1] = [] if given else [bytes(unfinished)]
-            unfinished, given = bytearray(lines.pop()), False
-            yield lines
-        elif len(unfinished) >= _KEPT_OF_A_LINE:
-            lines, unfinished, given = [bytes(unfinished)], bytearray(), True
-            yield lines
-    yield [bytes(unfinished)]

@@ -160,17 +160,6 @@ def parse_line(line: bytes) -> object:
     return sent
 
 
-def parse_plain_lines(lines: Sequence[bytes]) -> list[object] | None:
-    """`parse_line` for many at once. None unless each is an object that needs no second look."""
-    if max(map(len, lines)) > min(_MOST_VALUES, MAX_LINE_BYTES):
-        return None
-    try:
-        sent = [from_json(line, cache_strings="keys") for line in lines]
-    except ValueError:
-        return None
-    return sent if all(type(each) is dict and "moves" not in each for each in sent) else None
-
-
 def has_too_many_values(line: bytes) -> bool:
     """Without parsing, since a line of `[],[],[],…` would take twenty times its size in memory."""
     if len(line) <= _MOST_VALUES:

@@ -31,6 +31,13 @@ def test_a_file_is_answered_in_order(cli, sql, tmp_path):
     assert_whole_log(sql, 301)
 
 
+def test_an_array_is_answered_like_its_lines(cli, sql):
+    result = cli("apply", "-", input=json.dumps([c.start(), c.join(), {"op": "none"}, c.join()], indent=2))
+    _, first, invalid, second = answers(result)
+    assert (result.returncode, first["incarnation"], invalid["details"]["line"], second["incarnation"]) == (2, 1, 3, 2)
+    assert_whole_log(sql, 3)
+
+
 def test_a_refusal_exits_with_1_and_users_text_cannot_act_on_a_terminal(cli):
     result = cli("apply", "-", "--json", input=lines(c.start(), c.begin("é\u2028\u202e"), c.join()))
     assert result.returncode == 1 and result.stdout.isascii()

@@ -54,7 +54,7 @@ def test_commands(url, tmp_path):
         f"[{'[],' * 15_000_000}[]]": "1,000,000 items",
         f'{start[:-1]}, "keep": {"9" * 10_000_000}}}': "out of range",
     }
-    file = with_hole(tmp_path / "commands", 1024 * MIB, tail="\n".join(["", *causes, start]).encode())
+    file = with_hole(tmp_path / "commands", 1024 * MIB, head=b"text", tail="\n".join(["", *causes, start]).encode())
     done = capped(800, PROGRAM, "apply", file, "--url", url)
     *refused, last = map(json.loads, done.stdout.splitlines())
     for answer, cause in zip(refused, ["256 MiB", *causes.values()], strict=True):

@@ -15,7 +15,7 @@ app = typer.Typer()
 
 @app.command()
 def apply(
-    file: Annotated[str, typer.Argument(metavar="FILE", help="Commands as JSON Lines, or - for standard input.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="JSON Lines or a JSON array; - is standard input.")],
     url: Url = None,
     as_json: Annotated[bool, typer.Option("--json", help="Answers are JSON Lines with or without it.")] = False,
 ) -> None:
@@ -25,15 +25,16 @@ def apply(
     """
     from pydantic_core import to_json
 
-    from prefix_ledger.cli.command_lines import opened, read_batches, write_answers
+    from prefix_ledger.cli.command_lines import open_commands, read_batches, write_answers
     from prefix_ledger.postgres.database import Database
     from prefix_ledger.postgres.write.journal import Journal
 
     if sys.stdout is None:
         raise UsageError("cannot write the answers: standard output is closed")
     codes: set[str] = set()
-    with opened(file) as descriptor, Database(url) as database, Journal(database) as journal:
-        for numbers, commands in read_batches(descriptor):
+    source = open_commands(file)
+    with Database(url) as database, Journal(database) as journal:
+        for numbers, commands in read_batches(source):
             lines = []
             for number, answer in zip(numbers, journal.apply(commands), strict=True):
                 if not answer["ok"]:
