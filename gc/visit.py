@@ -36,7 +36,7 @@ class Visit:
     def __init__(
         self, database: Database, journal: Journal, record: RunRecord, memory: Memory, options: PassOptions
     ) -> None:
-        self._database, self._journal, self._memory, self._terms = database, journal, memory, options
+        self._database, self._journal, self._memory, self._options = database, journal, memory, options
         self.record = record
         self.queries = CollectionQueries(database, record.id)
         self.report = Report(record.name, options.dry_run)
@@ -60,7 +60,7 @@ class Visit:
             self._note_pass()
 
     def _sweep(self, store: str) -> None:
-        memory, options = self._memory, self._terms
+        memory, options = self._memory, self._options
         # What was written since the backup would look like orphans, even once the log has grown past this point again.
         if memory.rewound or self.record.position < memory.position:
             raise HistoryRewound(f"run {self.record.name!r} had reached position {memory.position}, and lost events")
@@ -94,7 +94,7 @@ class Visit:
             folder.check(record.uid)
             return
         must_hold_data = record.has_keys or bool(self.queries.undeleted("", 1))
-        if not self._terms.dry_run:
+        if not self._options.dry_run:
             folder.claim(record.uid, may_mark=True, must_hold_data=must_hold_data)
             note_store_marked(self._database, record)
         elif folder.store.sizes([MARK]):
@@ -103,10 +103,10 @@ class Visit:
             raise WrongStore(f"The run has recorded payloads, but {folder.store} is empty. Is the store mounted?")
 
     def _between_steps(self) -> None:
-        if self._terms.stop.is_set():
+        if self._options.stop.is_set():
             raise Stopped
-        if self._terms.progress:
-            self._terms.progress(self.report)
+        if self._options.progress:
+            self._options.progress(self.report)
 
     def _note_pass(self) -> None:
         problems = self.report.problems

@@ -6,7 +6,6 @@ import json
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from typing import Annotated, Any
 
@@ -44,14 +43,13 @@ PATTERN_LIMITS = {
 }
 
 
-@dataclass(frozen=True)
-class AtMostBytes:
-    limit: int
-
-    def __call__(self, text: str) -> str:
-        if len(text.encode()) > self.limit:
-            raise ValueError(f"must be at most {self.limit:,} bytes")
+def _at_most_bytes(limit: int) -> AfterValidator:
+    def check(text: str) -> str:
+        if len(text.encode()) > limit:
+            raise ValueError(f"must be at most {limit:,} bytes")
         return text
+
+    return AfterValidator(check)
 
 
 def may_hold_credential(url: str) -> bool:
@@ -146,9 +144,9 @@ def _meta(value: object) -> dict[str, Any]:
 
 
 Identifier = Annotated[str, StringConstraints(pattern=_IDENTIFIER)]
-Name = Annotated[str, StringConstraints(pattern=_NAME), AfterValidator(AtMostBytes(256))]
-KeyName = Annotated[str, StringConstraints(pattern=_KEY), AfterValidator(AtMostBytes(512))]
-Text = Annotated[str, StringConstraints(pattern=_TEXT), AfterValidator(AtMostBytes(4096))]
+Name = Annotated[str, StringConstraints(pattern=_NAME), _at_most_bytes(256)]
+KeyName = Annotated[str, StringConstraints(pattern=_KEY), _at_most_bytes(512)]
+Text = Annotated[str, StringConstraints(pattern=_TEXT), _at_most_bytes(4096)]
 StoreUrl = Annotated[Text, AfterValidator(_without_credential)]
 Digest = Annotated[str, StringConstraints(pattern=_DIGEST)]
 Number = Annotated[int, Field(ge=0, le=MAX_NUMBER)]

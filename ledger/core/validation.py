@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_core import ErrorDetails, SchemaValidator, from_json
+from pydantic_core import ErrorDetails, from_json
 
-from prefix_ledger.core.commands import DEFAULT_KEEP, SHAPES, Command, Cut
+from prefix_ledger.core.commands import DEFAULT_KEEP, SHAPES, Command
 from prefix_ledger.core.errors import Invalid
-from prefix_ledger.core.fields import MAX_ITEMS, MAX_LINE_BYTES, PATTERN_LIMITS, AtMostBytes
+from prefix_ledger.core.fields import MAX_ITEMS, MAX_LINE_BYTES, PATTERN_LIMITS
 from prefix_ledger.core.text import printable
 
-_OPTIONAL_IN_A_CUT = sorted(Cut.__optional_keys__)
 _NULL_HAS_A_MEANING = frozenset({"keep", "prefix_digest"})
 # The largest command is a fragment, each of whose entries has 8 strings and 6 of the marks `{[,`.
 _MOST_VALUES = 9 * MAX_ITEMS
@@ -44,38 +43,6 @@ def _validator(op: str) -> Callable[[object], Command]:
     return TypeAdapter(SHAPES[op]).validator.validate_python
 
 
-@cache
-def _quick_validator(op: str) -> Callable[[object], Command]:
-    """Passes only sound fields, but not all that are: it has no check in Python for length. It drops unknown ones."""
-    schema = _with_short_text(TypeAdapter(SHAPES[op]).core_schema)
-    if schema["type"] == "typed-dict":
-        schema["extra_behavior"] = "ignore"
-    return SchemaValidator(schema).validate_python
-
-
-def _with_short_text(schema: Any) -> Any:
-    """A copy, with each limit in bytes turned into a number of characters that is sure to keep to it."""
-    if isinstance(schema, list):
-        return list(map(_with_short_text, schema))
-    if not isinstance(schema, dict):
-        return schema
-    if schema.get("type") == "function-after" and isinstance(check := schema["function"]["function"], AtMostBytes):
-        return {**schema["schema"], "max_length": check.limit // 4}
-    return {name: _with_short_text(value) for name, value in schema.items()}
-
-
-def _with_sound_fields(op: str, sent: dict[str, Any]) -> Command:
-    try:
-        if len(command := _quick_validator(op)(sent)) == len(sent):
-            return command
-    except ValidationError:
-        pass
-    try:
-        return _validator(op)(sent)
-    except ValidationError as error:
-        raise _explain(op, error.errors(include_input=False, include_url=False)[0]) from None
-
-
 def validate(sent: object) -> Command:
     """A checked copy of the command, without the optional fields that are null."""
     if not isinstance(sent, dict):
@@ -83,7 +50,10 @@ def validate(sent: object) -> Command:
     op = sent.get("op")
     if not isinstance(op, str) or op not in SHAPES:
         raise Invalid(f"op must be one of {', '.join(SHAPES)}", {"field": "op"})
-    command = _with_sound_fields(op, sent)
+    try:
+        command = _validator(op)(sent)
+    except ValidationError as error:
+        raise _explain(op, error.errors(include_input=False, include_url=False)[0]) from None
     if None in command.values():
         command = {name: value for name, value in command.items() if value is not None or name in _NULL_HAS_A_MEANING}
     if op == "seal" and command.get("reasoning_tokens", 0) > command["tokens"]:
@@ -95,18 +65,6 @@ def validate(sent: object) -> Command:
         _drop_if_false(command, "from_scratch", "forward")
         _check_one_target(command)
     return command
-
-
-def validate_cuts(sent: Sequence[Any]) -> list[Command] | None:
-    """`validate` for a whole flush at once. None unless each is a plainly sound cut."""
-    if not all(type(each) is dict and each.get("op") == "cut" for each in sent):
-        return None
-    try:
-        cuts = list(map(_quick_validator("cut"), sent))
-    except ValidationError:
-        return None
-    has_null = any(cut.get(name, 0) is None for name in _OPTIONAL_IN_A_CUT for cut in cuts)
-    return None if has_null or sum(map(len, cuts)) != sum(map(len, sent)) else cuts
 
 
 def has_shape(command: Command) -> bool:

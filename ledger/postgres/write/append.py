@@ -15,7 +15,7 @@ from prefix_ledger.postgres.load.scope import Scope
 from prefix_ledger.postgres.load.unused_names import screen
 from prefix_ledger.postgres.projections import Row
 from prefix_ledger.postgres.queries.contacts import Contacts, senders
-from prefix_ledger.postgres.write.projector import LockedRun, Segment, stretches
+from prefix_ledger.postgres.write.projector import LockedRun, Segment, split_into_segments
 from prefix_ledger.postgres.write.transaction import Transaction
 from prefix_ledger.runtime.cycle_collector import no_cycle_search
 
@@ -48,13 +48,13 @@ class Appender:
 
     def append(self, entries: Sequence[Submission]) -> None:
         with self._transaction.pinging(), no_cycle_search():
-            for stretch in stretches(entries, attrgetter("command")):
-                commands = [entry.command for entry in stretch]
+            for part in split_into_segments(entries, attrgetter("command")):
+                commands = [entry.command for entry in part]
                 if len(commands) > SLICE and self._screen_for_slicing(commands):
-                    self._append_in_slices(stretch)
+                    self._append_in_slices(part)
                 else:
                     segment = Segment.of(self._transaction, self._run, commands)
-                    self._append_segment(stretch, segment, self._transaction.stream(segment.first_reads))
+                    self._append_segment(part, segment, self._transaction.stream(segment.first_reads))
 
     def append_loaded(self, entries: Sequence[Submission], segment: Segment, first_rows: Sequence[list[Row]]) -> None:
         """For a small batch whose first reads came with the lock. Few commands can still bring many rows."""

@@ -49,7 +49,7 @@ UPDATE ledger_state.runs SET {", ".join(f"{column} = %({column})s" for column in
 _DROP_CAPTURES = "DELETE FROM ledger_state.captures WHERE run = %(run)s AND checkpoint = ANY (%(numbers)s::bigint[])"
 
 
-def stretches(items: Sequence[T], command_of: Callable[[T], Command]) -> Iterator[Sequence[T]]:
+def split_into_segments(items: Sequence[T], command_of: Callable[[T], Command]) -> Iterator[Sequence[T]]:
     """Each can be loaded, decided and written at once. A command whose work SQL does stands alone."""
     start = 0
     for index, command in enumerate(map(command_of, items)):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from prefix_ledger.core.commands import SHAPES
 from prefix_ledger.core.errors import Invalid
 from prefix_ledger.core.fields import is_key
-from prefix_ledger.core.validation import has_shape, parse_line, validate, validate_cuts
+from prefix_ledger.core.validation import has_shape, parse_line, validate
 from tests.support.commands import Commands, digest, entry
 
 c = Commands()
@@ -242,12 +242,3 @@ def test_a_limit_counts_bytes_however_wide_the_characters(field, limit, characte
     assert validate({**c.cut("r", "k"), field: longest})[field] == longest
     with pytest.raises(Invalid, match=f"{field} must be at most {limit} bytes"):
         validate({**c.cut("r", "k"), field: longest + character})
-
-
-@pytest.mark.parametrize(
-    "change",
-    [{}, {"bytes": None}, {"id": None}, {"surprise": 1}, {"tokens": 0}, {"rollout": "r" * 200}, {"op": "seal"}],
-)
-def test_cuts_are_validated_together_only_if_none_needs_a_closer_look(change):
-    cuts = [c.cut("r", "k", id="first", bytes=3), {**c.cut("r", "l"), **change}]
-    assert validate_cuts(cuts) == (None if change else list(map(validate, cuts)))
