@@ -376,7 +376,7 @@ class Oracle:
 
     def _condemn(self, c):
         if not self.holds:
-            self.fates = dict.fromkeys(set(c.keys) - self.protected(), "condemned") | self.fates
+            self.fates = dict.fromkeys(sorted(set(c.keys) - self.protected()), "condemned") | self.fates
         return {"condemned": sorted(self.fates.keys() & c.keys), "kept": sorted(c.keys - self.fates.keys())}
 
     def _deleted(self, c):

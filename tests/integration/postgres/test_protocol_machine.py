@@ -6,14 +6,10 @@ MACHINE_EXAMPLES=1000 runs it for longer.
 import os
 from collections import Counter
 from copy import deepcopy
-from itertools import count
 from random import Random
 
 import psycopg
 import pytest
-from hypothesis import Phase, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
 from prefix_ledger.core import effects, views
 from prefix_ledger.core.errors import REFUSALS
@@ -29,6 +25,7 @@ from tests.support.commands import Commands
 from tests.support.oracle import Oracle, keys_of, payloads_of
 
 EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", "16"))
+STEPS = 40
 RIGHTWARDS = ("protected", "collectable", "condemned", "deleted")
 PUBLIC_COLUMNS = {
     "protection": ("key", "kind", "bytes", "state"),
@@ -97,19 +94,24 @@ class Run:
             assert all(now[key] == 0 for key in keys_of(self.oracle.checkpoints[number].rollouts))
 
 
-class Machine(RuleBasedStateMachine):
-    def __init__(self, journal, sql, names, reached):
-        super().__init__()
-        self.journal, self.sql, self.names, self.reached = journal, sql, names, reached
-        self.runs, self.sound, self.ending = [], False, False
+class Machine:
+    def __init__(self, journal, sql, seed, reached):
+        self.journal, self.reached, self.random, self.ending = journal, reached, Random(seed), False
+        self.runs = [Run(f"run{seed}.{n}", sql, self.random, redo=n == seed % 2) for n in range(2)]
 
-    @initialize(seed=st.integers(0, 2**32))
-    def two_runs(self, seed):
-        self.random = Random(seed)
-        self.runs = [Run(next(self.names), self.sql, self.random, redo) for redo in (seed % 3 > 0, seed % 3 == 0)]
+    def play(self):
+        kinds = [self.batch, self.batch, self.batch_on_rollouts, self.batch_of_saves_and_crashes]
+        for step in self.random.choices(kinds, k=STEPS):
+            step()
+        self.ending = True
+        for run in self.runs:
+            if run.oracle.launch:
+                self.every_retained_checkpoint_restores_whole(run)
+                self.nothing_outlives_the_run(run)
 
-    @rule(size=st.sampled_from([12, 1, 2, 3, 5, 8, 20, 40, 90]), share=st.sampled_from([0.8, 1, 0.5]))
-    def batch(self, size, share):
+    def batch(self):
+        size, share = self.random.choice([1, 2, 3, 5, 8, 12, 20, 40, 90]), self.random.choice([0.5, 0.8, 1])
+
         def commands():
             for _ in range(size):
                 run = self.runs[self.random.random() > share]
@@ -117,18 +119,17 @@ class Machine(RuleBasedStateMachine):
 
         self.send(commands(), spoil=0.02)
 
-    @rule(size=st.sampled_from([9, 3, 16]))
-    def batch_on_rollouts(self, size):
+    def batch_on_rollouts(self):
+        size = self.random.choice([3, 9, 16])
         run, kinds = self.runs[0], ["work", "admit", "supersede", "complete", "retire"]
         self.send((run, run.source.next(kinds)) for _ in range(size))
 
-    @rule(size=st.sampled_from([12, 4, 25]), which=st.sampled_from([0, 1]))
-    def batch_of_saves_and_crashes(self, size, which):
-        run, kinds = self.runs[which], ["checkpoint", "restore", "restore", "retire"]
+    def batch_of_saves_and_crashes(self):
+        size = self.random.choice([4, 12, 25])
+        run, kinds = self.random.choice(self.runs), ["checkpoint", "restore", "restore", "retire"]
         self.send((run, run.source.next(kinds)) for _ in range(size))
 
     def send(self, commands, spoil=0.0):
-        self.sound = False
         batch, expected = [], []
         for run, command in commands:
             if self.random.random() < spoil:
@@ -147,7 +148,6 @@ class Machine(RuleBasedStateMachine):
                 assert {name: (answer | unordered)[name] for name in right} == right, command
         for run in self.runs:
             run.check()
-        self.sound = True
 
     def ask_oracle(self, oracle, command):
         live, head, events = keys_of(oracle.rollouts), oracle.head, len(oracle.event_types)
@@ -171,13 +171,6 @@ class Machine(RuleBasedStateMachine):
             self.reached["kept"] += len(answer.get("kept", ()))
             self.reached["moves"] += len(command.get("moves", ()))
         return answer
-
-    def teardown(self):
-        self.ending = True
-        for run in self.runs:
-            if self.sound and run.oracle.launch:
-                self.every_retained_checkpoint_restores_whole(run)
-                self.nothing_outlives_the_run(run)
 
     def every_retained_checkpoint_restores_whole(self, run):
         for number in run.oracle.numbers("committed"):
@@ -221,15 +214,14 @@ def test_postgres_agrees_with_the_oracle_and_with_replay(url, monkeypatch, as_if
     reached = Counter()
     if as_if_large:
         take_large_batches_paths(monkeypatch, reached)
-    names = (f"run{number}" for number in count())
-    length = settings(max_examples=EXAMPLES, stateful_step_count=40, phases=[Phase.generate])
     with Database(url) as database, Journal(database) as journal, psycopg.connect(url, autocommit=True) as sql:
         sql.execute("SET jit = off")
-        run_state_machine_as_test(lambda: Machine(journal, sql, names, reached), settings=length)
+        for seed in range(EXAMPLES):
+            Machine(journal, sql, seed, reached).play()
     print(dict(reached))
     hard_cases = ["commit", "rollback", "revived keys", "released by keep", "moves", "condemn", "kept", "retried"]
     hard_cases += ["came back", "came back twice", "trimmed", "too new to capture"]
     hard_cases += ["slices", "keys moved by the server"] * as_if_large
     assert {case: reached[case] for case in hard_cases if reached[case] < 5} == {}
-    # Which rare codes come up depends on Hypothesis's version. Each has a test of its own as well.
+    # A few rare codes may not come up. Each has a test of its own as well.
     assert len(set(REFUSALS) - reached.keys()) <= 4, set(REFUSALS) - reached.keys()
