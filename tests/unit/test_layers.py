@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "ledger/audit": BELOW,
     "gc": BELOW,
     "ledger/engines": {"core", "runtime"},
-    "ledger/jobs": PUBLIC_API | {"engines", "runtime"},
+    "ledger/jobs": PUBLIC_API | {"engines", "gc", "runtime"},
     "ledger/integrations": PUBLIC_API | {"gc", "jobs"},
 }
 # By the name of a folder.
@@ -30,6 +30,7 @@ EXCEPTIONS = {
     "drill": {"postgres", "stores"},  # it looks for leaks behind the client's back
     "gym": BELOW | {"client"},  # Gym's workers share one shard, which the public client does not offer
     "ray": {"postgres", "stores"},  # to keep the password out of Ray's logs, and to share its connection
+    "trl": {"engines"},  # to stream from a vLLM server as the engines do
 }
 
 
