@@ -60,6 +60,7 @@ test-gym: newest
 soak: $(VENV)/.test newest
 	$(BIN)/python -m tests.simulation --seed $(SEED) --steps $(STEPS) $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $(SEED) --crash-everywhere $(ARGS)
+	$(BIN)/python -m tests.simulation --seed $$(($(SEED) + 1)) --crash-everywhere $(ARGS)
 	SOAK=1 $(MAKE) test PEERS=1 ARGS=--timeout=3600
 	.venv-newest/bin/mypy --follow-untyped-imports .typing/library/prefix_ledger/integrations/gym
 

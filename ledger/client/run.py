@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
@@ -144,12 +144,15 @@ class BaseRun(Generic[CheckpointT]):
         arguments.require("reason", reason, str, "text")
         yield from self._end_the_redo(arguments.number("weight_version", weight_version), reason)
 
-    def _end_the_redo(self, version: int | None, reason: str) -> Steps[None]:
-        if self._redo_order is not None:
-            if version is None:
-                version = yield from offload(redo.rebuilt_version, self._link)
-            yield from redo.end(self._link, version, reason)
-            self._redo_order.over = True
+    def _end_the_redo(self, version: int | None, reason: str, spared: Collection[str] = ()) -> Steps[Collection[str]]:
+        """Gives the rollouts that start again."""
+        if self._redo_order is None:
+            return ()
+        if version is None:
+            version = yield from offload(redo.rebuilt_version, self._link)
+        superseded = yield from redo.end(self._link, version, reason, spared)
+        self._redo_order.over = True
+        return superseded
 
     def _read(self, rollouts: str | Iterable[str]) -> Steps[list[Trajectory]]:
         """These complete rollouts, in this order, each checked against the ledger's counts and digests."""
@@ -161,8 +164,6 @@ class BaseRun(Generic[CheckpointT]):
             damage = error
         # Left as it is, the rollout would come forward again and fail every start.
         name = damage.details["rollout"]
-        if (yield from offload(self._link.queries.came_back, [name])):
-            yield from self._end_the_redo(None, f"a payload of {name!r} is damaged")
         yield from self._supersede(name, carry=False, reason=damage.code)
         message = f"a payload of {name!r} cannot be read, so that rollout starts again. Read it once it is complete"
         raise type(damage)(message, damage.details) from damage
@@ -180,7 +181,8 @@ class BaseRun(Generic[CheckpointT]):
         fields = {"outcome": outcome, "batch": batch, "meta": arguments.as_json(meta)}
         commands = _all_valid(self._link.command("retire", rollout=n, attempt=a, **fields) for n, a in attempts.items())
         if order is not None and not order.over and (yield from offload(order.departs, outcome, attempts)):
-            yield from self._end_the_redo(None, "a batch was retired out of order")
+            # The batch itself keeps its tokens: a later redo must learn from the same ones.
+            yield from self._end_the_redo(None, "a batch was retired out of order", spared=attempts)
         yield from self._link.link.send(commands)
         if order is not None:
             order.note_retired(attempts)
@@ -196,7 +198,12 @@ class BaseRun(Generic[CheckpointT]):
             )
             for name, attempt in attempts.items()
         )
-        yield from self._link.link.send(_all_valid(commands))
+        checked = _all_valid(commands)
+        # Without it, its batch would rebuild other weights, and nothing in the redo log would show that.
+        if not carry and self.went_forward and (yield from offload(self._link.queries.came_back, attempts)):
+            ended = yield from self._end_the_redo(None, "a rollout of the redo log starts again")
+            checked = [command for command in checked if command["rollout"] not in ended]
+        yield from self._link.link.send(checked)
 
     def _prepare(
         self, weight_version: int, *, label: str | None = None, meta: Meta | None = None, last: bool = False

@@ -49,7 +49,7 @@ BUGS = {
         "client.worker.token_buffer:TokenBuffer.of", "(payload.logprobs)", "(payload.logprobs[::-1])"
     ),
     "retire-is-dropped-after-a-restore": Bug(
-        "client.run:BaseRun._retire",
+        "client.run:BaseRun._retire_attempts",
         "yield from self._link.link.send(",
         "yield from () if self.launch > 1 else self._link.link.send(",
     ),
@@ -58,6 +58,23 @@ BUGS = {
         "client.restore.launch:_restore", "return run, restored", "return run, record.head"
     ),
     "fence-goes-unnoticed": Bug("client.worker.sender:Sender.look", "if now.finished:", "if False:"),
+    # Going forward
+    "redo-log-protects-nothing": Bug("core.state:RunState.is_protected", " or self.in_redo_log(key)", "", seed=1),
+    "commit-trims-later-retirements": Bug("core.effects:_commit", "checkpoint.prepared", "state.position", seed=1),
+    "future-tokens-enter-a-checkpoint": Bug(
+        "core.effects:_capture", "if state.forwarded_at and", "if False and", seed=83
+    ),
+    "restart-always-rolls-back": Bug("client.restore.target:why_not_forward", "not asked.forward", "True", seed=11),
+    "fingerprint-is-ignored": Bug(
+        "client.restore.target:fingerprint_change", "filter(None, changes)", "iter(())", seed=37
+    ),
+    "departure-goes-unnoticed": Bug("client.restore.redo:RedoOrder.departs", "if self.over or", "if True or", seed=35),
+    "redo-runs-backwards": Bug(
+        "client.restore.redo:batches", "sorted(placed)", "sorted(placed, reverse=True)", seed=11
+    ),
+    "stored-results-are-ignored": Bug(
+        "client.worker.once:stored_results", "if rollout.completed or", "if False and", seed=9
+    ),
     # Packs
     "failed-write-counts-as-stored": Bug(
         "stores.run_folder:RunFolder.write",

@@ -6,12 +6,13 @@ import logging
 import sys
 from collections import Counter
 
+from prefix_ledger.client.once_format import result_name
 from prefix_ledger.core.errors import LedgerError, PayloadError
 from prefix_ledger.stores.pack import decode_index, member_keys, split_key
 from prefix_ledger.stores.pack_reader import PACKS
 from prefix_ledger.stores.payload import decode_payload
 from prefix_ledger.stores.run_folder import HIGH_WATER
-from tests.simulation import model
+from tests.simulation.job import model
 from tests.simulation.scheduler import fail
 from tests.support.oracle import Oracle, end_of
 
@@ -27,10 +28,11 @@ _PROBLEMS_OF_FAULTS = frozenset({"store_unreachable", "database_unreachable", "d
 class Judge(logging.Handler):
     """It also listens to the product's log, where the background threads' errors end up."""
 
-    def __init__(self, objects):
+    def __init__(self, objects, loses_nothing):
         super().__init__()
         self._objects, self.oracle = objects, Oracle()
         self._unbroken = functools.cache(model.unbroken)
+        self._loses_nothing, self._durable, self._tool_results = loses_nothing, Counter(), {}
         self.seen = Counter()
         self.saving_state = set()  # the launch, shard and incarnation of each that is between its state and fragment
 
@@ -54,8 +56,17 @@ class Judge(logging.Handler):
             self._accepted(op, command)
 
     def _accepted(self, op, command):
-        if op in ("cut", "seal"):
+        if op == "restore" and command.get("forward"):
+            self.seen["forward restore"] += 1
+        elif op == "supersede" and command.get("reason", "").startswith("the redo has ended"):
+            self.seen["end of a redo"] += 1
+        elif op == "commit" and self.oracle.came_back.keys() & self.oracle.rollouts.keys():
+            self.seen["commit in mid-redo"] += 1
+        if op == "seal" and result_name(command["call"]):
+            self._stored(command["key"])
+        elif op in ("cut", "seal"):
             self._check_payload(command)
+            self._durable[command["rollout"], command["call"]] = command.get("offset", 0) + command["tokens"]
         elif op in ("begin", "consume", "complete"):
             writer = command["launch"], self.oracle.rollouts[command["rollout"]].shard, command["incarnation"]
             if writer in self.saving_state:
@@ -121,6 +132,20 @@ class Judge(logging.Handler):
                 durable = end_of(rollout.calls[call])[0] if call in rollout.calls else 0
                 if durable < count:
                     fail("tokens lost", f"{call} of {name} had {count} tokens, and only {durable} are kept")
+
+    def generating(self, launch, rollout, call):
+        durable = self._durable[rollout.name, call.name]
+        if self._loses_nothing and self.is_current(launch, rollout) and call.tokens < durable:
+            fail("generated twice", f"{call} goes to the engine, and {durable} of its tokens were durable")
+
+    def tool_answered(self, rollout, name, result):
+        if self._loses_nothing and self._tool_results.setdefault((rollout, name), result) != result:
+            fail("generated twice", f"the tool after {name} of {rollout} ran again after its result was stored")
+
+    def same_weights(self, weights, groups):
+        if weights != model.unbroken_weights(groups):
+            fail("wrong result", "the last weights are not those of the unbroken job")
+        self.seen["unbroken weights"] += 1
 
     def joined(self, shard, states):
         for name, state in states.items():

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries import client, collector, runs
@@ -11,16 +12,7 @@ from tests.simulation.parts.transport import RUN, Log
 from tests.simulation.world import simulate
 
 _MOMENTS = 20
-_GIVE_NOTHING = {
-    "seconds_to_generate",
-    "meta",
-    "launch_meta",
-    "came_back",
-    "undone_retirements",
-    "newer_calls_that_came_forward",
-    "note_contact",
-    "note_pass",
-}
+_GIVE_NOTHING = {"note_contact", "note_pass", "seconds_to_generate"}
 
 
 class _Flawless:
@@ -37,10 +29,11 @@ class _Flawless:
 def _job_questions(state):
     names = [*state.rollouts, *state.retired, "unknown"]
     yield from ((name, {}) for name in ("meta", "shards", "launch", "retained_checkpoints", "live"))
-    yield from ((name, {}) for name in ("launch_meta", "has_work", "kept", "undone_retirements"))
+    yield from ((name, {}) for name in ("has_work", "kept", "undone_retirements"))
     yield from ((name, {"names": names[::3]}) for name in ("came_back", "newest_version_used"))
     yield "newer_calls_that_came_forward", {"version": max(state.newest_weights - 1, 0)}
     yield from ((name, {"names": names}) for name in ("retired", "rollouts_and_calls", "rollouts_and_terminal_rows"))
+    yield "launch_metas", {"first": 2}
     yield "checkpoints", {"numbers": list(state.checkpoints)[::2]}
     for flag in (True, False):
         yield "live", {"complete": flag}
@@ -92,19 +85,20 @@ def _compare(database, memory, answers):
 
 
 def _eventful_history():
-    for outcome in map(simulate, range(50)):
+    for outcome in map(simulate, range(1, 200, 2)):
         assert not outcome.violation, outcome.failure()
-        if outcome.seen.keys() >= {"restore", "reshard", "supersede", "hold", "stale_launch"}:
+        if outcome.seen.keys() >= {"commit in mid-redo", "reshard", "end of a redo", "hold", "stale_launch"}:
             return outcome.events
     raise LookupError("no seed has all of these")
 
 
 def test_the_queries_in_memory_equal_the_sql(url):
     events, memory, answers = _eventful_history(), _Flawless(), defaultdict(list)
-    stride = len(events) // _MOMENTS
+    restores = [event.position for event in events if event.answer.get("forward")]
+    moments = sorted({*range(0, len(events), len(events) // _MOMENTS), *restores[:6], len(events)})
     with Database(url) as database, Journal(database) as journal:
-        for first in range(0, len(events), stride):
-            commands = [event.command for event in events[first : first + stride]]
+        for first, last in pairwise(moments):
+            commands = [event.command for event in events[first:last]]
             assert journal.apply(commands) == [memory.log.append(command, 0.0) for command in commands]
             _compare(database, memory, answers)
             runs.note_store_marked(database, runs.get_run(database, RUN))

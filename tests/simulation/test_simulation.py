@@ -16,6 +16,7 @@ _STEPS_BETWEEN_CRASHES = 41  # `--crash-everywhere` leaves out none
 _MUST_HAPPEN = (
     *("consume resumed", "consume exhausted", "consume sealed", "call across weights", "reshard", "supersede", "hold"),
     *("stale_launch", "stale_attempt", "checkpoint_due", "missing_fragments", "delete"),
+    *("forward restore", "commit in mid-redo", "end of a redo", "unbroken weights"),
 )
 
 
@@ -46,11 +47,12 @@ def test_every_promise_holds_through_every_kind_of_fault():
     assert (faults, unseen) == (set(), set()), "these never happened"
 
 
-def test_a_job_survives_a_crash_wherever_it_falls():
-    unbroken, crashes = _passed(simulate(0, small=True)), Counter()
+@pytest.mark.parametrize("seed", [0, 1], ids=["plain", "redo"])
+def test_a_job_survives_a_crash_wherever_it_falls(seed):
+    unbroken, crashes = _passed(simulate(seed, small=True)), Counter()
     assert not unbroken.faults
     for step in range(0, unbroken.steps, _STEPS_BETWEEN_CRASHES):
-        crashes.update(_passed(simulate(0, small=True, crash_at=step)).faults)
+        crashes.update(_passed(simulate(seed, small=True, crash_at=step)).faults)
     assert crashes.keys() == {"trainer crash", "worker crash", "collector crash"}
 
 

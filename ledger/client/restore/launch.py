@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from contextlib import closing, suppress
+from dataclasses import replace
 
 from prefix_ledger.client.link import Link, RunLink
 from prefix_ledger.client.restore import fingerprint, high_water, snapshots, target
@@ -120,13 +121,27 @@ def _restore(link: Link, record: RunRecord, shards: list[str], asked: Restart) -
     if in_memory:
         yield from offload(snapshots.require_whole_history, previous)
     restore = yield from target.choose(previous, record, asked)
-    answer = yield from _forward_or_back(previous, asked, restore, in_memory, asked.redo or record.redo)
+    if restore is None:
+        # Going forward gives up nothing, should the last launch do some work before it is fenced.
+        how = "forward" if record.redo and not record.finished and not in_memory else "from_scratch"
+        opening = {
+            "op": "restore",
+            "run": record.name,
+            how: True,
+            "meta": fingerprint.added_to(None, asked.fingerprint),
+        }
+        answer = yield from _send_restore(previous, opening, None, in_memory)
+        if answer["checkpoint"] is not None or (yield from offload(previous.queries.has_work)):
+            now = yield from offload(get_run, link.database, record.name)
+            return (yield from _restore(link, replace(now, launch=record.launch), shards, asked))
+    else:
+        answer = yield from _forward_or_back(previous, asked, restore, in_memory, asked.redo or record.redo)
     run, restored = RunLink(link, record, answer["launch"]), answer["checkpoint"]
     if in_memory:
         yield from offload(snapshots.load, run, restored)
     if set(answer["shards"]) != set(shards):
         yield from reshard(run, shards, {})
-    if "from_scratch" in restore:
+    if restore is None or "from_scratch" in restore:
         restored = yield from _first_checkpoint(run, shards, asked)
     yield from offload(high_water.mark_progress, run)
     return run, restored
@@ -137,14 +152,18 @@ def _forward_or_back(previous: RunLink, asked: Restart, restore: Command, in_mem
     reason = (yield from offload(target.why_not_forward, previous, asked, restore, in_memory)) if redo else None
     if redo and reason is None:
         try:
-            return (yield from previous.link.send([{**restore, "forward": True}]))[0]
+            [answer] = yield from previous.link.send([{**restore, "forward": True}])
+            if answer["launch"] > previous.launch + 1:
+                reason = yield from offload(target.fingerprint_change, previous, asked)
+            if reason is None:
+                return answer
         except errors.ForwardUnavailable as refusal:
             reason = refusal.message
     if restore.keys() & {"checkpoint", "label", "from_scratch"}:
         answer = yield from _send_restore(previous, restore, None, in_memory)
     else:
         answer = yield from _restore_head_or_scratch(previous, restore, in_memory)
-    if reason and ("from_scratch" in asked.restore or "from_scratch" not in restore):
+    if reason:
         place = "its start" if answer["checkpoint"] is None else f"weight version {answer['weight_version']}"
         _log.warning("run %s rolls back to %s and gives up the later work, because %s", previous.name, place, reason)
     return answer

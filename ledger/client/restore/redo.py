@@ -119,7 +119,7 @@ def end(run: RunLink, weight_version: int, reason: str, spared: Collection[str] 
         superseded.update(attempts)
     _log.warning(
         "run %s ends its redo at weight version %d, because %s. %d rollouts with newer tokens start again",
-        *(run.name, weight_version, reason, len(superseded) + len(spared)),
+        *(run.name, weight_version, reason, len(superseded)),
     )
     return superseded
 

@@ -32,8 +32,8 @@ class Restart:
         return self.weight_version is not None or (self.redo and "label" in self.restore)
 
 
-def choose(previous: RunLink, record: RunRecord, asked: Restart) -> Steps[Command]:
-    """The `restore` that fits the weights which the caller has loaded."""
+def choose(previous: RunLink, record: RunRecord, asked: Restart) -> Steps[Command | None]:
+    """The `restore` that fits the weights which the caller has loaded, or None if there is nothing to restore."""
     restore, version = asked.restore, asked.weight_version
     if "from_scratch" in restore or (version is None and "label" not in restore):
         return restore
@@ -42,7 +42,7 @@ def choose(previous: RunLink, record: RunRecord, asked: Restart) -> Steps[Comman
     fitting = {row.checkpoint: row for row in retained if getattr(row, field) == wanted}
     blank = asked.wants_first_checkpoint and record.head is None and not (yield from offload(previous.queries.has_work))
     if blank and (version is not None or not fitting.keys() - {record.open}):
-        return {"op": "restore", "run": previous.name, "from_scratch": True}
+        return None
     if version is not None and record.head in fitting:
         return {**restore, "checkpoint": record.head}
     if record.open in fitting and (yield from _commit_if_only_that_was_left(previous, fitting[record.open])):
@@ -87,4 +87,10 @@ def why_not_forward(previous: RunLink, asked: Restart, restore: Command, in_memo
         "it had finished": record.finished,
     }
     first = next((reason for reason, applies in obstacles.items() if applies), None)
-    return first or fingerprint.change(previous.queries.launch_meta(), asked.fingerprint)
+    return first or fingerprint_change(previous, asked)
+
+
+def fingerprint_change(previous: RunLink, asked: Restart) -> str | None:
+    """Against every launch from the previous one on, since a rival may have opened others."""
+    changes = (fingerprint.change(meta, asked.fingerprint) for meta in previous.queries.launch_metas(previous.launch))
+    return next(filter(None, changes), None)

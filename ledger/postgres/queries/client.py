@@ -147,6 +147,10 @@ SELECT coalesce(greatest(
         WHERE run = r.id AND position > r.forwarded_at AND op IN ('consume', 'cut', 'seal') AND code IS NULL)
 ), 0) FROM ledger_state.runs AS r WHERE id = :run
 """
+_LAUNCH_METAS = """
+SELECT data -> 'meta' FROM ledger_state.events
+WHERE run = :run AND op IN ('start', 'restore') AND code IS NULL AND launch >= :first ORDER BY position
+"""
 _HAS_WORK = """
 SELECT EXISTS (SELECT FROM ledger_state.rollouts WHERE run = :run)
     OR EXISTS (SELECT FROM ledger_state.redo_entries WHERE run = :run AND retired > r.redo_from)
@@ -170,9 +174,9 @@ class JobQueries:
     def meta(self) -> Any:
         return self._rows(select(_meta_of(literal(1))))[0][0]
 
-    def launch_meta(self) -> Any:
-        """Of the `start` or `restore` that opened the current launch."""
-        return self._rows(select(_meta_of(_LAUNCHED)))[0][0]
+    def launch_metas(self, first: int) -> list[Any]:
+        """Of the `start` or `restore` that opened each launch, from this one on."""
+        return [meta for (meta,) in self._rows(_LAUNCH_METAS, first=first)]
 
     def has_work(self) -> bool:
         """Whether any rollout is live or in the redo log."""

@@ -110,8 +110,9 @@ class JobQueries(_Queries):
         return [call for rollout in self._rollouts() for _, call in sorted(rollout.calls.items()) if call.keys]
 
     @_round_trip
-    def launch_meta(self):
-        return self._log.event(self._state.lineage[-1]).command.get("meta")
+    def launch_metas(self, first):
+        opened = (event for event in self._log.events if event.type in ("start", "restore"))
+        return [event.command.get("meta") for event in opened if event.launch >= first]
 
     @_round_trip
     def has_work(self):

@@ -5,11 +5,11 @@ from contextlib import suppress
 from greenlet import getcurrent
 
 from prefix_ledger import Ledger, Retry, errors
-from tests.simulation.model import Weights
+from tests.simulation.job.model import Weights
+from tests.simulation.job.worker import Worker
 from tests.simulation.parts.primitives import Thread, sleep
 from tests.simulation.parts.transport import RUN
 from tests.simulation.scheduler import fail
-from tests.simulation.worker import Worker
 
 _SHARDS = ("w0", "w1", "w2", "w3")
 _OVERTAKEN = (errors.CheckpointUnavailable, errors.CheckpointPinned, errors.CheckpointInUse)
@@ -48,15 +48,18 @@ class Trainer:
             shards = self._some_shards()
         asked = RUN, shards, "/simulated"
         try:
-            self.run = ledger.start_or_restore(*asked, keep=self._plan.keep, **self._target())
+            self.run = ledger.start_or_restore(*asked, **self._settings(), **self._target())
         except errors.CheckpointUnavailable:
-            self.run = ledger.start_or_restore(*asked, keep=self._plan.keep)
-        if restored := self.run.restored:
+            self.run = ledger.start_or_restore(*asked, **self._settings())
+        if (restored := self.run.restored) and restored.meta:  # the empty first checkpoint has none
             if restored.label not in self._disk:
                 if self._judge.is_current(self.run.launch):
                     fail("needed payload missing", f"{restored} was restored after its weights were let go")
                 raise errors.StaleLaunch("a rival has restored, and released this checkpoint")
             self.weights, self._admitted = self._disk[restored.label], restored.meta["admitted"]
+
+    def _settings(self):
+        return {"keep": self._plan.keep}
 
     def _target(self):
         if self.run and self._faults.strikes("restore from scratch"):
@@ -87,20 +90,26 @@ class Trainer:
                 self._commit()
             elif not self._open and self._random.random() < plan.checkpoint_chance:
                 self._prepare()
-                if self._random.random() < 0.3:  # an update lands before the shards have heard of the checkpoint
-                    self.weights = self.weights.after([], self._random.getrandbits(24))
+                self._update_without_a_batch()
             sleep(self._random.uniform(0.02, 0.2))
         self._judge.finishing(self.weights, names)
+        if plan.lockstep and not self._world.learning_rate:
+            self._judge.same_weights(self.weights, plan.groups)
         if self._open:
             self._commit()
         while not (self._prepare() and self._commit()):
             sleep(0.1)
         self.run.finish()
 
+    def _update_without_a_batch(self):
+        """It lands before the shards have heard of the checkpoint."""
+        if self._random.random() < 0.3:
+            self.weights = self.weights.after([], self._random.getrandbits(24))
+
     def _admit(self):
         groups, plan = self._plan.groups, self._plan
         while self._admitted < min(len(groups), len(self.weights.trained) // len(groups[0]) + plan.groups_in_flight):
-            self.run.admit(groups[self._admitted], self._random.choice(self.run.shards))
+            self.run.admit(groups[self._admitted], self._random.choice(self.run.shards), exist_ok=plan.redo)
             self._admitted += 1
         return self._admitted < len(groups)
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from itertools import islice
 
 from prefix_ledger import Ledger, Retry, errors
-from tests.simulation import model
+from tests.simulation.job import model
 from tests.simulation.parts.primitives import Thread, sleep
 from tests.simulation.parts.transport import RUN
 
@@ -93,6 +93,13 @@ class Worker:
                 self._judge.promised(self._judge.oracle.rollouts, tokens)
 
     def _see_through(self, rollout):
+        plan = self._world.plan
+        while plan.lockstep and not any(
+            rollout.name in group for group in plan.groups[: self._trainer.weights.version + 1]
+        ):
+            if self._shard_is_closed():
+                return None
+            sleep(0.1)  # it came forward from a step that the trainer has yet to reach again
         while True:
             skipping = rollout.name in self._progress
             try:
@@ -128,9 +135,16 @@ class Worker:
             if not turn.aside:
                 context, reward = prompt + ids, sum(ids)
             self._progress[rollout.name] = number, context, reward
-            sleep(self._random.random() * 0.1)  # the tool
+            if self._world.plan.redo and not turn.aside:
+                self._judge.tool_answered(rollout.name, turn.name, rollout.once(turn.name, self._tool))
+            else:
+                self._tool()
         rollout.complete({"reward": reward}, calls=[turn.name for turn in turns if not turn.aside])
         self._progress.pop(rollout.name, None)
+
+    def _tool(self):
+        sleep(self._random.random() * 0.1)
+        return self._random.getrandbits(32)
 
     def _generate(self, rollout, turn, prompt):
         while True:
@@ -139,6 +153,7 @@ class Worker:
             call = rollout.call(turn.name, prompt, model.SAMPLING, weight_version=self._weights.version, **terms)
             if call.done:
                 return call.result
+            self._judge.generating(self._shard.launch, rollout, call)
             self._running[rollout] = call
             ended = self._stream(call, prompt)
             del self._running[rollout]

@@ -23,6 +23,10 @@ class Weights(NamedTuple):
     def after(self, names, noise):
         return Weights((*self.fingerprints, noise), (*self.trained, *names))
 
+    def learning_from(self, names, logprobs, learning_rate):
+        """The same batches in the same order give the same weights, and nothing else does."""
+        return self.after(names, crc32(repr((self.fingerprints[-1], names, logprobs, learning_rate)).encode()) % 2**24)
+
 
 class Turn(NamedTuple):
     name: str
@@ -72,3 +76,13 @@ def unbroken(rollout):
         calls[turn.name] = turn, prompt, ids, states
         context = context if turn.aside else prompt + ids
     return calls
+
+
+def unbroken_weights(groups):
+    """Of a job that generates each group with the weights that have learned from all before it."""
+    weights = Weights()
+    for group in groups:
+        calls = [call for name in group for call in unbroken(name).values() if not call[0].aside]
+        logprobs = [[logprob(state, weights.fingerprints[-1]) for state in states] for *_, states in calls]
+        weights = weights.learning_from(list(group), logprobs, 0)
+    return weights

@@ -1,0 +1,1 @@
+"""The simulated job, written on the public client as a user would."""
