@@ -7,7 +7,6 @@ with that. The reward is the final total, as a share of the most that it could b
 from __future__ import annotations
 
 import random
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,26 +22,21 @@ MAX_TOKENS = 24
 torch.set_num_threads(1)
 
 
-class Episode(NamedTuple):
-    """The agent's and the tool's state between two turns."""
-
-    context: list[int]
-    turn: int = 0
-    total: int = 0
-
-    @property
-    def reward(self) -> float:
-        return self.total / (TURNS * MAX_TOKENS * (NUMBERS - 1))
-
-
 def prompt_for(group: str) -> list[int]:
     return random.Random(group).choices(range(NUMBERS), k=4)
 
 
-def use_tool(episode: Episode, said: list[int]) -> Episode:
-    total = episode.total + sum(token for token in said if token != END)
-    answer = [total // NUMBERS % NUMBERS, total % NUMBERS]
-    return Episode(episode.context + said + answer, episode.turn + 1, total)
+def use_tool(total: int, said: list[int]) -> int:
+    """The till's new total."""
+    return total + sum(token for token in said if token != END)
+
+
+def as_tokens(total: int) -> list[int]:
+    return [total // NUMBERS % NUMBERS, total % NUMBERS]
+
+
+def reward_for(total: int) -> float:
+    return total / (TURNS * MAX_TOKENS * (NUMBERS - 1))
 
 
 class Policy(nn.Module):

@@ -18,12 +18,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
 import torch
-from toy_task import END, MAX_TOKENS, TURNS, Episode, Policy, grpo_update, prompt_for, use_tool
+from toy_task import END, MAX_TOKENS, TURNS, Policy, as_tokens, grpo_update, prompt_for, reward_for, use_tool
 
 from prefix_ledger import Ledger, LedgerError, Rollout, Run, errors
 
@@ -34,82 +35,82 @@ SPAWN = multiprocessing.get_context("spawn")
 
 
 class Weights:
-    """A file for each version, named as the label of the checkpoints that need it."""
+    """A durable file for each saved version, and a scratch file that stands in for a broadcast to the shards."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.published = SPAWN.RawValue("q", 0)  # the version that the shards are to use
+        self.published = SPAWN.RawValue("q", -1)  # the version that the shards are to use
 
-    def newest_label(self) -> str | None:
-        return max((path.stem for path in self.folder.glob("step-*.pt")), default=None)
+    def path(self, version: int) -> Path:
+        return self.folder / f"step-{version:06d}.pt"
 
-    def label(self, version: int) -> str:
-        return f"step-{version:06d}"
-
-    def load(self, version: int) -> Any:
-        return torch.load(self.folder / f"{self.label(version)}.pt", weights_only=True)
+    def newest_version(self) -> int:
+        return max((int(path.stem.removeprefix("step-")) for path in self.folder.glob("step-*.pt")), default=0)
 
     def save(self, version: int, state: dict[str, Any]) -> None:
         """Whole or not at all, and durable on return."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        partial = self.folder / f"{self.label(version)}.partial"
-        with partial.open("wb") as file:
+        with self.path(version).with_suffix(".partial").open("wb") as file:
             torch.save(state, file)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(partial.with_suffix(".pt"))
+        os.replace(file.name, self.path(version))
         for folder in (self.folder, *self.folder.parents[:2]):
             descriptor = os.open(folder, os.O_RDONLY)
             os.fsync(descriptor)
             os.close(descriptor)
 
     def remove_unneeded(self, run: Run) -> None:
-        needed = {f"{checkpoint.label}.pt" for checkpoint in run.checkpoints()}
-        for path in self.folder.glob("step-*"):
-            if path.name not in needed:
-                path.unlink()
+        needed = {self.path(checkpoint.weight_version) for checkpoint in run.checkpoints()}
+        for path in set(self.folder.glob("step-*")) - needed:
+            path.unlink()
+
+    def publish(self, version: int, policy: Policy) -> None:
+        torch.save((version, policy.state_dict()), self.folder / "published.partial")
+        os.replace(self.folder / "published.partial", self.folder / "published.pt")
+        self.published.value = version
+
+    def receive(self, policy: Policy) -> int:
+        version, state = torch.load(self.folder / "published.pt", weights_only=True)
+        policy.load_state_dict(state)
+        return int(version)
 
 
 class Worker:
     """One shard. Nothing in `play` knows whether there was a crash."""
 
     def __init__(self, ledger: Ledger, run: Run, name: str, weights: Weights) -> None:
-        self.shard = ledger.join(run.name, name, launch=run.launch)
+        self.shard = ledger.join(run.name, name, launch=run.launch, flush_seconds="auto")
         self.weights, self.policy, self.version = weights, Policy().eval(), -1
-        saved = json.loads(self.shard.state or "{}")
-        self.episodes = {rollout: Episode(*saved[rollout]) for rollout in run.live(name) if rollout in saved}
 
     def serve(self) -> None:
         self.shard.flush_on_sigterm()
-        # Another thread calls this, so an episode is replaced whole and never changed in place.
-        self.shard.watch(state=lambda: json.dumps(self.episodes.copy()).encode())
+        self.shard.watch()
         playing: list[Iterator[bool]] = []
-        while not self.shard.draining:
-            playing += map(self.play, self.shard.rollouts(only_new=True))
-            if not playing:
-                time.sleep(0.05)
-            elif (version := self.weights.published.value) != self.version:
-                self.policy.load_state_dict(self.weights.load(version)["policy"])
-                self.version = version
-            playing = [each for each in playing if next(each, False)]
-        self.shard.drain()
+        with self.shard:
+            while not self.shard.draining:
+                if self.weights.published.value >= 0:
+                    playing += map(self.play, self.shard.rollouts(only_new=True))
+                if not playing:
+                    time.sleep(0.05)
+                elif self.weights.published.value > self.version:
+                    self.version = self.weights.receive(self.policy)
+                playing = [each for each in playing if next(each, False)]
 
     def play(self, rollout: Rollout) -> Iterator[bool]:
         """Yields after each token, so that the shard's rollouts take turns as they would in an engine."""
-        name = rollout.name
-        episode = self.episodes.get(name) or Episode(prompt_for(name.rpartition(".")[0]))
-        for turn in range(episode.turn, TURNS):
-            prompt, sampling = episode.context, {"eos_token_id": END}
-            call = rollout.call(f"turn-{turn}", prompt, sampling, max_tokens=MAX_TOKENS, weight_version=self.version)
+        context, total = prompt_for(rollout.name.rpartition(".")[0]), 0
+        for turn in range(TURNS):
+            sampling = {"eos_token_id": END}
+            call = rollout.call(f"turn-{turn}", context, sampling, max_tokens=MAX_TOKENS, weight_version=self.version)
             while not call.done:
-                token, logprob = self.policy.sample(name, prompt + call.ids)
+                token, logprob = self.policy.sample(rollout.name, context + call.ids)
                 call.append([token], [logprob], weight_version=self.version)
                 if token == END or not call.remaining:
                     call.seal("stop" if token == END else "length")
                 yield True
-            episode = self.episodes[name] = use_tool(episode, call.result.ids)
-        rollout.complete({"reward": episode.reward})
-        del self.episodes[name]
+            total = rollout.once(f"till-{turn}", partial(use_tool, total, call.result.ids))
+            context = context + call.result.ids + as_tokens(total)
+        rollout.complete({"reward": reward_for(total)})
 
 
 def shard_main(ledger: Ledger, run: Run, name: str, weights: Weights) -> None:
@@ -132,15 +133,18 @@ class Trainer:
         self.progress: dict[str, Any] = {"steps": 0, "reward": None, "trained_sha256": hashlib.sha256().hexdigest()}
         self.processes: dict[str, BaseProcess] = {}
         self.preempted = False
-        self.checkpointed_at = time.monotonic()
-        self.run = self.start_or_restore()
-        if restored := self.run.restored:
-            saved = self.weights.load(restored.weight_version)
+        version = self.weights.newest_version()
+        self.run = ledger.start_or_restore(
+            options.run, SHARDS, options.dir / "store", redo=True, weight_version=version
+        )
+        if version:
+            saved = torch.load(self.weights.path(version), weights_only=True)
             self.policy.load_state_dict(saved["policy"])
             self.optimiser.load_state_dict(saved["optimiser"])
-            self.progress.update(restored.meta or {})
-            self.weights.published.value = restored.weight_version
-            log(event="restored", checkpoint=restored.number, step=self.step)
+            self.progress = saved["progress"]
+        if self.run.launch > 1:
+            log(event="restored", step=self.step, went_forward=self.run.went_forward, tokens_kept=self.run.kept.tokens)
+        self.weights.folder.mkdir(parents=True, exist_ok=True)
         self.weights.remove_unneeded(self.run)
 
     @property
@@ -148,32 +152,28 @@ class Trainer:
         """How many steps are done, which is also the weights' version."""
         return int(self.progress["steps"])
 
-    def start_or_restore(self) -> Run:
-        run = (self.options.run, SHARDS, self.options.dir / "store")
-        try:  # the label finishes a checkpoint whose crash fell between the weights' save and `commit`
-            return self.ledger.start_or_restore(*run, label=self.weights.newest_label())
-        except errors.CheckpointUnavailable:  # a shard had yet to contribute to it
-            return self.ledger.start_or_restore(*run)
-
     def train(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "preempted", True))
-        if self.run.restored is None:
-            self.checkpoint(new_weights=True)
         while self.step < self.options.steps:
-            names = self.admit(self.step)
-            if self.options.overlap and self.step + 1 < self.options.steps:
-                self.admit(self.step + 1)
-            while not self.preempted and not set(names) <= set(self.run.completed()):
-                self.revive(SHARDS)
-                time.sleep(0.05)
-                if time.monotonic() - self.checkpointed_at > self.options.checkpoint_seconds:
-                    self.checkpoint()
+            # The shards get no weights until the redo is over: what they have left to do needs the newest.
+            came_back = self.run.redo()
+            names = came_back[0].names if came_back else self.generate()
             if self.preempted:
-                self.checkpoint(last=True)
                 return
             self.learn(names)
-            self.checkpoint(new_weights=True)
+            if self.step % self.options.save_every == 0 or self.step == self.options.steps:
+                self.save()
         self.run.finish()
+
+    def generate(self) -> list[str]:
+        self.weights.publish(self.step, self.policy)
+        names = self.admit(self.step)
+        if self.options.overlap and self.step + 1 < self.options.steps:
+            self.admit(self.step + 1)
+        while not self.preempted and not set(names) <= set(self.run.completed()):
+            self.revive(SHARDS)
+            time.sleep(0.05)
+        return names
 
     def admit(self, step: int) -> list[str]:
         names = []
@@ -186,28 +186,26 @@ class Trainer:
     def learn(self, names: list[str]) -> None:
         batch = self.run.read(names)  # in our order, and not in that of their completion
         reward = grpo_update(self.policy, self.optimiser, batch, GROUP_SIZE)
-        self.run.retire(batch)  # before `prepare`, because these weights have learned from them
+        self.run.retire(batch)  # before these weights generate or are saved
         trained = [[each.name, [call.ids for call in each.calls]] for each in batch]
         digest = hashlib.sha256(json.dumps([self.progress["trained_sha256"], trained]).encode()).hexdigest()
         self.progress = {"steps": self.step + 1, "reward": round(reward, 4), "trained_sha256": digest}
         spanning = sum(len(call.spans) > 1 for each in batch for call in each.calls)
         log(event="trained", **self.progress, calls_spanning_versions=spanning)
 
-    def checkpoint(self, *, new_weights: bool = False, last: bool = False) -> None:
-        checkpoint = self.run.prepare(self.step, label=self.weights.label(self.step), meta=self.progress, last=last)
-        if new_weights:
-            self.weights.save(self.step, {"policy": self.policy.state_dict(), "optimiser": self.optimiser.state_dict()})
+    def save(self) -> None:
+        checkpoint = self.run.prepare(self.step)
         for _ in range(CHECKPOINT_TIMEOUT):
             if not (status := checkpoint.wait(timeout=1)).missing:
+                # Only now, so that a restart which finds these weights can always commit their checkpoint.
+                state = {"policy": self.policy.state_dict(), "optimiser": self.optimiser.state_dict()}
+                self.weights.save(self.step, {**state, "progress": self.progress})
                 break
             self.revive(status.missing)
-        if checkpoint.commit(timeout=0):  # the checkpoints that it released
-            self.weights.remove_unneeded(self.run)
-        self.weights.published.value = self.step
-        self.checkpointed_at = time.monotonic()
-        calls = {"cut": status.cut, "fell_back": status.fell_back}
+        checkpoint.commit(timeout=0)
+        self.weights.remove_unneeded(self.run)
         timings = {name: round(seconds, 3) for name, seconds in checkpoint.timings.items()}
-        log(event="checkpoint", checkpoint=checkpoint.number, step=self.step, last=last, **calls, **timings)
+        log(event="checkpoint", checkpoint=checkpoint.number, step=self.step, **timings)
 
     def revive(self, shards: list[str]) -> None:
         """Starts those that are not running."""
@@ -219,7 +217,11 @@ class Trainer:
                 log(event="shard_started", shard=name, pid=process.pid)
 
     def stop_shards(self) -> None:
+        """SIGTERM has each flush its tokens and exit."""
         for process in self.processes.values():
+            process.terminate()
+        for process in self.processes.values():
+            process.join(timeout=20)
             process.kill()
             process.join()
 
@@ -234,7 +236,7 @@ def main() -> int:
     parser.add_argument("--dir", required=True, type=Path, help="the folder for payloads and weights")
     parser.add_argument("--steps", type=int, default=12, help="train until this many steps are done (default: 12)")
     parser.add_argument("--async", dest="overlap", action="store_true", help="generate the next batch while training")
-    parser.add_argument("--checkpoint-seconds", type=float, default=0.2, help="in mid-generation (default: 0.2)")
+    parser.add_argument("--save-every", type=int, default=4, help="steps between saves of the weights (default: 4)")
     options = parser.parse_args()
     with Ledger.connect(poll_seconds=0.1) as ledger:
         trainer = Trainer(ledger, options)

@@ -73,7 +73,7 @@ BUGS = {
         "client.restore.redo:batches", "sorted(placed)", "sorted(placed, reverse=True)", seed=11
     ),
     "stored-results-are-ignored": Bug(
-        "client.worker.once:stored_results", "if rollout.completed or", "if False and", seed=9
+        "client.worker.once:stored_results", "if rollout.completed or", "if False and", seed=11
     ),
     # Packs
     "failed-write-counts-as-stored": Bug(

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import psycopg
 import pytest
 
-from tests.support.processes import ROOT, kill_group, run, spawn, spawn_cli
+from tests.support.processes import ROOT, kill_group, run, spawn, spawn_cli, wait_until
 
 pytestmark = [pytest.mark.peers, pytest.mark.timeout(1200)]
 
@@ -27,9 +27,6 @@ class Launch:
             if line.get("event") == event and condition(line):
                 return line
         raise AssertionError(f"the trainer ended with {self.process.wait()} before that {event!r}: {self.lines}")
-
-    def until_calls_are_cut(self):
-        return self.until("checkpoint", lambda line: line["cut"] > 0)
 
     def ends_with(self, code):
         """Its last line. The shards share its output, which therefore ends only when they do."""
@@ -63,11 +60,24 @@ class Training:
             return sql.execute(query, [self.name]).fetchall()
 
     def saved_versions(self):
-        return sorted(int(path.stem.removeprefix("step-")) for path in (self.folder / "weights" / self.name).iterdir())
+        paths = (self.folder / "weights" / self.name).glob("step-*")
+        return sorted(int(path.stem.removeprefix("step-")) for path in paths)
+
+    def until_a_call_is_sealed(self):
+        query = "SELECT FROM ledger.calls JOIN ledger.rollouts USING (run, rollout) WHERE run = %s AND NOT complete"
+        wait_until(lambda: self.rows(f"{query} AND state = 'sealed'"), interval=0.01)
+
+    def recorded_twice(self):
+        """The calls of which some token was made durable, and later generated again."""
+        return self.rows("""
+            SELECT rollout, call FROM ledger.events WHERE run = %s AND type IN ('cut', 'seal')
+            GROUP BY rollout, call, coalesce(data ->> 'offset', data ->> 'prefix_tokens') HAVING count(*) > 1
+                AND count(*) FILTER (WHERE type = 'cut' OR data ->> 'tokens' <> data ->> 'prefix_tokens') > 1
+        """)
 
     def assert_keeps_just_the_weights_it_needs(self):
         needed = self.rows("SELECT DISTINCT weight_version FROM ledger.checkpoints WHERE run = %s AND retained")
-        assert self.saved_versions() == sorted(version for (version,) in needed)
+        assert self.saved_versions() == sorted(version for (version,) in needed if version)
 
     def trained(self):
         """What the present weights have learned from, by the log: a restore undoes what came after its checkpoint."""
@@ -107,10 +117,10 @@ def test_the_reward_rises(unbroken, training):
     training("unbroken").assert_keeps_just_the_weights_it_needs()
 
 
-def test_checkpoints_hold_partial_calls_and_log_their_timings(unbroken):
+def test_it_saves_every_few_steps_and_logs_the_timings(unbroken):
     checkpoints = unbroken.events("checkpoint")
-    assert any(line["cut"] for line in checkpoints)
-    for timing in ("total_save", "barrier_wait", "exclusive_hold", "snapshot_commit"):
+    assert [line["step"] for line in checkpoints] == [4, 8, 12]
+    for timing in ("total_save", "barrier_wait", "snapshot_commit"):
         assert any(line[f"{timing}_seconds"] > 0 for line in checkpoints)
 
 
@@ -121,55 +131,47 @@ def test_run_again_it_prints_the_same_last_line(unbroken, training):
 
 
 def test_kills_and_preemption_change_nothing_that_is_trained(unbroken, training):
-    job, often = training("killed"), ("--checkpoint-seconds", 0)
+    job = training("killed")
     expected = [progress(line) for line in unbroken.events("trained")]
 
-    with job.launch(1, *often) as launch:  # a shard dies, and is started again
+    with job.launch(1) as launch:  # a shard dies, and is started again
         shard = launch.until("shard_started")
-        launch.until_calls_are_cut()
+        launch.until("shard_started")
+        job.until_a_call_is_sealed()
         os.kill(shard["pid"], signal.SIGKILL)
-        assert launch.until("shard_started")["shard"] == shard["shard"]
         assert launch.ends_with(0) == expected[0]
+    assert launch.events("shard_started")[2]["shard"] == shard["shard"]
 
-    with job.launch(4, *often) as launch:  # it continues past its end; the trainer dies, and the shards with it
-        launch.until_calls_are_cut()
+    with job.launch(6) as launch:  # it continues past its end, and dies in mid-generation two steps past that save
+        launch.until("trained", lambda line: line["steps"] == 3)
+        job.until_a_call_is_sealed()
         launch.process.kill()
         launch.ends_with(-signal.SIGKILL)
 
-    job.to_the_end(4, dies=("saved", 2))
-    [(recovered,)] = job.rows("SELECT tokens_recovered FROM ledger.recoveries WHERE run = %s AND launch = 3")
-    assert recovered > 0
+    launch = job.to_the_end(6, dies=("learned", 2))  # in mid-redo, which needs no shard
+    [restored] = launch.events("restored")
+    assert (restored["step"], restored["went_forward"], launch.events("shard_started")) == (1, True, [])
+    assert restored["tokens_kept"] > 2 * ROLLOUTS_A_STEP
 
-    # With no checkpoint in mid-generation, the next launch has to generate before it can save these weights again.
-    launch = job.to_the_end(4, "--checkpoint-seconds", 3600, dies=("unanswered", 3))
-    assert launch.events("restored")[0]["step"] == 2  # the label committed it
-    assert job.saved_versions()[-1] == 3
-
-    with job.launch(4, *often) as launch:
-        assert launch.until("restored")["step"] == 2
-        launch.until("shard_started")
-        job.assert_keeps_just_the_weights_it_needs()
-        assert job.saved_versions()[-1] == 2
-        launch.until_calls_are_cut()
+    job.to_the_end(6, dies=("saved", 4))
+    with job.launch(6) as launch:
+        assert launch.until("restored")["step"] == 4
+        job.until_a_call_is_sealed()
         kill_group(launch.process, signal.SIGTERM)
-        assert launch.ends_with(128 + signal.SIGTERM) in expected[1:3]
-    last = launch.events("checkpoint")[-1]
-    assert (last["last"], last["fell_back"]) == (True, 0)
+        assert launch.ends_with(128 + signal.SIGTERM) in expected[3:5]
 
-    launch = job.to_the_end(4)
-    assert launch.events("restored")[0]["checkpoint"] == last["checkpoint"]
-    assert job.rows("SELECT tokens_lost FROM ledger.recoveries WHERE run = %s AND launch = 6") == [(0,)]
-    assert launch.lines[-1] == expected[3]
-    assert job.trained() == training("unbroken").trained()[: 4 * ROLLOUTS_A_STEP]
-    assert job.rows("SELECT * FROM ledger.violations WHERE run = %s") == []
+    assert job.to_the_end(6).lines[-1] == expected[5]
+    assert job.trained() == training("unbroken").trained()[: 6 * ROLLOUTS_A_STEP]
+    assert job.recorded_twice() == job.rows("SELECT * FROM ledger.violations WHERE run = %s") == []
     job.assert_keeps_just_the_weights_it_needs()
 
 
 def test_with_async_calls_span_weight_versions_and_each_rollout_is_trained_once(unbroken, training):
     job = training("async")
-    launches = [job.to_the_end(6, "--async", dies=("unanswered", 2))]
+    launches = [job.to_the_end(6, "--async", dies=("learned", 2))]
     with job.launch(6, "--async") as launch:
-        launch.until("checkpoint", lambda line: line["step"] >= 3 and line["cut"] > 0)
+        launch.until("checkpoint")
+        job.until_a_call_is_sealed()
         kill_group(launch.process)
     launches += [launch, job.to_the_end(6, "--async")]
 
@@ -178,7 +180,8 @@ def test_with_async_calls_span_weight_versions_and_each_rollout_is_trained_once(
     assert job.trained() == training("unbroken").trained()[: 6 * ROLLOUTS_A_STEP]
     assert len(set(job.trained())) == 6 * ROLLOUTS_A_STEP
     [(retirements,)] = job.rows("SELECT count(*) FROM ledger.events WHERE run = %s AND type = 'retire'")
-    assert retirements >= 7 * ROLLOUTS_A_STEP  # the first kill undid a step
+    assert retirements >= 7 * ROLLOUTS_A_STEP  # the redo learned from some again
+    assert job.recorded_twice() == []
     assert job.rows("SELECT * FROM ledger.violations WHERE run = %s") == []
 
 

@@ -1,50 +1,85 @@
+"""The README's loop, run as it is printed, and killed."""
+
+import hashlib
+import json
+import os
 import re
-from types import SimpleNamespace
+import signal
+from collections import Counter
 
-import pytest
+import psycopg
 
-from tests.support.processes import ROOT
+from tests.support.jobs.puppets import Puppet, Role
+from tests.support.processes import ROOT, wait_until
+
+LOOP = re.search(
+    r"```python\n(from prefix_ledger import open_job\n.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
+)[1]
+STEPS_BETWEEN_SAVES = int(re.search(r"% (\d+) == 0", LOOP)[1])
+TOKENS = 10
 
 
-class Crash(Exception):
-    pass
+class Training(Role):
+    """Its tokens and rewards depend on the weights, which are a digest of all that they have learned from."""
+
+    def __init__(self, url, folder):
+        os.environ.update(PREFIX_LEDGER_URL=url, PREFIX_LEDGER_HOME=str(folder))
+        self.url, self.saved = url, folder / "weights"
+        self.work = os.open(folder / "work", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    def load_weights(self):
+        self.step, self.weights = json.loads(self.saved.read_text()) if self.saved.exists() else (0, 0)
+        return self.step
+
+    def save_weights(self, step):
+        self.saved.write_text(json.dumps([step, self.weights]))
+
+    def train(self, outputs, rewards):
+        learned = repr([self.weights, [(each.ids, each.logprobs) for each in outputs], rewards])
+        self.step, self.weights = self.step + 1, int.from_bytes(hashlib.sha256(learned.encode()).digest()[:4])
+
+    def judge(self, result):
+        os.write(self.work, f"judge {result.prompt_ids}\n".encode())
+        return sum(result.ids) / 7
+
+    def stream(self, context, max_tokens):
+        for position in range(len(context) - 2, TOKENS):
+            if [*context[:2], position] == self.dies_before:
+                self.wait_for_a_flush(position)
+                os.kill(os.getpid(), signal.SIGKILL)
+            os.write(self.work, f"token {context[:2]} {position}\n".encode())
+            yield [(self.weights + context[1] + position) % 1000], [-position / 3]
+
+    def wait_for_a_flush(self, tokens):
+        with psycopg.connect(self.url, autocommit=True) as sql:
+            query = "SELECT FROM ledger.calls WHERE state = 'running' AND tokens = %s"
+            wait_until(lambda: sql.execute(query, [tokens]).rowcount)
+
+    def main(self, dies_before=None):
+        self.dies_before = dies_before
+        names = {name: getattr(self, name) for name in ("load_weights", "save_weights", "train", "judge")}
+        names.update(engine=self, sampling={}, prompts=lambda step: [[step, i] for i in range(8)])
+        exec(LOOP, {**names, "STEPS": STEPS_BETWEEN_SAVES + 3})
+        return self.weights
 
 
-def test_the_readmes_loop_trains_each_rollout_once_across_a_crash(url, tmp_path, monkeypatch):
-    monkeypatch.setenv("PREFIX_LEDGER_URL", url)
-    loop = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    weights, crashes = {0: []}, [Crash()]
-
-    def launch():
-        learned = []
-
-        def load_weights(restored):
-            version = restored.weight_version if restored else 0
-            learned.extend(weights[version])
-            return version
-
-        def save_weights(checkpoint):
-            if checkpoint.weight_version == 2 and crashes:
-                raise crashes.pop()
-            weights[checkpoint.weight_version] = list(learned)
-
-        names = {
-            "STORE": tmp_path,
-            "STEPS": 3,
-            "prompt_ids": [1],
-            "sampling": {},
-            "engine": SimpleNamespace(stream=lambda context, max_tokens: [([7], [-0.5]), ([8], [-0.25])]),
-            "score": lambda result: len(result.ids),
-            "train": lambda batch: learned.extend((each.name, each.calls[0].ids) for each in batch),
-            "load_weights": load_weights,
-            "save_weights": save_weights,
-        }
+def test_killed_in_mid_call_two_steps_past_a_save_it_generates_nothing_again(url, empty_url, cli, tmp_path):
+    def launch(url, name, **options):
+        (tmp_path / name).mkdir(mode=0o700, exist_ok=True)
+        training = Puppet(Training, url, tmp_path / name)
         try:
-            exec(loop, names)
+            return training.main(**options)
+        except EOFError:
+            return "killed"
         finally:
-            names["ledger"].close()
+            training.kill()
 
-    with pytest.raises(Crash):
-        launch()
-    launch()
-    assert weights[3] == [(f"step{step}.{i}", [7, 8]) for step in range(3) for i in range(8)]
+    cli("migrate", "--url", empty_url)
+    unbroken = launch(empty_url, "unbroken")
+    assert launch(url, "killed", dies_before=[STEPS_BETWEEN_SAVES + 2, 7, 5]) == "killed"
+    assert launch(url, "killed") == unbroken
+    work, unbroken_work = (
+        Counter((tmp_path / name / "work").read_text().splitlines()) for name in ("killed", "unbroken")
+    )
+    assert work == unbroken_work
+    assert work.total() == len(work) == (STEPS_BETWEEN_SAVES + 3) * 8 * (TOKENS + 1)

@@ -1,6 +1,6 @@
-"""`python doomed_trainer.py POINT VERSION ARGS...` runs examples/train.py, and kills it in that version's checkpoint.
+"""`python doomed_trainer.py POINT VERSION ARGS...` runs examples/train.py, and kills it at that weight version.
 
-At `saved`, the weights are durable and every shard has contributed. At `unanswered` no shard has.
+At `saved` the weights are durable and their checkpoint is not committed. At `learned` they are only in memory.
 """
 
 import os
@@ -13,25 +13,18 @@ def main(point, version):
     sys.path.insert(0, str(Path(__file__).resolve().parents[3] / "examples"))
     import train
 
-    from prefix_ledger import Checkpoint
-
-    def die_at(method):
-        def dying(checkpoint, **options):
-            if checkpoint.weight_version == version:
+    def dying_after(method, reached):
+        def dying(owner, *args):
+            method(owner, *args)
+            if reached(owner, *args) == version:
                 os.kill(os.getpid(), signal.SIGKILL)
-            return method(checkpoint, **options)
 
         return dying
 
-    def learn_without_shards(trainer, names, learn=train.Trainer.learn):
-        if trainer.step + 1 == version:
-            trainer.stop_shards()
-        learn(trainer, names)
-
     if point == "saved":
-        Checkpoint.commit = die_at(Checkpoint.commit)
+        train.Weights.save = dying_after(train.Weights.save, lambda weights, saved, state: saved)
     else:
-        Checkpoint.wait, train.Trainer.learn = die_at(Checkpoint.wait), learn_without_shards
+        train.Trainer.learn = dying_after(train.Trainer.learn, lambda trainer, names: trainer.step)
     return train.main()
 
 

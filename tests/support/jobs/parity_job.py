@@ -19,6 +19,8 @@ _numbers = itertools.count()
 
 
 class Job:
+    trainer_role, shard_role = Trainer, Shard
+
     def __init__(self, url, folder):
         self.url, self.folder, self.name = url, folder, f"job-{next(_numbers)}"
         self.store, self.jam, self.collector_log = folder / "store", folder / "jam", folder / "gc.log"
@@ -37,11 +39,11 @@ class Job:
         return self._puppets[-1]
 
     def new_trainer(self):
-        self.trainer = self._spawn(Trainer, self.url, self.name, self.store)
+        self.trainer = self._spawn(self.trainer_role, self.url, self.name, self.store)
         return self.trainer
 
     def new_shard(self, name):
-        self.shards[name] = self._spawn(Shard, self.url, self.name, name, self.launch, self.folder / "work")
+        self.shards[name] = self._spawn(self.shard_role, self.url, self.name, name, self.launch, self.folder / "work")
         return self.shards[name]
 
     def join(self, name):
@@ -92,15 +94,19 @@ class Job:
         return self.join(name)
 
     def finish(self):
-        """What the trainer gets. The log must show no breach of the rule, and the store must end up empty."""
+        """What the trainer gets."""
         self.each("finish")
         self.let_the_collector_catch_up()
         results = self.trainer.read()
+        self.give_everything_up()
+        return results
+
+    def give_everything_up(self):
+        """The log must show no breach of the rule, and the store must end up empty."""
         self.trainer.give_everything_up()
         self.jam.unlink(missing_ok=True)
         wait_until(lambda: not self.files())
         assert self.rows("SELECT * FROM ledger.violations WHERE run = %s") == []
-        return results
 
     def rows(self, query, *parameters):
         return self._sql.execute(query, (self.name, *parameters)).fetchall()
