@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import timedelta
 from typing import Annotated, Any
 
 import typer
@@ -136,8 +137,8 @@ def _saving(restore: Row) -> str:
     tokens, rollouts = counted(restore["tokens_reused"], "token"), counted(restore["rollouts_reused"], "rollout")
     facts = [f"{how}; reused {'at least ' * restore['partial']}{tokens} of {rollouts}"]
     if restore["share_reused"] is not None:
-        facts.append(f"{restore['share_reused']:.0%} of the work since the save")
-    return ", ".join([*facts, f"about {duration(restore['time_saved'])} of generation"])
+        facts.append(f"{int(100 * restore['share_reused'])}% of the work since the save")
+    return ", ".join([*facts, f"about {duration(max(restore['time_saved'], timedelta(seconds=1)))} of generation"])
 
 
 def _redo_log(redo: Row) -> str:

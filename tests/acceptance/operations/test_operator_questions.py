@@ -63,6 +63,33 @@ def test_why(auditor, name, state, reason, holders, words):
     assert words in operate(auditor, "why", RUN, name).stdout
 
 
+def test_why_explains_a_packs_file_and_lists_a_rollouts_keys(url):
+    c, pack = Commands(), "c-1-1-0123456789abcdef-s0"
+    keys = [f"{pack}#0", f"{pack}#1"]
+    send(url, c.start())
+    assert "Do not delete it" in operate(url, "why", "run", pack).stderr
+    send(
+        url,
+        *(
+            each
+            for name, key in zip("ab", keys, strict=True)
+            for each in (c.admit(name), c.begin(name), c.cut(name, key))
+        ),
+    )
+    send(url, c.retire("a"), c.cut("b", f"{pack}0#0", 4))
+    said = operate(url, "why", "run", f"store/run/.packs/{pack}").stdout
+    assert said.startswith(f"{pack} is protected: it is a pack of 2 keys (1 protected and 1 collectable)")
+    assert [key["key"] for key in report(url, "why", "run", "b")["key_list"]] == [keys[1], f"{pack}0#0"]
+    assert keys[0] in operate(url, "why", "run", "a").stdout
+    for command, state in (
+        (c.retire("b"), "collectable"),
+        (c.condemn(*keys), "condemned"),
+        (c.deleted(*keys), "deleted"),
+    ):
+        send(url, command)
+        assert report(url, "why", "run", pack)["state"] == state
+
+
 def test_why_on_holds_ended_rollouts_and_names_that_are_both(url):
     c = night_shift(url)
     send(url, c.admit("old", "w0"), c.hold("incident"), c.restore(checkpoint=1))

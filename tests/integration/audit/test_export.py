@@ -138,7 +138,7 @@ def test_export_replaces_only_what_it_extends(journal, url, sql, path):
 
 
 def test_an_import_is_the_same_run_in_sql_and_takes_no_command(journal, url, sql, empty_url, path):
-    commands, _ = random_commands("run", 3, 400)
+    commands, _ = random_commands("run", 3, 400, redo=True)
     journal.apply(commands)
     schema.migrate(empty_url)
     sound = exported(url, path).read_bytes()
@@ -149,7 +149,7 @@ def test_an_import_is_the_same_run_in_sql_and_takes_no_command(journal, url, sql
         assert other.execute("SELECT count(*) FROM ledger_state.identities").fetchone() == (0,)
         path.write_bytes(sound)
         assert operate(empty_url, "import", path).returncode == 0
-        for view in ("events", "protection", "rollouts", "calls", "checkpoints"):
+        for view in ("events", "protection", "rollouts", "calls", "checkpoints", "redo", "holders", "recoveries"):
             assert shown(other, f"{view}::text", view) == shown(sql, f"{view}::text", view)
         assert shown(other, "mode", "runs") == [("imported",)]
         refused(its_journal, "run_read_only", {"op": "condemn", "run": "run", "keys": ["k"]})
