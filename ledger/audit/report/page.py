@@ -8,7 +8,7 @@ from base64 import b64encode
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from datetime import UTC, datetime
 from hashlib import sha256
 from html import escape
@@ -22,15 +22,17 @@ from prefix_ledger.audit.admin.output_file import holds_something, written_whole
 from prefix_ledger.audit.history.fold import MISFITS, misfit
 from prefix_ledger.audit.history.source import History
 from prefix_ledger.audit.history.story import Stories, Story
-from prefix_ledger.audit.report.timeline import Timeline
+from prefix_ledger.audit.report.timeline import Slice, Timeline
+from prefix_ledger.audit.results import result_name
 from prefix_ledger.core.errors import UsageError
 
 SAMPLED_ROLLOUTS = 40
 _ROWS_OF_A_SAMPLE = 300  # steps, and as many phases of keys
 _ROWS_OF_A_CHOICE = 10_000
 _CANDIDATES = 4096
+_SCRIPTS = ("elements.js", "chart.js", "words.js", "drawings.js", "report.js")
 _DOCTYPE = b"<!doctype html"
-_SERIES = ("position", "time", "protected_bytes", "collectable_bytes", "protected_keys", "collectable_keys")
+_SERIES = [field.name for field in fields(Slice) if field.name != "tokens"]
 
 
 @dataclass(frozen=True)
@@ -108,9 +110,8 @@ def summarise(history: History, chosen: Sequence[str] = ()) -> dict[str, Any]:
         "head": state.head,
         "counts": timeline.counts,
         "totals": recoveries.totals,
-        "series": {
-            name: [getattr(each, name) for each in timeline.slices] for name in (*_SERIES, "refusals", "deleted")
-        },
+        "series": {name: [getattr(each, name) for each in timeline.slices] for name in _SERIES},
+        "last_delete": timeline.last_delete,
         "lanes": timeline.lanes(),
         "launches": list(timeline.launches),
         "holds": list(timeline.holds),
@@ -133,8 +134,10 @@ def _undone(story: Story) -> int:
 
 
 def _rollout(story: Story, start: datetime, limit: int) -> dict[str, Any]:
-    def timed(fields: list[tuple[str, Any]]) -> dict[str, Any]:
-        row = dict(fields)
+    def for_page(columns: list[tuple[str, Any]]) -> dict[str, Any]:
+        row = dict(columns)
+        if (result := result_name(row.get("call"))) is not None:
+            row |= {"call": result, "result": True}
         if "at" in row:
             row["time"] = round((row.pop("at") - start).total_seconds(), 4)
         return row
@@ -145,8 +148,8 @@ def _rollout(story: Story, start: datetime, limit: int) -> dict[str, Any]:
         "name": story.rollout,
         "step_count": len(story.steps),
         "key_count": len(story.lives),
-        "steps": [asdict(step, dict_factory=timed) for step in story.steps[-limit:]],
-        "keys": [asdict(life, dict_factory=timed) for life in lives[-max(1, fitting) :]],
+        "steps": [asdict(step, dict_factory=for_page) for step in story.steps[-limit:]],
+        "keys": [asdict(life, dict_factory=for_page) for life in lives[-max(1, fitting) :]],
     }
 
 
@@ -157,7 +160,7 @@ def _page(data: dict[str, Any]) -> str:
     def allowed(source: str) -> str:
         return f"'sha256-{b64encode(sha256(source.encode()).digest()).decode()}'"
 
-    style, script = asset("report.css"), asset("report_draw.js") + asset("report.js")
+    style, script = asset("report.css"), "".join(map(asset, _SCRIPTS))
     return Template(asset("report.html")).substitute(
         # Only this script and this style can run, and nothing can be fetched, whatever a name holds.
         policy=f"default-src 'none'; img-src data:; style-src {allowed(style)}; script-src {allowed(script)}",

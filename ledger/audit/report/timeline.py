@@ -16,7 +16,8 @@ from prefix_ledger.core.state import RunState
 SLICES = 400  # by position, and as many again by time
 LANES = 24
 LATEST = 500  # of launches, checkpoints and holds
-_TURNING_POINTS = frozenset({"restore", "finish", "commit", "release", "abort", "condemn"})
+_TURNING_POINTS = frozenset({"restore", "finish", "commit", "release", "abort", "condemn", "deleted"})
+_SHARDS_NAMED = 5
 
 
 @dataclass(slots=True)
@@ -27,8 +28,10 @@ class Slice:
     time: float = 0.0
     protected_bytes: int = 0
     collectable_bytes: int = 0
+    condemned_bytes: int = 0
     protected_keys: int = 0
     collectable_keys: int = 0
+    condemned_keys: int = 0
     refusals: int = 0
     deleted: int = 0
     tokens: Counter[str] = field(default_factory=Counter)  # by shard, until `lanes` takes them
@@ -54,12 +57,15 @@ class Timeline:
         self._spare_slices = SLICES
         self.slices = [Slice()]
         self._slice = Slice()
-        self.shards: set[str] = set()
+        self._rejoined: set[str] = set()
         self.counts: Counter[str] = Counter()
         self.launches: deque[dict[str, Any]] = deque(maxlen=LATEST)
         self.holds: deque[dict[str, Any]] = deque(maxlen=LATEST)
         self.times: dict[int, float] = {}  # of the events that opened, committed or ended a checkpoint
         self.refusals: dict[str, Refusals] = {}
+        self.last_delete: dict[str, Any] | None = None
+        self._last_fragments: dict[int, dict[str, Any]] = {}  # by checkpoint
+        self._missing: dict[int, list[str]] = {}  # some of the shards that each aborted checkpoint still waited for
 
     def apply(self, event: Event) -> None:
         state, kind = self.fold.state, event.type
@@ -71,6 +77,8 @@ class Timeline:
             self.close_slice()
         self.time = time
         self.counts[kind] += 1
+        if kind in ("abort", "restore", "finish") and state.open is not None:
+            self._missing[state.open] = state.checkpoints[state.open].missing_shards()[:_SHARDS_NAMED]
         self.custody.see(event, state)
         self.recoveries.before(event, state, time)
         self.fold.apply(event)
@@ -86,6 +94,7 @@ class Timeline:
             closing.position, closing.time = self.fold.state.position, round(self.time, 4)
             closing.protected_bytes, closing.protected_keys = custody.protected.bytes, custody.protected.keys
             closing.collectable_bytes, closing.collectable_keys = custody.collectable.bytes, custody.collectable.keys
+            closing.condemned_bytes, closing.condemned_keys = custody.condemned.bytes, custody.condemned.keys
             self.slices.append(closing)
             self._slice = Slice()
 
@@ -107,20 +116,27 @@ class Timeline:
 
     def _note_on_run(self, event: Event, kind: str, state: RunState) -> None:
         place = {"position": event.position, "time": self.time}
-        if kind in ("start", "restore", "reshard"):
-            self.shards.update(state.shards)
+        if kind == "join" and event.answer["incarnation"] > 1:
+            self._rejoined.add(event.command["shard"])
         if kind in ("start", "restore"):
             self.launches.append({**place, "launch": state.launch})
         elif kind == "deleted":
             self._slice.deleted += len(event.command["keys"])
+            self.last_delete = place
+        elif kind == "fragment":
+            self._last_fragments[event.command["checkpoint"]] = {**place, "shard": event.command["shard"]}
         elif kind == "hold":
             self.holds.append({**place, **{name: event.command.get(name) for name in ("name", "held", "reason")}})
         if kind in ("prepare", "commit", "abort", "release", "restore", "finish"):
             self.times[event.position] = self.time
 
     def lanes(self) -> list[dict[str, Any]]:
-        """One for each shard, or for each group of neighbours where there are too many."""
-        names = sorted(self.shards, key=lambda name: (len(name), name))
+        """One for each shard, or for each group of neighbours where there are too many.
+
+        A shard that has left without recording anything has nothing to draw.
+        """
+        shards = self._rejoined.union(self.fold.state.active_shards(), *(part.tokens for part in self.slices))
+        names = sorted(shards, key=lambda name: (len(name), name))
         each = max(1, -(-len(names) // LANES))
         groups = (names[first : first + each] for first in range(0, len(names), each))
         return [
@@ -144,6 +160,9 @@ class Timeline:
                 "prepared": place(each.prepared),
                 "committed": place(each.committed),
                 "ended": place(each.ended),
+                "last_fragment": self._last_fragments.get(each.checkpoint),
+                "missing": self._missing.get(each.checkpoint) or each.missing_shards()[:_SHARDS_NAMED],
+                "missing_count": self.fold.fragment_counts(each)[1],
             }
             for each in list(state.checkpoints.values())[-LATEST:]
         ]
