@@ -55,7 +55,7 @@ def test_the_cookbook_answers_each_question(drilled):
 
     assert answers["Why is the store growing?"] == answers["Was the rule ever broken?"] == []
     assert [row["state"] for row in answers["Why is this key still here?"]] == ["deleted"]
-    [deletion] = answers["Who deleted it, and on what ground?"]
+    [deletion] = answers["Who deleted it, and why?"]
     assert deletion["pid"]
     changes = [row["change"] for row in answers["What happened to this key?"]]
     assert (changes[0], "handed_out" in changes, changes[-2:]) == ("recorded", True, ["condemned", "deleted"])
