@@ -137,8 +137,22 @@ class BaseCheckpoint(Generic[CheckpointT]):
             yield from self._abort()
             raise errors.MissingFragments(f"{late.message} after {timeout:g} s, and is aborted", late.details) from None
         released = yield from offload(self._others, answer["released"])
+        if released and not self._run.warned_of_lost_weights:
+            yield from offload(self._warn_if_weights_were_pushed_out, released)
         self._commit_id = None
         return released
+
+    def _warn_if_weights_were_pushed_out(self, released: list[Any]) -> None:
+        """Checkpoints on a timer use up `keep`, which their user probably meant for versions of the weights."""
+        kept = [row.weight_version for row in self._run.queries.retained_checkpoints() if row.state == "committed"]
+        lost = {each.weight_version for each in released}.difference(kept)
+        if lost and len(set(kept)) < len(kept):
+            self._run.warned_of_lost_weights = True
+            _log.warning(
+                "run %s can no longer go back to weight version %d: checkpoints that share a version have pushed its "
+                "last one out. Pin one checkpoint of each version, or use redo=True, which needs no others",
+                *(self._run.name, max(lost)),
+            )
 
     def _abort(self) -> Steps[None]:
         """Gives up this open checkpoint."""

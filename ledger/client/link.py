@@ -125,6 +125,8 @@ def _shared_link(url: str, retry: Retry, poll_seconds: float) -> Link:
 class RunLink:
     """A link, as seen from one launch of one run."""
 
+    warned_of_lost_weights = False
+
     def __init__(self, link: Link, record: RunRecord, launch: int) -> None:
         self.link, self.launch = link, launch
         self.name, self.store, self._id, self._uid = record.name, record.store, record.id, record.uid
