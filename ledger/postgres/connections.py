@@ -41,6 +41,8 @@ _DEFAULTS = {
 }
 _FIRST_PROBE_SECONDS = 1.5  # longer than one try for a run's lock
 _LONGEST_BETWEEN_PROBES = 10.0
+# Behind a pooler the process id is made up, and finds nothing.
+_AWAITS_ITS_CLIENT = "SELECT FROM pg_stat_activity WHERE pid = %s AND wait_event_type = 'Client'"
 # A failover can leave a writer on a server that is, or has become, a standby.
 _PASSING = (psycopg.OperationalError, psycopg.InterfaceError, psycopg.errors.ReadOnlySqlTransaction)
 _LONG_WAITS = (psycopg.errors.ConnectionTimeout, psycopg.errors.LockNotAvailable)
@@ -81,16 +83,16 @@ class Connection(psycopg.Connection[TupleRow]):
             result: T = end.value
             return result
 
-    def server_answers(self) -> bool:
+    def is_being_served(self, *, must_have_arrived: bool) -> bool:
+        """If the statement must have arrived by now, a session that waits for its client is frozen or cut off."""
         if self.another is None or self.is_probe:
             return not self.is_probe
         try:
             with self.another() as probe:
                 probe.is_probe = True
-                probe.execute("SELECT")  # a pooler answers the connection itself
+                return not (probe.execute(_AWAITS_ITS_CLIENT, [self.info.backend_pid]).rowcount and must_have_arrived)
         except psycopg.Error as error:
             return not isinstance(error, psycopg.errors.ConnectionTimeout)  # a refusal is an answer
-        return True
 
 
 class Silence:
@@ -109,7 +111,7 @@ class Silence:
             self._connection.close()
             raise psycopg.errors.ConnectionTimeout("the server has stopped answering")
         elif time.monotonic() > self._since + self._allowed:
-            self._server_is_silent = not self._connection.server_answers()
+            self._server_is_silent = not self._connection.is_being_served(must_have_arrived=self._allowed > self._first)
             self._since, self._allowed = time.monotonic(), min(self._allowed * 2, _LONGEST_BETWEEN_PROBES)
 
 

@@ -1,12 +1,14 @@
 """Timeouts and interrupts while the database is away or frozen. With this `Retry`, a miss would take an hour."""
 
 import asyncio
+import os
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import psutil
 import pytest
 
 from prefix_ledger import AsyncLedger, Ledger, Retry, errors
@@ -15,7 +17,7 @@ from prefix_ledger.postgres import connections, schema
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.write.journal import Journal
 from tests.support.job import ask, generate
-from tests.support.processes import spawn
+from tests.support.processes import spawn, wait_until
 from tests.support.services.servers import own_server, signal_server
 
 pytestmark = pytest.mark.timeout(120)
@@ -98,12 +100,24 @@ def test_retries_end_on_a_frozen_server_for_all_who_wait(server, tmp_path, monke
         assert seen.live() == ["a"]
 
 
+def test_one_frozen_session_is_replaced(url, monkeypatch):
+    monkeypatch.setattr(connections, "_FIRST_PROBE_SECONDS", 0.2)
+    with Database(url, PATIENT) as database:
+        [(session,)] = database.rows("SELECT pg_backend_pid()")
+        wait_until(lambda: psutil.Process(session).status() == psutil.STATUS_SLEEPING)
+        os.kill(session, signal.SIGSTOP)
+        try:
+            assert database.rows("SELECT pg_backend_pid()") != [(session,)]
+        finally:
+            os.kill(session, signal.SIGCONT)
+
+
 def test_a_slow_statement_is_not_taken_for_a_frozen_server(url, monkeypatch):
-    monkeypatch.setattr(connections, "_FIRST_PROBE_SECONDS", 0.05)
+    monkeypatch.setattr(connections, "_FIRST_PROBE_SECONDS", 0.3)
     with Database(url, Retry(timeout=0)) as database:
-        assert database.rows("SELECT 7 FROM pg_sleep(0.6)") == [(7,)]
+        assert database.rows("SELECT 7 FROM pg_sleep(1.5)") == [(7,)]
         with Journal(database).locked("run") as transaction:
-            assert transaction.run([("SELECT 7 FROM pg_sleep(0.4)", None)]) == [[(7,)]]
+            assert transaction.run([("SELECT 7 FROM pg_sleep(1.5)", None)]) == [[(7,)]]
 
 
 INTERRUPTED = """

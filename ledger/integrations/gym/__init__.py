@@ -123,8 +123,8 @@ class StagingSource(_BlockingEndpoint):
             wanted.append((attempt.rollout, attempt.call(kind, model_call_id)))
         if not wanted:
             return []
-        rows = self._calls.named({rollout for rollout, _ in wanted}, {call for _, call in wanted})
-        self._run.require_current()
+        rows = blocking(offload)(self._calls.named, {rollout for rollout, _ in wanted}, {call for _, call in wanted})
+        blocking(offload)(self._run.require_current)
         found = {(row.rollout, row.call): row for row in rows}
         if absent := [key for key, name in zip(staging_keys, wanted, strict=True) if name not in found]:
             raise errors.PayloadMissing(

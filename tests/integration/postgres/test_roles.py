@@ -10,6 +10,7 @@ from psycopg.conninfo import make_conninfo
 
 from prefix_ledger.core.errors import DatabaseRefused
 from prefix_ledger.postgres import roles
+from prefix_ledger.postgres.connections import connect
 from prefix_ledger.postgres.embedded.server import Server
 from prefix_ledger.postgres.write.pipeline import Wire
 from prefix_ledger.postgres.write.transaction import Transaction
@@ -140,7 +141,7 @@ def test_an_administrator_finishes_what_the_migrating_user_may_not(own_server):
     assert faults_of(owner) == faults_of(neighbour) == set()
     assert operate(owner, "migrate").stderr == ""
 
-    with closing(psycopg.connect(login(admin, "writer"), autocommit=True)) as frozen:
+    with closing(connect(login(admin, "writer"))) as frozen:
         holder = Transaction(Wire(frozen))
         holder.lock([c.run], 60)
         assert send(login(admin, "collector"), c.condemn("loose"))["condemned"] == ["loose"]
