@@ -3,6 +3,7 @@
 # make test PEERS=1   all the tests: the slow ones too, and those with the real torch, Ray, SeaweedFS and the rest
 # make test-newest    the core tests on the newest Python and PostgreSQL
 # make test-gym       the NeMo Gym adapter, on the same Python, with the real Gym
+# make test-old-trl   the TRL plug-in on the oldest TRL that it supports
 # make soak           ten million simulated steps (SEED=... for others), a crash at each step, and all tests at length
 # make bench          the benchmarks, against their peers
 # make lint           ruff and mypy
@@ -30,7 +31,7 @@ INSTALL_MANY = $(INSTALL) uv && $(BIN)/uv pip install --quiet --python $(BIN)/py
 FETCH = $(BIN)/python -m tests.support.tools
 WITH_PEERS = $(filter-out 0,$(PEERS))
 
-.PHONY: bench drill test test-newest soak test-gym lint newest peers tools
+.PHONY: bench drill test test-newest soak test-gym test-old-trl lint newest peers tools
 .NOTPARALLEL:
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -57,7 +58,12 @@ test-gym: newest
 	$(MAKE) test VENV=.venv-newest POSTGRESQL=18 PEERS= TESTS=tests/integration/gym
 	.venv-newest/bin/python -m benchmarks --tiny sealing
 
-soak: $(VENV)/.test newest
+# It goes in a folder of its own, ahead of the newest TRL. It has no asynchronous rollout loop to subclass.
+test-old-trl: $(VENV)/.peers tools
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/oldest-trl "trl==1.16.*"
+	OLDEST_TRL="$$(cd $(VENV)/oldest-trl && pwd)" $(MAKE) test PEERS=1 TESTS=tests/integration/trl
+
+soak: $(VENV)/.test newest test-old-trl
 	$(BIN)/python -m tests.simulation --seed $(SEED) --steps $(STEPS) $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $(SEED) --crash-everywhere $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $$(($(SEED) + 1)) --crash-everywhere $(ARGS)
@@ -93,7 +99,7 @@ $(VENV)/.test: pyproject.toml | $(BIN)/pip
 # torch goes first and by its exact version, or the extras would pull in whichever is newest.
 $(VENV)/.peers: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --no-deps torch==2.13.0
-	$(INSTALL_MANY) --editable ".[embedded,dev,s3,served,transformers,ray,transferqueue,peers]"
+	$(INSTALL_MANY) --editable ".[embedded,dev,s3,served,transformers,ray,transferqueue,trl,peers]"
 	@touch $(VENV)/.base $(VENV)/.test $@
 
 # Gym goes in beside the base install, so this fails if their version ranges do not meet.

@@ -24,6 +24,7 @@ settings.load_profile("seeded")
 
 _ALL_PEERS = re.compile(rb"^pytestmark = (\[[^]]*)?pytest\.mark\.peers\b", re.MULTILINE)
 _LONGEST_FILES = [
+    "trl",
     "transferqueue",
     "train",
     "jobs_with_peers",

@@ -17,7 +17,7 @@ from tests.support.processes import ROOT
 PINNED = Path(__file__).with_name("surface.txt")
 MODULES = ("", ".errors", ".gc", ".audit", ".engines", ".stores")
 # These import their peers, which may not be installed, so their source is read instead.
-ADAPTERS = ("gym", "ray")
+ADAPTERS = ("gym", "ray", "trl")
 _SQL = """
 SELECT 'view ' || c.relname || '.' || a.attname || ' ' || format_type(a.atttypid, NULL)
 FROM pg_class AS c JOIN pg_attribute AS a ON a.attrelid = c.oid AND a.attnum > 0

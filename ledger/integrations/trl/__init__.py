@@ -1,0 +1,39 @@
+"""TRL's GRPO on the ledger: after a kill, training goes on from the stored rollouts."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from prefix_ledger.integrations.trl.hooks import DurableTrain
+from prefix_ledger.integrations.trl.launch import Destination
+
+if TYPE_CHECKING:
+    from trl import GRPOTrainer
+
+    from prefix_ledger.integrations.trl.async_loop import DurableRolloutLoop
+
+__all__ = ["DurableRolloutLoop", "durable"]
+
+TrainerT = TypeVar("TrainerT", bound="GRPOTrainer")
+
+
+def durable(
+    trainer: TrainerT, *, run: str | None = None, url: str | None = None, store: str | os.PathLike[str] | None = None
+) -> TrainerT:
+    """Makes `trainer.train` keep its rollouts, tool results and rewards in the ledger, and returns the same trainer.
+
+    `run` is by default made from `output_dir`. `url` and `store` are as for `Ledger.connect` and `start_or_restore`.
+    A setting that cannot work is refused here, with a `UsageError` that names it.
+    """
+    trainer.train = DurableTrain(trainer, Destination(run, url, store))
+    return trainer
+
+
+def __getattr__(name: str) -> Any:
+    """The loop is loaded on first use, because older versions of TRL have no such base class."""
+    if name != "DurableRolloutLoop":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from prefix_ledger.integrations.trl.async_loop import DurableRolloutLoop
+
+    return DurableRolloutLoop

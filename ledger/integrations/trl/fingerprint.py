@@ -1,0 +1,158 @@
+"""What decides the learning. If any of it changes between launches, the stored work belongs to another past.
+
+A fingerprint goes into the ledger's log, so it has numbers and digests, and no text of the user's.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import inspect
+import json
+import re
+from typing import Any
+
+import datasets
+import torch
+import transformers
+import trl
+
+_SAMPLED_ROWS = 1024
+_SAMPLED_WEIGHTS = 1024  # of each tensor
+# A setting that is not known to be harmless counts, so that one of a newer TRL does.
+_HARMLESS = re.compile(
+    r"_.*|(logging|log|eval|save|hub|trackio|ddp|do|vllm_server|gradient_checkpointing|activation_checkpointing)(_.*)?"
+    r"|.*_eval|per_device_eval_batch_size|batch_eval_metrics|include_.*|prediction_loss_only|greater_is_better"
+    r"|metric_for_best_model|load_best_model_at_end|output_dir|resume_from_checkpoint|push_to_hub|report_to|run_name"
+    r"|project|disable_tqdm|debug|skip_memory_metrics|local_rank|num_completions_to_print|torch_empty_cache_steps"
+    r"|dataloader_(num_workers|pin_memory|persistent_workers|prefetch_factor|multiprocessing_context)"
+    r"|vllm_(group_port|gpu_memory_utilization|enable_sleep_mode)|model_init_kwargs"
+)
+_SCHEDULES_WITHOUT_AN_END = ("constant", "constant_with_warmup", "inverse_sqrt", "reduce_lr_on_plateau")
+
+
+def digest(*values: object) -> str:
+    return hashlib.sha256(json.dumps(values, default=_plain).encode()).hexdigest()[:16]
+
+
+def _plain(value: Any) -> object:
+    """For what a row of data may hold besides JSON, such as an array, an image or a date."""
+    if isinstance(value, set | frozenset):
+        return sorted(map(digest, value))
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "tobytes"):
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    return re.sub(r" at 0x[0-9a-f]+", "", str(value))
+
+
+def learning(trainer: Any) -> dict[str, Any]:
+    """It must be taken before a checkpoint is loaded, because it describes the weights that the run began with."""
+    args, tokenizer = trainer.args, trainer.processing_class
+    optimizer, scheduler = trainer.optimizer, trainer.lr_scheduler
+    groups = [{**group, "params": len(group["params"])} for group in optimizer.param_groups] if optimizer else None
+    return {
+        **settings(args),
+        "processes": args.world_size,
+        "model": _model(trainer.model),
+        "tokenizer": digest(len(getattr(tokenizer, "tokenizer", tokenizer)), tokenizer.chat_template),
+        "train_dataset": data(trainer.train_dataset),
+        "optimizers": digest(type(optimizer), groups, scheduler and (type(scheduler), scheduler.state_dict())),
+        "rollout_func": digest(_describe(trainer.rollout_func, set())),
+        **functions(trainer),
+    }
+
+
+def settings(args: Any) -> dict[str, Any]:
+    found = {name: value for name, value in args.to_dict().items() if not _HARMLESS.fullmatch(name)}
+    if args.lr_scheduler_type in _SCHEDULES_WITHOUT_AN_END and not 0 < args.warmup_steps < 1:
+        del found["max_steps"], found["num_train_epochs"]
+    return {
+        **{name: value if _is_number(value) else digest(value) for name, value in found.items() if value is not None},
+        "trl": trl.__version__,
+        "transformers": transformers.__version__,
+    }
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < 2**53
+
+
+def data(dataset: Any) -> str:
+    """A sample will do, since each row is compared in full when it is drawn."""
+    if not isinstance(dataset, datasets.Dataset):
+        return "stream"
+    rows = range(0, len(dataset), len(dataset) // _SAMPLED_ROWS + 1)
+    return digest(len(dataset), dataset.with_format("arrow")[list(rows)].to_pylist())
+
+
+def _model(model: Any) -> str:
+    hashed = hashlib.sha256()
+    for name, parameter in model.named_parameters():
+        hashed.update(f"{name} {tuple(parameter.shape)} {parameter.dtype} {parameter.requires_grad}".encode())
+        # DeepSpeed and FSDP leave each process only its own part of a parameter.
+        part = getattr(parameter, "ds_tensor", getattr(parameter, "_local_tensor", parameter)).detach().flatten()
+        if not part.is_meta:
+            hashed.update(part[:: len(part) // _SAMPLED_WEIGHTS + 1].float().cpu().numpy().tobytes())
+    adapters = [config.to_dict() for config in getattr(model, "peft_config", {}).values()]
+    config = model.config.to_dict() if hasattr(model, "config") else {}
+    # Training changes these, and where the files lie says nothing about the model.
+    kept = {name: value for name, value in config.items() if not re.match(r"_|use_cache|.*_token_id|architec", name)}
+    return digest(hashed.hexdigest(), kept, [{**each, "base_model_name_or_path": None} for each in adapters])
+
+
+def functions(owner: Any) -> dict[str, str]:
+    """Of a trainer or a rollout loop."""
+    kinds = {
+        "reward function": owner.reward_funcs,
+        "tool": owner._standalone_tools,
+        "environment": (owner.environment_factories or {}).values(),
+    }
+    return {
+        f"{kind} {number}": digest(_describe(function, set()))
+        for kind, listed in kinds.items()
+        for number, function in enumerate(listed, 1)
+    }
+
+
+def _describe(value: Any, seen: set[int]) -> object:
+    """A callable's source, the plain values that it was made with, and the functions of its module that it names."""
+    if isinstance(value, str | int | float | None):
+        return value
+    if isinstance(value, list | tuple):
+        return [_describe(item, seen) for item in value]
+    if isinstance(value, dict):
+        return [(key, _describe(item, seen)) for key, item in value.items()]
+    if id(value) in seen or not callable(value):
+        return None
+    seen.add(id(value))
+    if isinstance(value, torch.nn.Module):
+        return _model(value)
+    if isinstance(value, functools.partial):
+        return _describe([value.func, value.args, value.keywords], seen)
+    if inspect.ismethod(value):
+        return _describe([value.__func__, type(value.__self__), getattr(value.__self__, "__dict__", None)], seen)
+    if inspect.isclass(value):
+        return _describe([method for _, method in inspect.getmembers(value, inspect.isfunction)], seen)
+    if not inspect.isfunction(value):
+        return _describe([type(value), getattr(value, "__dict__", None)], seen)
+    named = [value.__globals__.get(name) for name in _names(value.__code__)]
+    helpers = [each for each in named if callable(each) and getattr(each, "__module__", None) == value.__module__]
+    made_with = [inspect.getclosurevars(value).nonlocals, value.__defaults__, value.__kwdefaults__]
+    return _source(value.__code__), _describe([*made_with, helpers], seen)
+
+
+def _inner(code: Any) -> list[Any]:
+    return [each for each in code.co_consts if inspect.iscode(each)]
+
+
+def _names(code: Any) -> list[str]:
+    return [*code.co_names, *(name for inner in _inner(code) for name in _names(inner))]
+
+
+def _source(code: Any) -> object:
+    try:
+        return inspect.getsource(code)
+    except OSError:  # typed at a prompt, or made by `exec`
+        constants = [each for each in code.co_consts if not inspect.iscode(each)]
+        return code.co_code, code.co_names, constants, [_source(inner) for inner in _inner(code)]
