@@ -122,7 +122,7 @@ class Progress:
 class Engine(Closing, ABC):
     """Continuous batching for one thread: `add` while there is room, then `step`, and again."""
 
-    continues: ClassVar[frozenset[str]] = frozenset()
+    continues: frozenset[str] = frozenset()
     """The sampling settings that this engine continues faithfully from a prefix, although a plain request cannot."""
     _takes_schema: ClassVar[bool] = False
 

@@ -48,7 +48,7 @@ class PretrainedTokenizer(Tokenizer):
         self._model = model
         with loading(model):
             if network is None:
-                self.config: Any = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+                self.config: Any = self._config()
                 generation, self.identity = self._generation_config(), f"transformers:{_version(model)}"
             else:
                 self.config = network.config
@@ -63,6 +63,9 @@ class PretrainedTokenizer(Tokenizer):
         self.eos_ids = self._configured_eos_ids | _as_set(tokenizer.eos_token_id)  # as vLLM and SGLang do
         text_config = self.config.get_text_config(decoder=True)
         self.context_length = getattr(text_config, "max_position_embeddings", None) or _NO_LIMIT
+
+    def _config(self) -> Any:
+        return transformers.AutoConfig.from_pretrained(self._model, trust_remote_code=False)
 
     def _generation_config(self) -> Any:
         try:
@@ -108,6 +111,16 @@ class PretrainedTokenizer(Tokenizer):
     def _own_arguments(self) -> set[str]:
         """These would steer transformers and not the template. `chat_template` would run a program from a data file."""
         return set(inspect.signature(self._tokenizer.apply_chat_template).parameters) - {"documents"}
+
+
+class ServedTokenizer(PretrainedTokenizer):
+    """The server runs the model, so its architecture may be one that needs custom code, or a newer transformers."""
+
+    def _config(self) -> Any:
+        try:
+            return super()._config()
+        except ValueError:
+            return transformers.PreTrainedConfig.from_pretrained(self._model)
 
 
 def _as_set(ids: int | list[int] | None) -> frozenset[int]:

@@ -43,6 +43,10 @@ class InferenceServer(Tokenizer):
     def stream(self, progress: Progress) -> Generator[Piece]:
         """Some of the call's next tokens, with none skipped. It may end anywhere, and is then asked again."""
 
+    def find_what_continues(self) -> frozenset[str]:
+        """`Progress` matches stop strings, and the penalty counts the prompt, where a continuation has its prefix."""
+        return frozenset({"stop", "repetition_penalty"})
+
     def check_unchanged(self) -> None:
         if self.identity not in map(self._identify, self.endpoint.ask("/v1/models")["data"]):
             raise EngineFault(f"The engine at {self.endpoint.url} came back with another model.")
@@ -85,19 +89,17 @@ def find_card(model: str, cards: Sequence[Card]) -> Card:
 class PretrainedServer(InferenceServer):
     """A server of a Hugging Face model, whose tokenizer is loaded here."""
 
-    _reserved_tokens: ClassVar[int] = 0
-
     def __init__(self, endpoint: Endpoint, model: str, cards: Sequence[Card]) -> None:
         card = find_card(model, cards)
         if card.get("parent"):
             raise UsageError(f"The model {model!r} is a LoRA adapter, and those are not supported.")
         super().__init__(endpoint, card)
         require("served", "transformers", "jinja2")
-        from prefix_ledger.engines.pretrained import PretrainedTokenizer
+        from prefix_ledger.engines.pretrained import ServedTokenizer
 
-        self._local = PretrainedTokenizer(model)
+        self._local = ServedTokenizer(model)
         self.eos_ids = self._local.eos_ids
-        self.context_length = (card.get("max_model_len") or self._local.context_length) - self._reserved_tokens
+        self.context_length = card.get("max_model_len") or self._local.context_length
 
     def _plain_sampling(self, progress: Progress) -> dict[str, Any]:
         """Whatever a request leaves out, these servers take from the model's generation_config.json."""

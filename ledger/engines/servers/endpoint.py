@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import json
 import math
-import os
-import random
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -16,8 +14,9 @@ from typing import Any
 import httpx
 
 from prefix_ledger.core.errors import EngineFault, EngineUnreachable, UsageError
+from prefix_ledger.engines.servers.address import KEY_VARIABLE, authorization, base_url
+from prefix_ledger.runtime.retry import backoff
 
-_KEY_VARIABLE = "PREFIX_LEDGER_ENGINE_API_KEY"
 _LONGEST_PAUSE = 15.0
 _CONNECT_TIMEOUT = 10.0
 _FIRST_CONTACT_RETRIES = 3
@@ -46,12 +45,12 @@ class Patience:
 
 class Endpoint:
     def __init__(self, url: str, patience: Patience) -> None:
-        self.url = _base_url(url)
+        self.url = base_url(url)
         self._patience = patience
         self._has_answered = False
         self._client = httpx.Client(
             base_url=self.url,
-            headers=_authorization(),
+            headers=authorization(),
             timeout=httpx.Timeout(patience.timeout, connect=min(patience.timeout, _CONNECT_TIMEOUT)),
             limits=httpx.Limits(max_connections=None),
         )
@@ -68,8 +67,7 @@ class Endpoint:
             raise EngineUnreachable(f"The engine at {self.url} failed {failures} times in a row: {cause}.") from None
         if self._patience.on_wait:
             self._patience.on_wait(str(cause))
-        longest = min(self._patience.backoff * 2.0 ** min(failures - 1, 32), _LONGEST_PAUSE)
-        return random.uniform(longest / 2, longest)
+        return backoff(failures, self._patience.backoff, _LONGEST_PAUSE)
 
     def ask_patiently(self, path: str, body: dict[str, Any] | None = None) -> Any:
         failures, since = 0, 0.0
@@ -105,7 +103,7 @@ class Endpoint:
         if status >= 500 or status in (408, 429, 499):
             return StreamInterrupted(f"HTTP {status}")
         if status in (401, 403):
-            advice = f"Set {_KEY_VARIABLE} to its API key."
+            advice = f"Set {KEY_VARIABLE} to its API key."
         elif status in (404, 405) or status < 400:
             advice = "Check the URL, the kind of server and the model's name."
         elif _TOO_LONG.search(said):
@@ -150,25 +148,3 @@ def _whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
     for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")
         yield from lines
-
-
-def _base_url(text: str) -> str:
-    wrong = UsageError("The endpoint must be a URL such as http://localhost:8000, with no query.")
-    try:
-        url = httpx.URL(text)
-    except httpx.InvalidURL:
-        raise wrong from None
-    if url.userinfo:
-        raise UsageError(f"The endpoint's URL must hold no credentials. Set {_KEY_VARIABLE} instead.")
-    if url.scheme not in ("http", "https") or url.query or url.fragment:
-        raise wrong
-    if not re.fullmatch(rb"[\w.:-]+", url.raw_host) or not 0 <= (url.port or 0) <= 65535:
-        raise wrong
-    return str(url).rstrip("/").removesuffix("/v1")
-
-
-def _authorization() -> dict[str, str]:
-    key = os.environ.get(_KEY_VARIABLE, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise UsageError(f"{_KEY_VARIABLE} has a character that an HTTP header cannot carry.")
-    return {"Authorization": f"Bearer {key}"} if key else {}

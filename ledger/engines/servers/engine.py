@@ -60,13 +60,13 @@ class _Call:
 class ServedEngine(Engine):
     """A step gives what has arrived, and waits a moment if nothing has."""
 
-    # `Progress` matches stop strings, and the penalty counts the prompt, in which a continuation has its prefix.
-    continues = frozenset({"stop", "repetition_penalty"})
     _takes_schema = True
 
     def __init__(self, server: InferenceServer, capacity: int) -> None:
         super().__init__(server, capacity)
         self._server = server
+        with server.endpoint.understanding():
+            self.continues = server.find_what_continues()
         self._calls: dict[Progress, _Call] = {}
         self._news = threading.Condition()
         # A cancelled call keeps its stream until the next event, and counts against the server until then.
@@ -119,8 +119,9 @@ class ServedEngine(Engine):
 
     def _stream(self, progress: Progress, call: _Call) -> bool:
         """Whether the call is over. A server's own `length` does not end it: it may cap each request."""
-        # A schema's grammar would start over in a continuation, so such a call is handed over whole or asked again.
-        whole_only = progress.request.json_schema is not None
+        # A call whose grammar or penalty would start over in a continuation is handed over whole, or asked again.
+        forgets = progress.request.repetition_penalty != 1 and "repetition_penalty" not in self.continues
+        whole_only = forgets or progress.request.json_schema is not None
         held: list[Output] = []
         try:
             with closing(self._server.stream(progress)) as pieces:

@@ -6,6 +6,7 @@ import json
 from collections.abc import Generator, Sequence
 from pathlib import PurePosixPath
 from typing import Any
+from urllib.parse import urlencode
 
 from prefix_ledger.core.errors import EngineFault, UsageError
 from prefix_ledger.engines.interface import Progress, Request
@@ -26,11 +27,18 @@ class LlamaCpp(InferenceServer):
     def __init__(self, endpoint: Endpoint, model: str, cards: Sequence[Card]) -> None:
         # With the tokenizer on the server, a name that differs from its only model's can do no harm.
         super().__init__(endpoint, cards[0] if len(cards) == 1 else find_card(model, cards))
-        properties = endpoint.ask_patiently("/props")
+        # A router has several models, loads one when it is first named, and only then describes it.
+        self._properties_path = f"/props?{urlencode({'model': self.name})}"
+        properties = endpoint.ask_patiently(self._properties_path)
+        self.identity = self._identify(find_card(self.name, endpoint.ask_patiently("/v1/models")["data"]))
         self.slots = int(properties["total_slots"])
         self.context_length = int(properties["default_generation_settings"]["n_ctx"])
         self._has_template = bool(properties.get("chat_template"))
         self.eos_ids = self._read_eos_ids()
+
+    def check_unchanged(self) -> None:
+        self.endpoint.ask(self._properties_path)
+        super().check_unchanged()
 
     def stream(self, progress: Progress) -> Generator[Piece]:
         """The server leaves out of its stream each token that ends inside a character, but still counts it."""
@@ -100,13 +108,16 @@ class LlamaCpp(InferenceServer):
     def _body(self, prompt: Sequence[int], **settings: Any) -> dict[str, Any]:
         return {"model": self.name, "prompt": list(prompt), "chat_parser": _NO_PARSER, **_PLAIN_SAMPLING, **settings}
 
+    def _ask(self, path: str, **body: Any) -> Any:
+        return self.endpoint.ask_patiently(path, {"model": self.name, **body})
+
     def _identify(self, card: Card) -> str:
         meta = card.get("meta") or {}
         return f"{self.kind}:{PurePosixPath(card['id']).name}:{meta.get('n_params')}:{meta.get('size')}"
 
     def _encode_text(self, text: str) -> list[int]:
         with self.endpoint.understanding():
-            return list(self.endpoint.ask_patiently("/tokenize", {"content": text, "add_special": True})["tokens"])
+            return list(self._ask("/tokenize", content=text, add_special=True)["tokens"])
 
     def _encode_chat(self, chat: Chat) -> list[int]:
         if not self._has_template:
@@ -115,11 +126,11 @@ class LlamaCpp(InferenceServer):
         body = {name: value for name, value in given.items() if value}
         try:
             with self.endpoint.understanding():
-                text = self.endpoint.ask_patiently("/apply-template", body)["prompt"]
+                text = self._ask("/apply-template", **body)["prompt"]
         except UsageError as error:
             raise UsageError(f"The chat template could not be applied to these messages. {error}") from None
         return self._with_one_bos(self._encode_text(text))
 
     def _decode(self, ids: list[int]) -> str:
         with self.endpoint.understanding():
-            return str(self.endpoint.ask_patiently("/detokenize", {"tokens": ids})["content"])
+            return str(self._ask("/detokenize", tokens=ids)["content"])

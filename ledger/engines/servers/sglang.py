@@ -3,18 +3,53 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from typing import Any
 
-from prefix_ledger.core.errors import EngineFault
+from prefix_ledger.core.errors import EngineFault, UsageError
 from prefix_ledger.engines.interface import Progress
-from prefix_ledger.engines.servers.base import Piece, PretrainedServer, stream_seed
+from prefix_ledger.engines.servers.base import Card, Piece, PretrainedServer, find_card, stream_seed
+from prefix_ledger.engines.servers.endpoint import Endpoint
+
+# The scheduler refuses an input this near the end of the context, so a call cut there could not continue.
+_RESERVED_TOKENS = 6
 
 
 class Sglang(PretrainedServer):
     kind = "sglang"
-    # Its scheduler refuses an input this near the end of the context, so a call cut there could not continue.
-    _reserved_tokens = 6
+
+    def __init__(self, endpoint: Endpoint, model: str, cards: Sequence[Card]) -> None:
+        super().__init__(endpoint, model, cards)
+        self._card = find_card(model, cards)
+        info, drafts = self._info("server_info"), 0
+        if "EAGLE" in (info.get("speculative_algorithm") or ""):  # its drafts take the places of output tokens
+            tree = info["speculative_eagle_topk"] * info["speculative_num_steps"]
+            drafts = max(tree, info["speculative_num_draft_tokens"])
+        # The scheduler's own limit on an input is lower where the KV pool is smaller than the context.
+        usable = self.context_length - max(_RESERVED_TOKENS, drafts + 1)
+        self.context_length = min(usable, info.get("max_req_input_len") or usable)
+
+    def _info(self, name: str) -> Any:
+        """Older servers have these routes under `get_`, and a router may have neither."""
+        for path in (f"/{name}", f"/get_{name}"):
+            try:
+                return self.endpoint.ask_patiently(path)
+            except UsageError as error:
+                if error.details.get("status") not in (404, 405):
+                    raise
+        return {}
+
+    def _identify(self, card: Card) -> str:
+        """A card's `root` is only the served name, which other weights can have too."""
+        path = None if self._first_release else self._info("model_info").get("model_path")
+        return f"{self.kind}:{path}" if path else super()._identify(card)
+
+    def _follow_first_release(self) -> None:
+        super()._follow_first_release()
+        self.identity = self._identify(self._card)
+
+    def find_what_continues(self) -> frozenset[str]:
+        return super().find_what_continues() - {"repetition_penalty"}  # here it counts only what a request generates
 
     def stream(self, progress: Progress) -> Generator[Piece]:
         prompt = list(progress.context)
@@ -30,6 +65,8 @@ class Sglang(PretrainedServer):
             finish = meta.get("finish_reason") or {}
             if finish and finish["type"] not in ("stop", "length"):
                 raise self.endpoint.failure(finish.get("status_code"), str(finish.get("message")))
+            if finish.get("matched") == "NaN happened":
+                raise EngineFault("The model gave a log-probability that is NaN.", {"request": progress.key})
             self._check_prompt_length(len(prompt), meta["prompt_tokens"])
             entries = self._new_entries(meta, seen)
             seen += len(entries)

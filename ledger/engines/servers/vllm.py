@@ -3,14 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Generator
+from contextlib import suppress
+from functools import partial
 
+from prefix_ledger.core.errors import UsageError
 from prefix_ledger.engines.interface import Progress
+from prefix_ledger.engines.servers import seed_probe
 from prefix_ledger.engines.servers.base import Piece, PretrainedServer, stream_seed
 from prefix_ledger.engines.servers.endpoint import StreamInterrupted
 
 
 class Vllm(PretrainedServer):
     kind = "vllm"
+    _keeps_seed = False
+
+    def find_what_continues(self) -> frozenset[str]:
+        ask = partial(self.endpoint.ask_patiently, "/v1/completions")
+        with suppress(UsageError):  # a server may refuse the probe's settings
+            drawn = ask(seed_probe.first_request(self.name))
+            self._keeps_seed = seed_probe.resumed_exactly(drawn, ask(seed_probe.second_request(self.name, drawn)))
+        return super().find_what_continues().union(["seed"] * self._keeps_seed)
 
     def stream(self, progress: Progress) -> Generator[Piece]:
         prompt = list(progress.context)
@@ -19,7 +31,7 @@ class Vllm(PretrainedServer):
             "model": self.name,
             "prompt": prompt,
             "max_tokens": progress.remaining,
-            "seed": stream_seed(progress),
+            "seed": progress.seed % 2**31 if self._keeps_seed else stream_seed(progress),
             "stream": True,
             "logprobs": 0,
             "return_token_ids": True,

@@ -8,7 +8,7 @@ import pytest
 from prefix_ledger.core.errors import Unreachable, UsageError
 from prefix_ledger.engines import Request, open_engine
 from tests.support.jobs.engine_loop import Result, assert_continues, drive, resumed, run
-from tests.support.services.llama_server import CONTEXT, END_OF_TURN, EOS, FIRST_BYTE, LlamaServer
+from tests.support.services.llama_server import CONTEXT, END_OF_TURN, EOS, FIRST_BYTE, LlamaServer, write_model
 
 pytestmark = pytest.mark.peers
 
@@ -130,3 +130,16 @@ def test_a_server_that_stays_down_is_unreachable(server):
                 run(engine, request)
         finally:
             server.start()
+
+
+def test_a_router_serves_the_model_that_is_named_also_after_a_restart(tmp_path, engine):
+    write_model(tmp_path / "other.gguf")
+    request = request_for(engine, "hello", 12)
+    with LlamaServer(tmp_path, router=True) as router, open_engine("tiny", router.url) as routed:
+        assert routed.identity == engine.identity.replace("tiny.gguf", "tiny")
+        assert routed.tokenizer.encode([{"role": "user", "content": "hi"}])
+        assert routed.tokenizer.decode(routed.tokenizer.encode("a")[1:]).strip() == "a"
+        assert run(routed, request).ids == run(engine, request).ids
+        router.kill()
+        router.start()
+        routed.tokenizer.check_unchanged()

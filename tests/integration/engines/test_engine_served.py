@@ -1,12 +1,14 @@
 """The vLLM and SGLang engines, and what all served engines share, against stand-in servers."""
 
+import json
 import sys
 import traceback
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from prefix_ledger.core.errors import LedgerError, Unreachable, UsageError
+from prefix_ledger.core.errors import EngineFault, LedgerError, Unreachable, UsageError
 from prefix_ledger.engines import Request, open_engine, open_tokenizer
 from tests.support.jobs.engine_loop import Result, assert_continues, drive, resumed, run
 from tests.support.processes import free_port, wait_until
@@ -116,7 +118,9 @@ def test_a_reply_that_cannot_be_trusted_fails_closed(engine, server, fault, caus
 
 def test_a_server_that_comes_back_with_another_model_is_refused(engine, server):
     server.faults.append(("reset", 1))
-    server.card["root"] = "another/model"
+    if server.kind == "vllm":
+        server.card["root"] = "another/model"
+    server.pages["/model_info"] = {"model_path": "another/model"}
     assert "another model" in run_to_failure(engine, LedgerError)[1]
 
 
@@ -140,6 +144,57 @@ def test_the_servers_defaults_are_overridden_and_noise_is_not_repeated(engine, s
     seed = "seed" if server.kind == "vllm" else "sampling_seed"
     assert first[seed] != second[seed]
     assert "seed" not in engine.continues
+
+
+def test_a_call_keeps_its_seed_where_the_server_then_resumes_exactly(vllm):
+    vllm.keyed_noise = True
+    vllm.faults.append(("abort", 1))
+    with open_engine(vllm.model, vllm.url, backoff=0.001) as engine:
+        run(engine, replace(REQUEST, temperature=0.7, seed=5))
+        assert "seed" in engine.continues
+    assert [body["seed"] for body in vllm.requests] == [5, 5]
+
+
+def test_a_repetition_penalty_continues_except_on_sglang(engine, server):
+    server.faults.append(("abort", 1))
+    assert run(engine, replace(REQUEST, repetition_penalty=1.2)) == WHOLE
+    continues = server.kind == "vllm"
+    assert ("repetition_penalty" in engine.continues) == continues
+    assert server.read(server.requests[1])[0] == REQUEST.prompt + WHOLE.ids[:continues]
+
+
+@pytest.mark.parametrize(
+    ("info", "usable"),
+    [
+        ({"max_req_input_len": CONTEXT - 6}, CONTEXT - 6),
+        ({"max_req_input_len": 100}, 100),
+        (
+            {"speculative_algorithm": "EAGLE3", "speculative_num_draft_tokens": 8}
+            | {"speculative_eagle_topk": 4, "speculative_num_steps": 5},
+            CONTEXT - 21,
+        ),
+    ],
+)
+def test_sglangs_context_allows_for_its_pool_and_its_drafts(tmp_path, info, usable):
+    with SglangStandIn(tmp_path) as server:
+        server.pages["/server_info"] = info
+        with open_tokenizer(server.model, server.url) as tokenizer:
+            assert tokenizer.context_length == usable
+
+
+def test_sglangs_stop_for_a_nan_is_a_fault(tmp_path):
+    with SglangStandIn(tmp_path) as server, open_engine(server.model, server.url) as engine:
+        server.matched = "NaN happened"
+        assert "NaN" in run_to_failure(engine, EngineFault)[1]
+
+
+def test_a_served_model_with_custom_code_needs_only_its_tokenizer(vllm):
+    config = {"model_type": "own", "eos_token_id": EOS, "auto_map": {"AutoConfig": "own.Config"}}
+    Path(vllm.model, "config.json").write_text(json.dumps(config))
+    Path(vllm.model, "own.py").write_text("raise SystemExit('custom code must not run')")
+    with open_engine(vllm.model, vllm.url) as engine:
+        assert engine.tokenizer.encode("Hi")
+        assert run(engine, REQUEST) == WHOLE
 
 
 def test_a_cancelled_call_says_no_more_and_its_stream_counts_until_it_closes(vllm):

@@ -61,8 +61,9 @@ class LlamaServer:
 
     model = "tiny.gguf"
 
-    def __init__(self, folder, *flags):
+    def __init__(self, folder, *flags, router=False):
         self.path = write_model(folder / self.model)
+        self._models = ["--models-dir", folder] if router else ["-m", self.path]
         self._log = folder / "llama-server.log"
         self._flags = flags
         self._port = free_port()
@@ -70,7 +71,7 @@ class LlamaServer:
         self.url = f"http://127.0.0.1:{self._port}"
 
     def start(self):
-        command = [tool("llama-server"), "-m", self.path, "--host", "127.0.0.1", "--port", self._port, "--offline"]
+        command = [tool("llama-server"), *self._models, "--host", "127.0.0.1", "--port", self._port, "--offline"]
         command += ["--threads", 1, "--parallel", 2, "--ctx-size", 2 * CONTEXT, "--no-warmup", "--cache-ram", 0]
         # A float32 cache keeps the rounding of a continued call too small to change a greedy token.
         command += ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", *self._flags]

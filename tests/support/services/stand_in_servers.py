@@ -64,6 +64,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.reply(401, {"error": f"not {self.headers['Authorization']}"})
         elif self.path == "/v1/models":
             self.reply(200, {"object": "list", "data": [stand_in.card]})
+        elif self.path in stand_in.pages:
+            self.reply(200, stand_in.pages[self.path])
         else:
             self.reply(404, {"detail": "Not Found"})
 
@@ -90,6 +92,8 @@ class StandIn:
         self.model = write_tokenizer(folder / "tiny")
         self.card = {"id": self.model, "root": self.model, "owned_by": self.kind, "max_model_len": CONTEXT}
         self.pace, self.key = pace, key
+        self.pages = {"/model_info": {"model_path": self.model}} if self.kind == "sglang" else {}
+        self.keyed_noise = False
         self.faults = deque()
         self.stop_ids = set()
         self.requests = []
@@ -111,6 +115,9 @@ class StandIn:
         self._http.server_close()
 
     def serve(self, handler, body):
+        if not body.get("stream"):  # the probe of its noise
+            start = len(body["prompt"]) if self.keyed_noise else 0
+            return handler.reply(200, {"choices": [{"token_ids": list(range(start, start + body["max_tokens"]))}]})
         self.requests.append(body)
         prompt, budget, _ = self.read(body)
         try:
@@ -189,7 +196,7 @@ class VllmStandIn(StandIn):
 
 class SglangStandIn(StandIn):
     kind, path = "sglang", "/generate"
-    incremental = False
+    incremental, matched = False, None
 
     def read(self, body):
         assert (body["stream"], body["return_logprob"]) == (True, True)
@@ -201,7 +208,7 @@ class SglangStandIn(StandIn):
     def event(self, prompt, tokens, start, finish, logprobs):
         listed = tokens[start:] if self.incremental else tokens
         details = {
-            "stop": {"matched": tokens[-1][0] if tokens else None},
+            "stop": {"matched": self.matched or (tokens[-1][0] if tokens else None)},
             "length": {"length": len(tokens)},
             "abort": {"message": "Aborted", "status_code": None, "err_type": None},
         }
