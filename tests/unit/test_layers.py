@@ -23,6 +23,7 @@ MAY_IMPORT = {
     "gc": BELOW,
     "ledger/engines": {"core", "runtime"},
     "ledger/jobs": PUBLIC_API | {"engines", "gc", "runtime"},
+    "ledger/gateway": PUBLIC_API | {"engines", "gc", "runtime"},
     "ledger/integrations": PUBLIC_API | {"gc", "jobs"},
 }
 # By the name of a folder.

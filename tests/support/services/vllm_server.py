@@ -13,6 +13,7 @@ _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "PYTHONDONTWRITEBYTECODE": None,  # or each start takes minutes
     "PYTHONPATH": None,
+    "TORCHDYNAMO_DISABLE": "1",  # the first request for log-probabilities would wait 20 s for a compiler
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_HOST_IP": "127.0.0.1",

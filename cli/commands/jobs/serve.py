@@ -1,0 +1,90 @@
+"""`prefix-ledger serve`: an OpenAI-compatible gateway whose answers survive any kill."""
+
+from __future__ import annotations
+
+import logging
+import math
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from prefix_ledger.cli.options import Url
+from prefix_ledger.cli.output import note
+from prefix_ledger.core.errors import UsageError
+
+app = typer.Typer()
+
+_PORT = 8100
+
+
+class Replay(StrEnum):
+    all = "all"
+    undelivered = "undelivered"
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(f"prefix-ledger: {record.getMessage()}")
+
+
+@app.command(context_settings={"allow_interspersed_args": False})
+def serve(
+    run: Annotated[str, typer.Option(metavar="NAME", help="The run that keeps the answers.")],
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="[-- COMMAND...]", help="A program to run, with OPENAI_BASE_URL set.")
+    ] = None,
+    endpoint: Annotated[
+        list[str] | None, typer.Option(metavar="URL", help="An inference server. Repeat it for several.")
+    ] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Or, in this process: a hub name, a folder, or `synthetic`.")
+    ] = None,
+    store: Annotated[str | None, typer.Option(help="A folder or URL. Default: in PREFIX_LEDGER_HOME.")] = None,
+    host: Annotated[str, typer.Option(help="Other than loopback, it needs PREFIX_LEDGER_SERVE_TOKEN.")] = "127.0.0.1",
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help=f"Default: {_PORT}, or any with a COMMAND.")
+    ] = None,
+    shard: Annotated[
+        str, typer.Option(metavar="NAME", help="This gateway's name, where a run has several.")
+    ] = "gateway",
+    replay: Annotated[Replay, typer.Option(help="Which saved answers a restarted program is given.")] = Replay.all,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Discard every saved answer first.")] = False,
+    keep_for: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Without a trainer, drop answers after this long.")
+    ] = None,
+    server_wait: Annotated[
+        float, typer.Option(metavar="SECONDS", help="How long to wait for a server that is away.")
+    ] = 600,
+    max_requests: Annotated[int, typer.Option(min=1, help="Choices at once. More get HTTP 429.")] = 8192,
+    url: Url = None,
+) -> None:
+    """Make any OpenAI client crash-safe. After a kill, its requests get the saved answers, and continue in mid-call."""
+    from prefix_ledger.engines.extras import require
+
+    if bool(endpoint) == bool(model):
+        raise UsageError("Give either --endpoint, for an inference server, or --model, for an engine in this process.")
+    if not server_wait >= 0 or not (keep_for is None or 0 < keep_for < math.inf):
+        raise UsageError("--server-wait must be 0 or more seconds, and --keep-for more than 0.")
+    require("serve", "aiohttp", "orjson", "starlette", "uvicorn", "uvloop")
+    from prefix_ledger.gateway import program
+    from prefix_ledger.gateway.service import Settings
+
+    settings = Settings(
+        run=run,
+        endpoints=endpoint or [],
+        model=model,
+        command=command or [],
+        url=url,
+        store=store,
+        shard=shard,
+        host=host,
+        port=(0 if command else _PORT) if port is None else port,
+        replays_delivered=replay is Replay.all,
+        fresh=fresh,
+        keep_for=keep_for,
+        server_wait=server_wait,
+        max_requests=max_requests,
+    )
+    logging.getLogger("prefix_ledger").addHandler(_Notes(logging.WARNING))
+    raise typer.Exit(program.serve(settings, lambda text: note(f"prefix-ledger: {text}")))

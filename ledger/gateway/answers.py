@@ -1,0 +1,101 @@
+"""Answers as JSON. A choice is kept in its streamed form, as one delta that holds everything."""
+
+from __future__ import annotations
+
+from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, HttpError, Json
+
+_TEXT = frozenset({"content", "reasoning", "reasoning_content", "refusal", "text", "arguments"})
+
+
+def merge(into: Json, delta: Json) -> None:
+    """Adds a delta to what came before it. `into` shares with `delta` nothing that a later merge changes."""
+    for name, value in delta.items():
+        had = into.get(name)
+        if isinstance(value, dict):
+            into[name] = had = had or {}
+            merge(had, value)
+        elif isinstance(value, list):
+            into[name] = had = had or []
+            if name == "tool_calls":
+                for call in value:
+                    merge(_tool_call(had, call.get("index", 0)), call)
+            else:
+                had += value
+        elif had is None:
+            into[name] = value
+        elif value:
+            into[name] = had + value if name in _TEXT else value
+
+
+def _tool_call(calls: list[Json], index: int) -> Json:
+    for call in calls:
+        if call["index"] == index:
+            return call
+    calls.append({"index": index})
+    return calls[-1]
+
+
+def without_overlap(delta: Json, sent: Json) -> Json:
+    """The new part of `delta`, when an answer is told again from its start. It uses up what it skips of `sent`."""
+    new: Json = {}
+    for name, value in delta.items():
+        had = sent.get(name)
+        if not had or not value:
+            new[name] = value
+        elif isinstance(value, dict):
+            new[name] = without_overlap(value, had)
+        elif name == "tool_calls":
+            calls = [(call["index"], without_overlap(call, _tool_call(had, call["index"]))) for call in value]
+            new[name] = [call | {"index": index} for index, call in calls]
+        elif isinstance(value, list) or name in _TEXT:
+            if isinstance(value, str) and value[: len(had)] != had[: len(value)]:
+                raise HttpError(
+                    502, "stream_broken", "The engine parsed the start of this answer differently. Ask again."
+                )
+            new[name], sent[name] = value[len(had) :], had[len(value) :]
+    return new
+
+
+def as_streamed(choice: Json) -> Json:
+    """A choice of a whole response, as a delta."""
+    if (message := choice.pop("message", None)) is not None:
+        for index, call in enumerate(message.get("tool_calls") or ()):
+            call["index"] = index
+        choice["delta"] = message
+    return choice
+
+
+def _as_whole(choice: Json, index: int) -> Json:
+    whole: Json = {"logprobs": None, **choice, "index": index}
+    if (delta := whole.pop("delta", None)) is not None:
+        whole["message"] = message = {"role": "assistant", "content": None, **delta}
+        if calls := message.pop("tool_calls", None):
+            message["tool_calls"] = [{name: value for name, value in call.items() if name != "index"} for call in calls]
+            message["content"] = message["content"] or None
+    return whole
+
+
+def chunk_head(route: str, head: Json) -> Json:
+    kind = {CHAT: {"object": "chat.completion.chunk"}, COMPLETIONS: {"object": "text_completion"}}.get(route, {})
+    names = {name: head[name] for name in ("id", "request_id", "created", "model", "output_mode") if name in head}
+    return names | kind
+
+
+def response(route: str, answers: list[Json], per_prompt: int) -> Json:
+    """Each answer is a response with one choice. There are `per_prompt` for each prompt."""
+    kind = {"object": "chat.completion"} if route == CHAT else {}
+    choices = [_as_whole(answer["choice"], index) for index, answer in enumerate(answers)]
+    return {**answers[0]["head"], **kind, "choices": choices, "usage": usage(answers, per_prompt)}
+
+
+def usage(answers: list[Json], per_prompt: int) -> Json | None:
+    each: list[Json] = [answer["head"].get("usage") or {} for answer in answers]
+    if len(each) == 1 or not all(each):
+        return each[0] or None
+    return usage_of(
+        sum(one["prompt_tokens"] for one in each[::per_prompt]), sum(one["completion_tokens"] for one in each)
+    )
+
+
+def usage_of(prompt: int, generated: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": generated, "total_tokens": prompt + generated}

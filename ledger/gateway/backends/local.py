@@ -1,0 +1,181 @@
+"""An engine in the gateway's own process."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
+
+from prefix_ledger import engines, errors
+from prefix_ledger.gateway.backends.base import Backend, Model
+from prefix_ledger.gateway.backends.continuation import TokenSource, continue_draft
+from prefix_ledger.gateway.draft import Draft, Tokens
+from prefix_ledger.gateway.requests import (
+    CHAT,
+    COMPLETIONS,
+    DEFAULT_COMPLETION_TOKENS,
+    HttpError,
+    Json,
+    Request,
+    invalid,
+)
+
+# The engines have none of these. Each may be given only with the value that switches it off.
+_OFF: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("min_tokens", "presence_penalty", "frequency_penalty", "top_logprobs", "echo"), (0,)),
+    **dict.fromkeys(("tools", "functions", "stop_token_ids", "bad_words", "logit_bias", "suffix"), ([], {}, "")),
+    **dict.fromkeys(("structured_outputs", "prompt_logprobs", "chat_template"), ()),
+    "best_of": (1,),
+    "ignore_eos": (False,),
+    "response_format": ({"type": "text"},),
+}
+_SAMPLING: dict[str, Any] = {
+    **dict.fromkeys(("temperature", "top_p", "min_p", "repetition_penalty"), int | float),
+    **dict.fromkeys(("top_k", "seed"), int),
+}
+_LONGEST_CHARACTER = 4  # in bytes, and so in tokens
+
+
+class LocalEngine(Backend):
+    def __init__(self, name: str) -> None:
+        self._name, self._engine = name, engines.open_engine(name)
+        self._waiting: dict[str, engines.Request] = {}
+        self._outputs: dict[str, asyncio.Queue[engines.Output | Exception]] = {}
+        self._keys = itertools.count()
+        self._stepping: asyncio.Task[None] | None = None
+
+    async def model_for(self, request: Request) -> Model:
+        settings = request.settings
+        for name, off in _OFF.items():
+            if settings.get(name) not in (None, *off):
+                raise invalid(f"`{name}` needs an inference server. Give `serve` an --endpoint instead of a --model.")
+        if request.route != CHAT and settings.get("logprobs"):
+            raise invalid("`logprobs` must be 0 here: this engine gives only the chosen token's.")
+        return Model(self._engine.identity)
+
+    def can_continue(self, request: Request, model: Model) -> bool:
+        return True
+
+    async def generate(self, draft: Draft, model: Model) -> None:
+        tokenizer, request = self._engine.tokenizer, draft.request
+        try:
+            if draft.prompt is None:
+                draft.begin(await asyncio.to_thread(_encode, tokenizer, request))
+            draft.head["model"] = draft.head["model"] or self._name
+            await continue_draft(_Source(draft, self, tokenizer))
+        except errors.UsageError as error:
+            raise invalid(str(error)) from None
+
+    async def outputs(self, draft: Draft) -> AsyncGenerator[engines.Output]:
+        request, key = draft.request, str(next(self._keys))
+        default = DEFAULT_COMPLETION_TOKENS if request.route == COMPLETIONS else self._engine.tokenizer.context_length
+        remaining = (request.max_tokens or default) - len(draft.ids)
+        sampling: Json = {"temperature": 1.0, "seed": draft.seed}
+        for name, kind in _SAMPLING.items():
+            if (value := request.settings.get(name)) is not None:
+                if not isinstance(value, kind):
+                    raise invalid(f"`{name}` must be {'an integer' if kind is int else 'a number'}.")
+                sampling[name] = value
+        self._waiting[key] = engines.Request(key, draft.prompt or (), draft.ids.tolist(), remaining, **sampling)
+        queue = self._outputs[key] = asyncio.Queue()
+        if self._stepping is None or self._stepping.done():
+            self._stepping = asyncio.create_task(self._step_while_needed())
+        try:
+            while not isinstance(output := await queue.get(), Exception):
+                yield output
+            raise output
+        finally:
+            self._waiting.pop(key, None)
+            del self._outputs[key]
+
+    async def _step_while_needed(self) -> None:
+        """Only this task touches the engine."""
+        running: set[str] = set()
+        while running or self._waiting:
+            for key in running - self._outputs.keys():
+                self._engine.cancel(key)
+                running.remove(key)
+            for key in list(itertools.islice(self._waiting, self._engine.free)):
+                try:
+                    self._engine.add(self._waiting.pop(key))
+                    running.add(key)
+                except errors.LedgerError as error:
+                    self._outputs[key].put_nowait(error)
+            news: dict[str, engines.Output | Exception]
+            try:
+                news = {output.key: output for output in await asyncio.to_thread(self._engine.step)}
+            except Exception as error:
+                culprit = error.details.get("request") if isinstance(error, errors.LedgerError) else None
+                news = dict.fromkeys([culprit] if culprit else running, error)
+            for key in news.keys() & self._outputs.keys():
+                self._outputs[key].put_nowait(news[key])
+
+    async def pass_through(self, request: HttpRequest, body: bytes, headers: dict[str, str]) -> Response:
+        if request.url.path != "/v1/models":
+            raise HttpError(404, "not_found", "There is no such route.")
+        card = {"id": self._name, "object": "model", "created": 0, "owned_by": "prefix-ledger"}
+        return JSONResponse({"object": "list", "data": [card]})
+
+    async def close(self) -> None:
+        if self._stepping:
+            await self._stepping
+        self._engine.close()
+
+
+def _encode(tokenizer: engines.Tokenizer, request: Request) -> list[int]:
+    if (ids := request.prompt_ids) is not None:
+        if not all(type(token) is int and token >= 0 for token in ids) or not _is_token(tokenizer, max(ids, default=0)):
+            raise invalid("The prompt has something that is not one of this model's token ids.")
+        return ids
+    field, kind = {CHAT: ("messages", list), COMPLETIONS: ("prompt", str)}.get(request.route, ("token_ids", list))
+    if not isinstance(request.body.get(field), kind):
+        raise invalid(f"`{field}` is missing, or has the wrong type.")
+    arguments = request.body.get("chat_template_kwargs")
+    if not isinstance(arguments, dict | None):
+        raise invalid("`chat_template_kwargs` must be an object.")
+    return tokenizer.encode(request.body[field], template_arguments=arguments)
+
+
+def _is_token(tokenizer: engines.Tokenizer, token: int) -> bool:
+    """An id past the vocabulary would fail the step, and with it every request in the batch."""
+    try:
+        return bool(tokenizer.decode([token, token, token]))
+    except (IndexError, OverflowError):
+        return False
+
+
+class _Source(TokenSource):
+    def __init__(self, draft: Draft, engine: LocalEngine, tokenizer: engines.Tokenizer) -> None:
+        stop = draft.request.settings.get("stop") or []
+        stops = stop if isinstance(stop, list) else [stop]
+        if not all(isinstance(each, str) for each in stops):
+            raise invalid("`stop` must be text, or a list of text.")
+        super().__init__(draft, stops)
+        self._engine, self._tokenizer = engine, tokenizer
+
+    async def tokens(self) -> AsyncGenerator[Tokens]:
+        async with aclosing(self._engine.outputs(self.draft)) as outputs:
+            async for output in outputs:
+                yield Tokens(output.ids, output.logprobs, output.finish_reason)
+
+    async def decode(self, tokens: Tokens, state: Any) -> tuple[Json, Any]:
+        """The state has the last few ids whose text was given, those that end inside a character, and an offset."""
+        given, held, offset = state or (list(self.draft.prompt or ())[-_LONGEST_CHARACTER:], [], 0)
+        pieces, offsets = [], []
+        for token in tokens.ids:
+            held = [*held, token]
+            piece = self._tokenizer.decode(held, after=given)
+            if piece.endswith("\ufffd") and len(held) < _LONGEST_CHARACTER:
+                piece = ""
+            else:
+                given, held = (given + held)[-_LONGEST_CHARACTER:], []
+            pieces.append(piece)
+            offsets.append(offset)
+            offset += len(piece)
+        logprobs: Json = {"tokens": pieces, "token_logprobs": list(tokens.logprobs), "text_offset": offsets}
+        return {"text": "".join(pieces), "logprobs": logprobs}, (given, held, offset)

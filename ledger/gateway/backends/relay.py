@@ -1,0 +1,103 @@
+"""Asking on the client's own route and handing the server's answer on: how every answer from a server starts."""
+
+from __future__ import annotations
+
+from contextlib import aclosing
+
+from prefix_ledger.gateway import answers
+from prefix_ledger.gateway.backends.endpoint import Endpoint, Interrupted
+from prefix_ledger.gateway.draft import Draft, Tokens
+from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, HttpError, Json
+
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+_BROKEN = ("abort", "error")
+_REASONS: dict[object, str | None] = {"tool_calls": "stop", **dict.fromkeys(_BROKEN)}  # as the tokens have them
+
+
+def tokens_of(choice: Json) -> Tokens:
+    """From a chunk of any of the three routes. A chunk that reports an abort can still carry tokens."""
+    ids, listed = choice.get("token_ids") or [], choice.get("logprobs") or {}
+    logprobs = listed.get("token_logprobs") or [entry["logprob"] for entry in listed.get("content") or ()]
+    if len(ids) != len(logprobs):
+        raise HttpError(502, "engine_fault", "The engine did not give an id and a log-probability for every token.")
+    if None in logprobs:
+        raise HttpError(502, "engine_fault", "The model gave a log-probability that is NaN.")
+    reason = choice.get("finish_reason")
+    return Tokens(ids, logprobs, _REASONS.get(reason, reason), choice.get("stop_reason"))
+
+
+async def relay_tokens(endpoint: Endpoint, draft: Draft) -> Tokens:
+    """Streams a draft from its start, with ids and log-probabilities whether wanted or not. Gives the last tokens."""
+    request = draft.request
+    asked: Json = {} if request.wants_logprobs else {"logprobs": True if request.route == CHAT else 0}
+    body = request.body_with(**asked) | STREAMED | {"return_token_ids": True}
+    unwanted = ["index", "finish_reason", "stop_reason"]
+    unwanted += ["logprobs"] * (not request.wants_logprobs) + ["token_ids"] * (not request.wants_ids)
+    last = None
+    async with aclosing(endpoint.events(request.route, body, request.headers)) as stream:
+        async for events in stream:
+            for event in events:
+                if draft.prompt is None and event["choices"]:
+                    _begin(draft, event)
+                for choice in event["choices"]:
+                    tokens = tokens_of(choice)
+                    if tokens.finish_reason:
+                        last = tokens
+                    elif tokens.ids:
+                        draft.add(tokens.ids, tokens.logprobs)
+                    if choice.get("finish_reason") in _BROKEN:
+                        # Its text is not handed on: the server has let go of what it held back for a stop string.
+                        raise Interrupted("it aborted the request")
+                    for name in unwanted:
+                        choice.pop(name, None)
+                    if last is None:
+                        draft.say(choice)
+                    else:
+                        ending = choice
+                if last is not None:
+                    _take_head(draft, event)
+    if last is None:
+        raise Interrupted("its stream ended early", is_answer=True)
+    # Only now, since a stream that breaks before its usage is continued from before its last tokens.
+    versions = ending.pop("weight_versions", None)
+    draft.say(ending)
+    if versions:
+        draft.choice["weight_versions"] = versions
+    return last
+
+
+def _begin(draft: Draft, event: Json) -> None:
+    holder = event["choices"][0] if draft.request.route == COMPLETIONS else event
+    draft.begin(holder["prompt_token_ids"])
+    if not draft.request.body.get("return_token_ids"):
+        del holder["prompt_token_ids"]
+    _take_head(draft, event)
+    draft.head.pop("usage", None)
+
+
+def _take_head(draft: Draft, event: Json) -> None:
+    draft.head |= {name: value for name, value in event.items() if name != "choices" and value is not None}
+
+
+async def relay_whole(endpoint: Endpoint, draft: Draft, seeded: bool) -> None:
+    """For what cannot be continued. `seeded` makes a restart draw the same numbers."""
+    request = draft.request
+    body = request.body_with(seed=draft.seed) if seeded and request.settings.get("seed") is None else request.body
+    ending: Json = {}
+    if request.streamed:
+        async with aclosing(endpoint.events(request.route, body | STREAMED, request.headers)) as stream:
+            async for events in stream:
+                for event in events:
+                    _take_head(draft, event)
+                    for choice in event.get("choices") or ():
+                        if choice.get("finish_reason"):
+                            ending = {name: choice.pop(name, None) for name in ("finish_reason", "stop_reason")}
+                        draft.say(choice)
+    else:
+        whole = await endpoint.ask(request.route, body, request.headers)
+        _take_head(draft, whole)
+        ending = answers.as_streamed(whole["choices"][0])
+        ending.setdefault("finish_reason", "stop")
+    if not ending or ending["finish_reason"] in _BROKEN:
+        raise Interrupted("it gave the request up", is_answer=not ending)
+    draft.choice |= ending

@@ -1,0 +1,87 @@
+"""An answer while it is generated: its tokens for the ledger, and its text for the client."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from prefix_ledger.gateway import answers
+from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, GENERATE, HttpError, Json, Request
+
+
+@dataclass(slots=True, repr=False)
+class Tokens:
+    """Some of an answer's tokens. The last of them come with a `finish_reason`."""
+
+    ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: str | None = None
+    stop_reason: int | str | None = None
+
+    def extend(self, more: Tokens) -> None:
+        self.ids += more.ids
+        self.logprobs += more.logprobs
+        self.finish_reason, self.stop_reason = more.finish_reason, more.stop_reason
+
+
+class Observer(Protocol):
+    def began(self) -> None: ...
+    def generated(self, ids: list[int], logprobs: list[float]) -> None: ...
+    def said(self, delta: Json) -> None: ...
+    def restarted(self) -> None: ...
+
+
+class Draft:
+    """A backend fills it. `head` has the response's own fields, and `choice` is its one choice.
+
+    The tokens of a draft that is not `continuable` are of no use: its answer is kept only once it is whole.
+    """
+
+    def __init__(self, name: str, request: Request, continuable: bool, observer: Observer) -> None:
+        self.request, self.continuable, self._observer = request, continuable, observer
+        self.prompt: Sequence[int] | None = None
+        self.ids, self.logprobs = array("I"), array("d")
+        self.last = Tokens()
+        self.choice: Json = {}
+        digest = hashlib.blake2b(name.encode(), digest_size=12).hexdigest()
+        self.seed = int(digest, 16) % 2**31
+        self.head: Json = {"created": int(time.time()), "model": request.body.get("model")}
+        self.head |= {
+            CHAT: {"id": f"chatcmpl-{digest}"},
+            COMPLETIONS: {"id": f"cmpl-{digest}", "object": "text_completion"},
+            GENERATE: {"request_id": f"generate-tokens-{digest}", "output_mode": "tokens"},
+        }[request.route]
+
+    def begin(self, prompt: Sequence[int]) -> None:
+        self.prompt = array("I", prompt)
+        self._observer.began()
+
+    def add(self, ids: list[int], logprobs: list[float]) -> None:
+        self.ids.extend(ids)
+        self.logprobs.extend(logprobs)
+        self._observer.generated(ids, logprobs)
+
+    def say(self, delta: Json) -> None:
+        answers.merge(self.choice, delta)
+        self._observer.said(delta)
+
+    def finish(self, last: Tokens) -> None:
+        """The last tokens stay apart. A stored prefix that included them could be continued past its end."""
+        self.last = last
+        has_calls = last.finish_reason == "stop" and self.choice.get("delta", {}).get("tool_calls")
+        self.choice["finish_reason"] = "tool_calls" if has_calls else last.finish_reason
+        self.choice["stop_reason"] = last.stop_reason
+        if not self.head.get("usage"):
+            self.head["usage"] = answers.usage_of(len(self.prompt or ()), len(self.ids) + len(last.ids))
+
+    def restart(self) -> None:
+        """Gives up what there is, so that the whole answer is asked for again."""
+        if self.request.streamed and self.choice:
+            message = "The engine failed in the middle of an answer that cannot be continued. Ask again."
+            raise HttpError(502, "stream_broken", message)
+        self.continuable, self.choice = False, {}
+        self._observer.restarted()

@@ -1,0 +1,67 @@
+"""A loopback proxy that decides after how many tokens a real server's stream breaks or stalls."""
+
+import json
+import threading
+from collections import deque
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import httpx
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def forward(self):
+        valve, body = self.server.valve, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        request = self.command, valve.target + self.path
+        options = {"content": body, "headers": {"Content-Type": "application/json"}}
+        with suppress(httpx.TransportError, ConnectionError), valve.client.stream(*request, **options) as reply:
+            self.send_response(reply.status_code)
+            self.send_header("Content-Type", reply.headers["Content-Type"])
+            self.end_headers()
+            if "event-stream" in reply.headers["Content-Type"]:
+                self._stream(valve, reply)
+            else:
+                self.wfile.write(reply.read())
+
+    do_GET = do_POST = forward
+
+    def _stream(self, valve, reply):
+        what, limit = valve.cuts.popleft() if valve.cuts else (None, None)
+        count = 0
+        for line in reply.iter_lines():
+            choices = json.loads(line[6:]).get("choices", ()) if line.startswith("data: {") else ()
+            new = sum(len(choice.get("token_ids") or ()) for choice in choices)
+            if what and new and count + new > limit:
+                valve.stopped_at.append(count)
+                if what == "stall":
+                    valve.released.wait()
+                return
+            count, valve.tokens = count + new, valve.tokens + new
+            self.wfile.write(line.encode() + b"\n")
+
+
+class Valve:
+    """Each stream takes one of `cuts`, if any is left: ("break" or "stall", after at most how many tokens).
+
+    A busy server merges tokens into one event, so `stopped_at` says where each really stopped. A stalled stream breaks
+    once `released` is set. `tokens` counts those that were let through.
+    """
+
+    def __init__(self, target):
+        self.target, self.cuts, self.stopped_at, self.tokens = target, deque(), [], 0
+        self.released, self.client = threading.Event(), httpx.Client(timeout=600)
+        self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._http.valve, self.url = self, f"http://127.0.0.1:{self._http.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.released.set()
+        self._http.shutdown()
+        self._http.server_close()
+        self.client.close()
