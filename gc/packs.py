@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Set
-from concurrent.futures import ThreadPoolExecutor
 
 from prefix_ledger.core.errors import PayloadError, PayloadMissing
 from prefix_ledger.gc.deleter import PAGE, Deleter
 from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.report import Report, add_error
 from prefix_ledger.postgres.queries.collector import CollectionQueries, RunStatus
+from prefix_ledger.runtime.threads import in_parallel
 from prefix_ledger.stores.pack import Writer, member_keys, pack_writer, split_key
 from prefix_ledger.stores.run_folder import RunFolder
 
@@ -79,15 +79,14 @@ class Packs:
         known = self._memory.member_counts
         counts: dict[str, int | None] = {pack: known[pack] for pack in packs if pack in known}
         unread = [pack for pack in packs if pack not in counts]
-        with ThreadPoolExecutor(_READERS, "prefix-ledger-gc-index") as readers:
-            for pack, count in zip(unread, readers.map(self._read_member_count, unread), strict=True):
-                if isinstance(count, int):
-                    counts[pack] = count
-                    self._memory.note_member_count(pack, count)
-                elif isinstance(count, PayloadMissing):
-                    counts[pack] = None
-                else:
-                    add_error(self._report, count)
+        for pack, count in zip(unread, in_parallel(self._read_member_count, unread, _READERS), strict=True):
+            if isinstance(count, int):
+                counts[pack] = count
+                self._memory.note_member_count(pack, count)
+            elif isinstance(count, PayloadMissing):
+                counts[pack] = None
+            else:
+                add_error(self._report, count)
         return counts
 
     def _read_member_count(self, pack: str) -> int | PayloadError:

@@ -14,8 +14,8 @@ import os
 import queue
 import threading
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -23,6 +23,7 @@ from prefix_ledger.core.errors import Unreachable
 from prefix_ledger.runtime.retry import on_each_failure
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 _IDLE_SECONDS = 0.5
 _KEPT_THREADS = 2
@@ -153,6 +154,38 @@ def in_background(function: Callable[[], T]) -> Future[T]:
     context = contextvars.copy_context()
     run_soon(lambda: context.run(job))
     return future
+
+
+def in_parallel(function: Callable[[T], R], items: Sequence[T], most: int) -> list[R]:
+    """The results in order. A failure drops the items not yet begun, and is raised when the others have ended.
+
+    Python would wait at exit for an executor's threads, so one that is stuck in a frozen store would outlast Ctrl-C.
+    """
+    if len(items) < 2:
+        return [function(item) for item in items]
+    waiting = deque(enumerate(items))
+    results: dict[int, R] = {}
+    failures: list[Exception] = []
+
+    def work() -> None:
+        while not failures:
+            try:
+                index, item = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                results[index] = function(item)
+            except Exception as error:
+                failures.append(error)
+
+    try:
+        for worker in [in_background(work) for _ in items[:most]]:
+            worker.result()
+    finally:
+        waiting.clear()
+    if failures:
+        raise failures[0]
+    return [results[index] for index in range(len(items))]
 
 
 def hears_signals() -> bool:

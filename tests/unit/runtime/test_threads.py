@@ -6,7 +6,7 @@ import pytest
 from prefix_ledger import Retry, errors
 from prefix_ledger.runtime.batching import Batching
 from prefix_ledger.runtime.retry import backoff, retrying
-from prefix_ledger.runtime.threads import Future, in_background
+from prefix_ledger.runtime.threads import Future, in_background, in_parallel
 from tests.support.processes import wait_until
 
 
@@ -45,6 +45,23 @@ def test_no_item_is_lost_and_no_rounds_overlap_as_threads_come_and_go():
     batching = Batching(handle)
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(ask, range(3000)))
+
+
+def test_parallel_work_keeps_its_order_runs_on_daemon_threads_and_stops_at_a_failure():
+    together, begun = threading.Barrier(3), []
+
+    def meet(item):
+        together.wait(60)
+        return item, threading.current_thread().daemon
+
+    def fail(item):
+        begun.append(item)
+        raise IndexError
+
+    assert in_parallel(meet, range(6), 3) == [(item, True) for item in range(6)]
+    with pytest.raises(IndexError):
+        in_parallel(fail, range(100), 3)
+    assert 1 <= len(begun) <= 3
 
 
 def test_abandoned_work_stops_retrying():
