@@ -116,9 +116,9 @@ class BaseCheckpoint(Generic[CheckpointT]):
         deciding = self._commit_or_abort(status.missing if in_memory else [], timeout)
         released = yield from self._by(deadline, deciding, "may or may not be committed: call `commit` again")
         try:
-            yield from within(deadline - time.monotonic(), offload(high_water.mark_progress, self._run))
-        except OutOfTime:
-            _log.warning("checkpoint %d is committed, but the store has not yet taken note of it", self.number)
+            yield from self._by(deadline, offload(high_water.mark_progress, self._run), "is committed all the same")
+        except errors.DatabaseUnreachable as error:
+            _log.warning("the store's high-water mark may lag behind: %s", error)
         self.timings = {
             "total_save_seconds": max(time.time() - self._since, 0.0),
             "barrier_wait_seconds": self._waited,

@@ -17,7 +17,7 @@ MAY_IMPORT = {
     "migrations": {"core", "postgres"},
     "ledger/runtime": {"core"},
     "ledger/postgres": {"core", "migrations", "runtime"},
-    "ledger/stores": {"core"},
+    "ledger/stores": {"core", "runtime"},
     "ledger/client": BELOW | {"gc"},
     "ledger/audit": BELOW,
     "gc": BELOW,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, ClassVar, TypeVar
@@ -14,6 +13,7 @@ from obstore import store as backends
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 
 from prefix_ledger.core.errors import PayloadError, PayloadMissing, StoreUnreachable, UsageError
+from prefix_ledger.runtime.threads import in_parallel
 from prefix_ledger.stores.base import Entry, Range, Store, stays_inside
 from prefix_ledger.stores.s3.settings import bucket_region, s3_settings
 
@@ -169,10 +169,7 @@ class S3Store(Store):
 
 
 def _in_parallel(request: Callable[[_T], _R], items: Sequence[_T]) -> Sequence[_R]:
-    if len(items) < 2:
-        return [request(item) for item in items]
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS, "prefix-ledger-s3") as pool:
-        return list(pool.map(request, items))  # The first failure cancels those not yet begun.
+    return in_parallel(request, items, _PARALLEL_REQUESTS)
 
 
 def _status(error: Exception) -> str | None:
