@@ -20,7 +20,7 @@ HOLD = "lost-history"
 
 @dataclass(frozen=True)
 class Loss:
-    reached: int | None  # the furthest lost position that the store has a mark for
+    reached: int | None  # the furthest lost position that the store has a marker for
     position: int  # where the log ends
     snapshots: list[int]  # of checkpoints that the log does not have as committed
 
@@ -31,10 +31,10 @@ def _high_water(database: Database, run: str, folder: RunFolder) -> HighWater:
 
 def require_whole_history(database: Database, run: str, folder: RunFolder) -> None:
     """Only reads, and needs only the auditor's role. A standby that is merely behind has lost nothing."""
-    marks = _high_water(database, run, folder)
-    only_ahead = marks.lost and marks.lost[0].position > marks.last.position
+    markers = _high_water(database, run, folder)
+    only_ahead = markers.lost and markers.lost[0].position > markers.last.position
     if not (only_ahead and database.rows("SELECT pg_is_in_recovery()")[0][0]):
-        marks.check()
+        markers.check()
 
 
 def find_loss(database: Database, run: RunRecord) -> Loss | None:
@@ -48,13 +48,13 @@ def find_loss(database: Database, run: RunRecord) -> Loss | None:
     unknown = saved - {row["checkpoint"] for row in known}
     if not (lost or unknown):
         return None
-    # An open checkpoint's snapshot was taken after the backup, and loading it would bring the lost marks back.
+    # An open checkpoint's snapshot was taken after the backup, and loading it would bring the lost markers back.
     stale = unknown | (saved & {run.open})
     return Loss(lost[-1].position if lost else None, run.position, sorted(filter(None, stale)))
 
 
 def _is_marked(folder: RunFolder, run: RunRecord) -> bool:
-    """A store that is memory until saved loses its mark with the rest. Any other is then not mounted."""
+    """A store that is memory until saved loses its marker file with the rest. Any other is then not mounted."""
     expected = run.store_marked and folder.store.snapshots(run.uid) is None
     if expected or folder.store.sizes([MARK]):
         folder.check(run.uid)
@@ -75,4 +75,4 @@ def accept_loss(database: Database, run: RunRecord, loss: Loss) -> None:
             for checkpoint in loss.snapshots:  # their numbers are about to be used again
                 snapshots.remove(checkpoint)
         if _is_marked(folder, run) and (failed := _high_water(database, run.name, folder).accept_loss()):
-            raise StoreUnreachable(f"A high-water mark in {folder.store} would not delete: {min(failed.values())}")
+            raise StoreUnreachable(f"A high-water marker in {folder.store} would not delete: {min(failed.values())}")

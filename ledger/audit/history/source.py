@@ -90,7 +90,7 @@ class History(ABC):
 
 
 class PagedHistory(History):
-    """A log that `page(after, until)` gives a stretch at a time."""
+    """A log that `page(after, until)` gives a page at a time."""
 
     def __init__(self, run: str, last: int, page: Callable[[int, int], list[Row]], progress: Progress) -> None:
         super().__init__(progress)

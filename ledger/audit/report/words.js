@@ -59,7 +59,10 @@ function checkpointState(each) {
 
 function waitedFor(each) {
   const { missing, missing_count: all, last_fragment: last } = each;
-  if (!all) return `${last.shard}, for ${duration(last.time - each.prepared.time)}`;
+  if (!all) {
+    const commit = `${duration(closing(each).time - last.time)} for ${each.committed ? "the commit" : "a commit that has not come"}`;
+    return `${last.shard}, for ${duration(last.time - each.prepared.time)}, then ${commit}`;
+  }
   const shards = listed(all > missing.length ? [...missing, `${all - missing.length} more`] : missing);
   return `${shards}, which ${each.state === "open" ? "it still waits for" : "never contributed"}`;
 }

@@ -1,4 +1,4 @@
-"""Reading back every protected payload. It never marks or changes the store."""
+"""Reading back every protected payload. It never writes to the store."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ class _Version:
 
 
 def check_store(history: History, state: RunState, custody: Custody, *, marked: bool) -> StoreCheck:
-    """`marked` says that the folder is known to have had the run's mark, so that one without it is not mounted."""
+    """`marked` says that the folder is known to have had the run's marker file, so one without it is not mounted."""
     if state.store is None:
         raise UsageError(f"run {history.run!r} was started without a store")
     result = StoreCheck()
@@ -69,7 +69,7 @@ def check_history(database: Database, run: RunRecord) -> None:
     """Raises HistoryRewound if the store has seen events that the log lacks, even where no key is protected."""
     if run.store is not None and run.mode == "live":
         with closing(RunFolder(open_store(run.store, run.name))) as folder, suppress(WrongStore):
-            folder.check(run.uid)  # whether a folder without the mark is a fault is for `check_store` to say
+            folder.check(run.uid)  # whether a folder without the marker is a fault is for `check_store` to say
             require_whole_history(database, run.name, folder)
 
 

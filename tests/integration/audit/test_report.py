@@ -120,7 +120,7 @@ def test_what_someone_on_call_asks(journal, url, sql, browser, tmp_path):
         assert "went forward from checkpoint 61" in restore[2]
         assert "4 KiB condemned" in page.locator("#storage-note").text_content()
         assert page.locator("#checkpoints-note").text_content() == (
-            "The slowest was checkpoint 1, open for 97 s. It waited for w1, for 96 s."
+            "The slowest was checkpoint 1, open for 97 s. It waited for w1, for 96 s, then 1 s for the commit."
         )
         assert cells(page, "checkpoints")[0][-1] == "w0 and w1, which never contributed"
         assert page.locator("#timeline rect.open").first.bounding_box()["width"] > 200

@@ -24,10 +24,10 @@ SET LOCAL auto_explain.log_format = json; SET LOCAL auto_explain.log_level = not
 """
 
 
-def training(run, steps):
+def training(run, steps, redo=False):
     """Each step saves a group in mid-call, and every fifth then crashes. The live state stays the same size."""
     c = Commands(run)
-    yield from (c.start(keep=1), c.join())
+    yield from (c.start(keep=1, redo=redo), c.join())
     for step in range(1, steps + 1):
         names, attempt = [f"r{step}.{n}" for n in range(GROUP)], 1
         for name in names:
@@ -38,7 +38,7 @@ def training(run, steps):
             yield from (c.condemn(*keys), c.deleted(*keys))
         if step % 5 == 0:
             c, attempt = Commands(run, c.launch + 1), 2
-            yield from (c.restore(), c.join(), *(c.consume(name, attempt=2) for name in names))
+            yield from (c.restore(forward=redo), c.join(), *(c.consume(name, attempt=2) for name in names))
         for name in names:
             yield from (c.seal(name, f"{name}/row", prefix=4, attempt=attempt), c.retire(name))
 
@@ -119,6 +119,17 @@ def test_key_history_and_one_launchs_recoveries_do_not_read_the_whole_log(cost, 
 def test_the_views_that_read_the_log_grow_in_step_with_it(cost, view):
     reader = as_in_psql(f"{view} WHERE run = :run")
     assert cost("old", reader) < 1.3 * OLD / YOUNG * cost("young", reader)
+
+
+def test_going_forward_keeps_status_flat_and_the_logs_views_linear(url):
+    with journal_on(url) as journal:
+        accepted(journal, *training("young", YOUNG, redo=True), *training("old", OLD, redo=True))
+    select(url, "VACUUM ANALYZE")
+    with Database(url) as database:
+        assert rows_handled(database, "old", status) <= 1.1 * rows_handled(database, "young", status)
+        for view in ("violations", "recoveries"):
+            reader = as_in_psql(f"{view} WHERE run = :run")
+            assert rows_handled(database, "old", reader) < 1.3 * OLD / YOUNG * rows_handled(database, "young", reader)
 
 
 def test_status_and_a_preview_stay_linear_under_statistics_from_a_quiet_moment(url):
