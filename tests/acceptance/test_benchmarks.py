@@ -25,6 +25,7 @@ FIGURES = {
     "checkpointing": 8,
     "collecting": 2,
     "footprint": 7,
+    "forwarding": 5,
     "replaying": 2,
     "sharing": 2,
     "soak": 5,
