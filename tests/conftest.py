@@ -26,6 +26,7 @@ _ALL_PEERS = re.compile(rb"^pytestmark = (\[[^]]*)?pytest\.mark\.peers\b", re.MU
 _LONGEST_FILES = [
     "trl",
     "transferqueue",
+    "vllm",
     "train",
     "jobs_with_peers",
     "ray",
