@@ -6,18 +6,35 @@ import hashlib
 import math
 import operator
 from array import array
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
+from contextlib import contextmanager
 from numbers import Real
 from types import UnionType
 from typing import TYPE_CHECKING, Any, Literal
 
-from prefix_ledger.core.errors import UsageError
+from prefix_ledger.core.errors import Invalid, UsageError
 from prefix_ledger.core.fields import MAX_META_DEPTH, MAX_NUMBER
+from prefix_ledger.core.validation import validate
 
 if TYPE_CHECKING:
     import numpy as np
 
 
+# Commands that pass validation, to try one field in.
+_ADDRESS = {"run": "r", "launch": 1, "rollout": "r", "attempt": 1}
+_SOUND_COMPLETE: dict[str, Any] = {"op": "complete", **_ADDRESS}
+_SOUND_SEAL: dict[str, Any] = {
+    "op": "seal",
+    **_ADDRESS,
+    "call": "c",
+    "key": "k",
+    "tokens": MAX_NUMBER,
+    "digest": "0" * 64,
+    "weight_version": 0,
+    "prefix_tokens": 0,
+    "prefix_digest": None,
+    "finish_reason": "stop",
+}
 # Each of these can be iterated, and would give numbers that were not meant: bytes, a mapping's keys, or any order.
 _NOT_A_SEQUENCE = (str, bytes, bytearray, Mapping, Set)
 
@@ -48,7 +65,12 @@ def log_probabilities(values: Any) -> array[float]:
     return _flat("d", values, "log-probabilities must be a flat list, array or tensor of numbers")
 
 
-def per_token_array(name: object, values: Any, tokens: int | None) -> np.ndarray[Any, Any]:
+def per_token_arrays(name: str, arrays: Any, tokens: int | None) -> dict[str, np.ndarray[Any, Any]]:
+    require(name, arrays, Mapping, "a mapping from name to array")
+    return {name: _per_token_array(name, rows, tokens) for name, rows in arrays.items()}
+
+
+def _per_token_array(name: object, values: Any, tokens: int | None) -> np.ndarray[Any, Any]:
     import numpy as np
 
     if not isinstance(name, str) or not name.isprintable() or not 0 < len(name) <= 256:
@@ -133,6 +155,31 @@ def as_json(value: Any, depth: int = 0) -> Any:
     if isinstance(value, set | frozenset):
         return sorted((as_json(item, depth + 1) for item in value), key=repr)
     return value.tolist() if hasattr(value, "tolist") else value
+
+
+def shown(name: object) -> str:
+    """A name for a message, before it is known to be one."""
+    return repr(name[:256]) if isinstance(name, str) else "?"
+
+
+@contextmanager
+def naming(item: object) -> Iterator[None]:
+    """Says which of a bulk's items an argument was wrong for."""
+    try:
+        yield
+    except UsageError as error:
+        raise type(error)(f"{item}: {error.message}", error.details) from None
+
+
+def field(name: str, value: Any) -> Any:
+    """A command's field, checked as the ledger would check it, so that a bulk can fail before any of it is sent."""
+    if value is None:
+        return None
+    sound = _SOUND_COMPLETE if name == "calls" else _SOUND_SEAL
+    try:
+        return validate({**sound, name: as_json(value)})[name]
+    except Invalid as error:
+        raise Invalid(error.message.removeprefix(f"{sound['op']}: "), error.details) from None
 
 
 def names(given: str | Iterable[str]) -> list[str]:

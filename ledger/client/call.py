@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 from prefix_ledger.client import arguments
 from prefix_ledger.client.results import CallResult
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking
-from prefix_ledger.client.worker import seal
-from prefix_ledger.client.worker.state import HeldCall
-from prefix_ledger.client.worker.writer import ShardWriter
+from prefix_ledger.client.worker.operations import seal
+from prefix_ledger.client.worker.state import CallState
 from prefix_ledger.core import errors
-from prefix_ledger.core.resume import Ending, after_prefix
+from prefix_ledger.core.resume import Ending, after_prefix, weights_regressed
+from prefix_ledger.stores.payload import Span
 
 if TYPE_CHECKING:
     from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, Rollout  # noqa: F401
@@ -21,53 +21,64 @@ RolloutT = TypeVar("RolloutT", bound="BaseRollout[Any]")
 
 
 class BaseCall(Generic[RolloutT]):
-    __slots__ = ("_held", "_shard_writer", "rollout")
+    __slots__ = ("__weakref__", "_state", "_writer", "rollout")
 
-    def __init__(self, shard_writer: ShardWriter, held: HeldCall, rollout: RolloutT) -> None:
-        self._shard_writer, self._held, self.rollout = shard_writer, held, rollout
+    def __init__(self, state: CallState, rollout: RolloutT) -> None:
+        self._writer, self._state, self.rollout = rollout._writer, state, rollout
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self._held.rollout.name!r}, {self.name!r}, tokens={self.tokens})"
+        return f"{type(self).__name__}({self._state.rollout.name!r}, {self.name!r}, tokens={self.tokens})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a call stays in its shard's process. Its `result` can be pickled")
 
     @property
     def name(self) -> str:
-        return self._held.name
+        return self._state.name
 
     @property
     def ids(self) -> list[int]:
         """All ids generated so far, in any attempt. Give the engine the prompt followed by these."""
-        return self._held.buffer.ids.tolist()
+        return self._state.buffer.ids.tolist()
 
     @property
     def logprobs(self) -> list[float]:
-        return self._held.buffer.logprobs.tolist()
+        buffer = self._state.buffer
+        return buffer.logprobs[: len(buffer)].tolist()
+
+    @property
+    def spans(self) -> list[Span]:
+        """Which weight version generated which of `ids`."""
+        return self._state.buffer.spans(0, self.tokens)
+
+    @property
+    def prompt_arrays(self) -> Mapping[str, Any]:
+        """What `set_prompt_arrays` was last given, in any attempt."""
+        return self._state.buffer.prompt_arrays or {}
 
     @property
     def tokens(self) -> int:
-        return len(self._held.buffer)
+        return len(self._state.buffer)
 
     @property
     def remaining(self) -> int:
         """How many more tokens the budget allows."""
-        return 0 if self.done else self._held.terms.max_tokens - self.tokens
+        return 0 if self.done else self._state.terms.max_tokens - self.tokens
 
     @property
     def sampling(self) -> dict[str, Any]:
         """The settings for the engine now: as given, with `min_tokens` and any budget less the tokens so far."""
-        return after_prefix(self._held.sampling, self.tokens)
+        return after_prefix(self._state.sampling, self.tokens)
 
     @property
     def done(self) -> bool:
-        return self._held.result is not None
+        return self._state.result is not None
 
     @property
     def result(self) -> CallResult:
-        if self._held.result is None:
+        if self._state.result is None:
             raise errors.UsageError(f"call {self.name!r} has no result until it is sealed")
-        return self._held.result
+        return self._state.result
 
     def append(
         self, ids: Any, logprobs: Any, *, weight_version: int | None = None, arrays: Mapping[str, Any] | None = None
@@ -80,43 +91,60 @@ class BaseCall(Generic[RolloutT]):
         new_ids, new_logprobs = arguments.token_ids(ids), arguments.log_probabilities(logprobs)
         if (count := len(new_ids)) != len(new_logprobs):
             raise errors.UsageError(f"{count} ids came with {len(new_logprobs)} log-probabilities")
-        call, shard_writer, worker_state = self._held, self._shard_writer, self._shard_writer.worker_state
+        call, writer = self._state, self._writer
         version = call.weight_version if weight_version is None else arguments.number("weight_version", weight_version)
-        columns = None
-        if arrays is not None:
-            arguments.require("arrays", arrays, Mapping, "a mapping from name to array")
-            columns = {name: arguments.per_token_array(name, rows, count) for name, rows in arrays.items()}
-        with worker_state.lock:
-            worker_state.require_usable(call.rollout)
-            buffer = call.buffer
-            tokens, previous = len(buffer.ids) + count, buffer.newest_version
-            self._check_fits(tokens, version, previous)
-            if not count:
-                return
-            buffer.append(new_ids, new_logprobs, version, columns)
-            call.weight_version = version
-            worker_state.unflushed[call] = None
-            unflushed = tokens - call.durable
-            weights_changed = previous != version and unflushed > count
-            if weights_changed or unflushed >= shard_writer.flush_tokens:
-                if not worker_state.urgent:
-                    shard_writer.wake()
-                worker_state.urgent[call] = None
+        columns = None if arrays is None else arguments.per_token_arrays("arrays", arrays, count)
+        with call.append_lock:
+            if call.appending:
+                raise errors.UsageError(f"a signal handler cannot append to {call} while it interrupts an append to it")
+            try:
+                call.appending = True
+                buffer = call.buffer
+                if call.stage != "running" or writer.poller.stopped:
+                    self._refuse()
+                tokens = len(buffer.ids) + count
+                previous = buffer.newest_version(tokens - count)
+                if tokens > call.terms.max_tokens:
+                    raise errors.OverBudget(
+                        f"{tokens} tokens are more than the {call.terms.max_tokens} that {call} may have",
+                        {"expected": call.terms.max_tokens, "actual": tokens},
+                    )
+                if previous is not None and version < previous:
+                    if weight_version is not None:
+                        raise weights_regressed(str(call), previous, version)
+                    version = previous  # an interrupt fell between the next two statements
+                if count:
+                    buffer.append(new_ids, new_logprobs, version, columns)
+                    call.weight_version = version
+            finally:
+                call.appending = False
+        if call.stage != "running":  # another thread or a signal handler has sealed it, perhaps without these
+            self._refuse()
+        unflushed = tokens - call.durable
+        if unflushed >= writer.flush_tokens or (previous != version and unflushed > count):
+            writer.flush_soon(call)
 
-    def _check_fits(self, tokens: int, version: int, previous: int | None) -> None:
-        call = self._held
-        if call.stage != "running":
-            raise errors.AlreadySealed(f"call {call.name!r} is sealed, or being sealed")
-        if tokens > call.terms.max_tokens:
-            raise errors.OverBudget(
-                f"{tokens} tokens are more than the {call.terms.max_tokens} that call {call.name!r} may have",
-                {"expected": call.terms.max_tokens, "actual": tokens},
+    def set_prompt_arrays(self, arrays: Mapping[str, Any]) -> None:
+        """Keeps per-token arrays for the prompt, such as its routed experts. They are stored with the next tokens.
+
+        With fewer rows than the prompt has tokens, they are for its last ones. They replace any given before.
+        """
+        call, given = self._state, arguments.per_token_arrays("arrays", arrays, None)
+        counts = set(map(len, given.values()))
+        if len(counts) != 1 or max(counts) > call.terms.prompt_tokens:
+            raise errors.UsageError(
+                f"the arrays for a prompt must have one number of rows, at most its {call.terms.prompt_tokens} tokens"
             )
-        if previous is not None and version < previous:
-            raise errors.WeightsRegressed(
-                f"call {call.name!r} has tokens from weight version {previous}, newer than {version}",
-                {"expected": previous, "actual": version},
-            )
+        if call.stage != "running" or self._writer.poller.stopped:
+            self._refuse()
+        call.buffer.prompt_arrays = {name: rows.copy() for name, rows in given.items()}
+
+    def _refuse(self) -> NoReturn:
+        call = self._state
+        self._writer.require_usable(call.rollout)
+        if call.stage == "dropped":
+            raise call.why_dropped()
+        raise errors.AlreadySealed(f"{call} is sealed, or being sealed")
 
     def _seal(
         self,
@@ -131,13 +159,14 @@ class BaseCall(Generic[RolloutT]):
 
         `complete` also completes the rollout, in the same transaction. A mapping is the `meta` of that.
         """
+        complete = complete if isinstance(complete, Mapping) else arguments.as_json(complete)
         arguments.require("complete", complete, bool | Mapping, "True, False or the rollout's meta")
         ending = Ending(finish_reason, stop_reason, reasoning_tokens, meta)
         if complete is False:
-            yield from seal.seal(self._shard_writer, [(self._held, ending)])
+            yield from seal.seal(self._writer, [(self._state, ending)])
         else:
             completion = self.rollout._completion(None if complete is True else complete, None)
-            yield from seal.seal_and_complete(self._shard_writer, self._held, ending, completion)
+            yield from seal.seal_and_complete(self._writer, self._state, ending, completion)
         return self.result
 
 

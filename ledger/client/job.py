@@ -24,6 +24,7 @@ from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, Rollout
 from prefix_ledger.client.run import AsyncRun, BaseRun, Run, attempts_of
 from prefix_ledger.client.shard import AsyncShard, BaseShard, Shard
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking, leaving, offload
+from prefix_ledger.client.worker.operations import upkeep
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import DEFAULT_KEEP, Outcome
 from prefix_ledger.gc import Collector
@@ -141,14 +142,12 @@ class BaseJob(Generic[RunT, ShardT, RolloutT]):
         meta: Meta | None = None,
     ) -> Steps[None]:
         """Ends a batch, complete or not. Call it after learning from the batch, and before the new weights generate."""
-        names, worker_state = attempts_of(rollouts), self.shard._shard_writer.worker_state
-        held = [rollout for name in names if (rollout := worker_state.rollouts.get(name))]
-        if any(call in worker_state.unflushed for rollout in held for call in list(rollout.calls.values())):
+        names, writer = attempts_of(rollouts), self.shard._writer
+        if writer.has_unflushed_tokens(names):
             yield from self.shard._flush()  # a redo must find the very tokens that were learned from
         yield from self.run._retire_attempts(names, outcome, meta)
-        with worker_state.lock:
-            for rollout in held:
-                worker_state.end(rollout, errors.RolloutRetired(f"rollout {rollout.name!r} is retired"))
+        with suppress(errors.LedgerError):  # they are retired, whatever has become of the shard
+            yield from writer.do(upkeep.note_retired, list(names))
 
     def _flush(self) -> Steps[None]:
         """Cuts every running call now, and returns once that is durable."""

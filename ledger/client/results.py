@@ -62,6 +62,11 @@ class CallResult:
         return self._row.payload.arrays
 
     @property
+    def prompt_arrays(self) -> Mapping[str, np.ndarray[Any, Any]]:
+        """What `set_prompt_arrays` was given. The rows are for the prompt's last tokens, or for all."""
+        return self._row.payload.prompt_arrays or {}
+
+    @property
     def finish_reason(self) -> str:
         return self._ending.finish_reason
 

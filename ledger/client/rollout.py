@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Collection, Iterable, KeysView, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from prefix_ledger.client import arguments
 from prefix_ledger.client.call import AsyncCall, BaseCall, Call
 from prefix_ledger.client.once_format import result_name
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking
-from prefix_ledger.client.worker import complete, find, once
-from prefix_ledger.client.worker.open_calls import Claim, FindEnding, OnMismatch, claim_calls
-from prefix_ledger.client.worker.state import HeldCall, HeldRollout
+from prefix_ledger.client.worker.operations import attempts, complete, find, once
+from prefix_ledger.client.worker.operations.open_calls import Opening, open_calls
+from prefix_ledger.client.worker.state import CallState, RolloutState
 from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core.errors import UsageError
+from prefix_ledger.core.resume import FindEnding, OnMismatch, Policy, Terms
 from prefix_ledger.runtime.cycle_collector import no_cycle_search
+from prefix_ledger.stores.payload import TokenDigest
 
+if TYPE_CHECKING:
+    from prefix_ledger.client.shard import BaseShard
+
+T = TypeVar("T")
 CallT = TypeVar("CallT", bound=BaseCall[Any])
 RolloutT = TypeVar("RolloutT", bound="BaseRollout[Any]")
 
@@ -40,65 +47,68 @@ class CallRequest:
     max_staleness: int | None = None
     continues: Collection[str] = ()
     ending: FindEnding | None = None
+    media: Any = None
 
 
-def _claim_for(request: CallRequest, rollout: HeldRollout) -> Claim:
-    if request.on_mismatch not in ("fail", "restart"):
+def _checked(request: CallRequest) -> Callable[[RolloutState], Opening]:
+    """Refuses what is wrong before any rollout is looked up. What it gives makes the request for the one found."""
+    arguments.require("a call's name", request.name, str, "text")
+    name = arguments.field("call", request.name)
+    if result_name(name) is not None:
+        raise UsageError("the name is that of a result of `once`, and not free for a call")
+    if not isinstance(request.on_mismatch, str) or request.on_mismatch not in ("fail", "restart"):
         raise UsageError("on_mismatch must be 'fail' or 'restart'")
-    if not isinstance(request.sampling, Mapping | None):
-        raise UsageError(f"sampling must be a mapping of settings, not {type(request.sampling).__name__}")
-    if not isinstance(request.name, str):
-        raise UsageError("a call's name must be text")
-    if result_name(request.name) is not None:
-        raise UsageError(f"the name {request.name!r} is that of a result of `once`, and not free for a call")
+    arguments.require("sampling", request.sampling, Mapping | None, "a mapping of settings")
     if request.ending is not None and not callable(request.ending):
         raise UsageError("ending must be a function of the ids")
-    asked = HeldCall.asked(
-        rollout,
-        request.name,
-        arguments.token_ids(request.prompt_ids),
-        arguments.as_json(request.sampling or {}),
-        arguments.number("max_tokens", request.max_tokens, least=1),
-        arguments.number("weight_version", request.weight_version),
-    )
+    prompt, sampling = arguments.token_ids(request.prompt_ids), arguments.as_json(request.sampling or {})
+    digest, max_tokens = TokenDigest(prompt), arguments.number("max_tokens", request.max_tokens, least=1)
+    terms = Terms.of(len(prompt), digest.hexdigest(), max_tokens, sampling, arguments.media_digest(request.media))
+    if terms.settings:
+        with arguments.naming("the sampling settings are recorded as meta"):
+            arguments.field("meta", terms.fingerprints())
+    version = arguments.number("weight_version", request.weight_version)
     staleness = None if request.max_staleness is None else arguments.number("max_staleness", request.max_staleness)
-    return Claim(asked, request.on_mismatch, staleness, arguments.names(request.continues), request.ending)
+    policy = Policy(version, request.on_mismatch, staleness, arguments.names(request.continues), request.ending)
+    return lambda rollout: Opening(CallState.asked(name, rollout, prompt, digest, terms, sampling, version), policy)
 
 
-def handle_of(shard_writer: ShardWriter, held: HeldRollout, kind: type[RolloutT]) -> RolloutT:
-    """Under the shard's lock. A rollout that is over keeps no handle, which would make a reference cycle."""
-    handle: RolloutT = held.handle or kind(shard_writer, held)
-    if held.over is None:
-        held.handle = handle
+def handle_of(state: RolloutState | CallState, kind: Callable[[Any, Any], T], owner: object) -> T:
+    """The one that the caller still has, or a new one. The state must not keep it alive, since that keeps the shard."""
+    handle: T | None = state.handle() if state.handle else None
+    if handle is None:
+        handle = kind(state, owner)
+        state.handle = weakref.ref(handle)
     return handle
 
 
-def open_calls(
-    shard_writer: ShardWriter, requests: Sequence[CallRequest], kind: type[BaseRollout[Any]]
-) -> Steps[list[Any]]:
-    names = arguments.names([request.rollout for request in requests if isinstance(request.rollout, str)])
-    found = yield from find.find(shard_writer, dict.fromkeys(names), admit=False)
-    with shard_writer.worker_state.lock:
-        named = {held.name: handle_of(shard_writer, held, kind) for held in found}
-    rollouts = [named[each.rollout] if isinstance(each.rollout, str) else each.rollout for each in requests]
+def request_calls(shard: BaseShard[Any, Any], requests: Sequence[CallRequest]) -> Steps[list[Any]]:
+    writer, names = shard._writer, [each.rollout if isinstance(each.rollout, str) else None for each in requests]
     with no_cycle_search(len(requests)):
-        claims = [_claim_for(request, rollout._held) for request, rollout in zip(requests, rollouts, strict=True)]
-        calls = yield from claim_calls(shard_writer, claims)
-    handles = []
-    with shard_writer.worker_state.lock:
-        for request, rollout, call in zip(requests, rollouts, calls, strict=True):
-            handles.append(call.handle or kind._call_type(shard_writer, call, rollout))
-            call.handle = handles[-1] if call.rollout.over is None else None
-            call.weight_version = max(call.weight_version, int(request.weight_version))
-    return handles
+        checked = []
+        for request, name in zip(requests, names, strict=True):
+            shown = arguments.shown(request.name), arguments.shown(getattr(request.rollout, "name", name))
+            with arguments.naming("call {} of {}".format(*shown)):
+                arguments.field("rollout", name)
+                checked.append(_checked(request))
+        found = yield from find.find(writer, dict.fromkeys(filter(None, names)), admit=False)
+        named = {state.name: handle_of(state, shard._rollout_type, shard) for state in found}
+        rollouts = [named[each.rollout] if isinstance(each.rollout, str) else each.rollout for each in requests]
+        openings = [opening_for(rollout._state) for opening_for, rollout in zip(checked, rollouts, strict=True)]
+        checked.clear()  # whole prompts, of which a call keeps only what is new
+        calls = yield from open_calls(writer, openings)
+    for opening, call in zip(openings, calls, strict=True):
+        if call.stage == "running":
+            call.weight_version = opening.policy.weight_version
+    return [handle_of(call, rollout._call_type, rollout) for call, rollout in zip(calls, rollouts, strict=True)]
 
 
 def run_once(
-    shard_writer: ShardWriter, name: str, rollouts: Sequence[RolloutT], function: Callable[[list[RolloutT]], Any]
+    writer: ShardWriter, name: str, rollouts: Sequence[RolloutT], function: Callable[[list[RolloutT]], Any]
 ) -> Steps[list[Any]]:
-    handles = {rollout._held: rollout for rollout in rollouts}
-    held = [rollout._held for rollout in rollouts]
-    return (yield from once.once(shard_writer, name, held, lambda missing: function([handles[h] for h in missing])))
+    handles = {rollout._state: rollout for rollout in rollouts}
+    held = [rollout._state for rollout in rollouts]
+    return (yield from once.once(writer, name, held, lambda missing: function([handles[h] for h in missing])))
 
 
 def _in_a_list(value: Any) -> Any:
@@ -111,8 +121,8 @@ def _in_a_list(value: Any) -> Any:
 class BaseRollout(Generic[CallT]):
     _call_type: type[CallT]
 
-    def __init__(self, shard_writer: ShardWriter, held: HeldRollout) -> None:
-        self._shard_writer, self._held = shard_writer, held
+    def __init__(self, state: RolloutState, shard: BaseShard[Any, Any]) -> None:
+        self._shard, self._writer, self._state = shard, shard._writer, state
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, attempt={self.attempt})"
@@ -122,21 +132,21 @@ class BaseRollout(Generic[CallT]):
 
     @property
     def name(self) -> str:
-        return self._held.name
+        return self._state.name
 
     @property
     def attempt(self) -> int:
-        return self._held.attempt
+        return self._state.attempt
 
     @property
     def meta(self) -> Mapping[str, Any] | None:
         """What `admit` was given."""
-        return self._held.meta
+        return self._state.meta
 
     @property
     def done(self) -> bool:
         """Whether it is complete. `call` and `once` then give what is stored."""
-        return self._held.completed
+        return self._state.completed
 
     def _call(
         self,
@@ -150,6 +160,7 @@ class BaseRollout(Generic[CallT]):
         max_staleness: int | None = None,
         continues: Collection[str] = (),
         ending: FindEnding | None = None,
+        media: Any = None,
     ) -> Steps[CallT]:
         """Begins the call, or continues it from what this attempt or an earlier one has of it.
 
@@ -158,6 +169,8 @@ class BaseRollout(Generic[CallT]):
         `max_staleness` restarts a prefix whose oldest weights are more than that many versions behind.
         `continues` names the sampling settings that the engine continues faithfully, though a plain request cannot.
         `ending(ids)` says whether a restored prefix had already ended, where only a tokenizer can tell.
+        `media` is the images or other inputs that go with the prompt, as bytes or as text that identifies them, or a
+        list of those. Only a digest is kept, so that a prefix is never continued with other media.
         """
         request = CallRequest(
             self,
@@ -170,8 +183,9 @@ class BaseRollout(Generic[CallT]):
             max_staleness=max_staleness,
             continues=continues,
             ending=ending,
+            media=media,
         )
-        call: CallT = (yield from open_calls(self._shard_writer, [request], type(self)))[0]
+        call: CallT = (yield from request_calls(self._shard, [request]))[0]
         return call
 
     def _once(self, name: str, function: Callable[[], Any]) -> Steps[Any]:
@@ -182,21 +196,27 @@ class BaseRollout(Generic[CallT]):
         """
         if not callable(function):
             raise UsageError(f"once needs a function to call, not {type(function).__name__}")
-        return (yield from run_once(self._shard_writer, name, [self], lambda _: _in_a_list(function())))[0]
+        return (yield from run_once(self._writer, name, [self], lambda _: _in_a_list(function())))[0]
 
     def _results(self) -> Steps[dict[str, Any]]:
         """What `once` has stored and would give now, by name."""
-        yield from once.load_results(self._shard_writer, [self._held])
-        return {name: result.value for name, result in dict(self._held.results).items()}
+        yield from once.load_results(self._writer, [self._state])
+        return {name: result.value for name, result in self._state.results.copy().items()}
 
     def _completion(self, meta: Mapping[str, Any] | None, calls: Iterable[str] | None) -> complete.Completion:
-        with self._shard_writer.worker_state.lock:
-            names = self._held.default_calls() if calls is None else arguments.names(calls)
-        return complete.Completion(self._held, arguments.as_json(meta), names)
+        with arguments.naming(f"rollout {self.name!r}"):
+            if isinstance(calls, Set) and not isinstance(calls, KeysView) and len(calls) > 1:
+                raise UsageError("calls must be in order, and a set has none")
+            names = self._state.default_calls() if calls is None else arguments.field("calls", arguments.names(calls))
+            return complete.Completion(self._state, arguments.field("meta", meta), names)
+
+    def _suspend(self) -> Steps[None]:
+        """Flushes, and lets go of the rollout's tokens in memory. `shard.rollout` then gives its next attempt."""
+        yield from attempts.suspend(self._writer, self._state)
 
     def _complete(self, meta: Mapping[str, Any] | None = None, *, calls: Iterable[str] | None = None) -> Steps[None]:
         """Hands the rollout to the trainer. Its trajectory is `calls`, by default all of them in order."""
-        yield from complete.complete(self._shard_writer, [self._completion(meta, calls)])
+        yield from complete.complete(self._writer, [self._completion(meta, calls)])
 
 
 class Rollout(BaseRollout[Call]):
@@ -204,6 +224,7 @@ class Rollout(BaseRollout[Call]):
     call = blocking(BaseRollout[Call]._call)
     results = blocking(BaseRollout[Call]._results)
     once = blocking(BaseRollout[Call]._once)
+    suspend = blocking(BaseRollout[Call]._suspend)
     complete = blocking(BaseRollout[Call]._complete)
 
 
@@ -212,4 +233,5 @@ class AsyncRollout(BaseRollout[AsyncCall]):
     call = awaitable(BaseRollout[AsyncCall]._call)
     results = awaitable(BaseRollout[AsyncCall]._results)
     once = awaitable(BaseRollout[AsyncCall]._once)
+    suspend = awaitable(BaseRollout[AsyncCall]._suspend)
     complete = awaitable(BaseRollout[AsyncCall]._complete)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import signal
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import FrameType
 from typing import Any, Generic, Self, TypeVar
+from weakref import finalize
 
 from prefix_ledger.client import arguments
 from prefix_ledger.client.call import AsyncCall, BaseCall, Call
@@ -22,12 +22,13 @@ from prefix_ledger.client.rollout import (
     CallT,
     Rollout,
     handle_of,
-    open_calls,
+    request_calls,
     run_once,
 )
-from prefix_ledger.client.sync_async import Steps, awaitable, blocking
-from prefix_ledger.client.worker import complete, find, flush, fragment, seal
-from prefix_ledger.client.worker.fragment import StateSource
+from prefix_ledger.client.sync_async import OutOfTime, Steps, awaitable, blocking, leaving, wait, within
+from prefix_ledger.client.worker import signals
+from prefix_ledger.client.worker.operations import complete, find, fragment, seal
+from prefix_ledger.client.worker.operations.fragment import StateSource
 from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core import errors
 from prefix_ledger.core.resume import Ending
@@ -37,17 +38,17 @@ RolloutT = TypeVar("RolloutT", bound=BaseRollout[Any])
 _log = logging.getLogger("prefix_ledger")
 
 
-def close_shard(shard_writer: ShardWriter) -> Steps[None]:
+def close_shard(writer: ShardWriter, timeout: float = math.inf) -> Steps[None]:
     try:
-        if shard_writer.worker_state.unflushed and shard_writer.worker_state.stopped is None:
-            yield from shard_writer.do(flush.flush, [])
-    except errors.LedgerError as error:
-        if not isinstance(error, errors.Fenced):
-            _log.warning(
-                "shard %s closes with tokens that are not durable: %s", shard_writer.sender.writer.shard, error
-            )
+        if writer.poller.stopped is None and writer.has_unflushed_tokens():
+            yield from within(timeout, wait(writer.submit_flush()))
+    except (errors.LedgerError, OutOfTime) as error:
+        if writer.poller.stopped is None and writer.has_unflushed_tokens():
+            why = f"the flush took over {timeout:g} s" if isinstance(error, OutOfTime) else error
+            _log.warning("shard %s closes with tokens that are not durable: %s", writer.identity.shard, why)
     finally:
-        shard_writer.stop()
+        writer.stop()
+        signals.remove_idle_handlers()
 
 
 class BaseShard(Generic[RolloutT, CallT]):
@@ -55,11 +56,12 @@ class BaseShard(Generic[RolloutT, CallT]):
 
     _rollout_type: type[RolloutT]
 
-    def __init__(self, shard_writer: ShardWriter, state: bytes | None, inherited: dict[str, bytes]) -> None:
-        self._shard_writer = shard_writer
-        self.launch, self.name, self.incarnation = shard_writer.sender.writer
+    def __init__(self, writer: ShardWriter, state: bytes | None, inherited: dict[str, bytes]) -> None:
+        self._writer = writer
+        self.launch, self.name, self.incarnation = writer.identity
         self.state, self.inherited = state, inherited
         self._watched_state: StateSource = None
+        finalize(self, writer.stop_after_a_flush).atexit = False  # its rollouts, calls and watcher keep it alive
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, launch={self.launch}, incarnation={self.incarnation})"
@@ -70,36 +72,35 @@ class BaseShard(Generic[RolloutT, CallT]):
     @property
     def checkpoint_due(self) -> int | None:
         """The open checkpoint that awaits this shard's fragment, as of the last poll. It costs no query."""
-        self._shard_writer.worker_state.require_usable()
-        due = self._shard_writer.sender.due
+        self._writer.require_usable()
+        due = self._writer.poller.due
         return None if due is None else due.checkpoint
 
     @property
     def draining(self) -> bool:
-        """Whether to stop generating and call `drain`: SIGTERM has come, or the trainer's last checkpoint."""
-        due = self._shard_writer.sender.due
-        return self._shard_writer.preempted or (due is not None and due.last)
+        """Whether to stop generating and call `drain`: a notice has come, or the trainer's last checkpoint."""
+        due = self._writer.poller.due
+        return self._writer.preempted or (due is not None and due.last)
 
     def flush_on_sigterm(self) -> None:
         """Makes SIGTERM a preemption notice: the shard flushes at once, and `draining` turns true.
 
         Call it from the main thread. It is a promise to call `drain`, so `watch` leaves a last checkpoint to that.
         """
-        previous = signal.getsignal(signal.SIGTERM)
-        alive = weakref.ref(self._shard_writer)  # the handler outlives the shard, and must not keep its tokens
+        self.flush_on_signals(signal.SIGTERM)
 
-        def on_notice(number: int, frame: FrameType | None) -> None:
-            if shard_writer := alive():
-                shard_writer.preempted = True
-                shard_writer.wake()
-            if callable(previous):
-                previous(number, frame)
+    def flush_on_signals(self, *numbers: int) -> None:
+        """`flush_on_sigterm` for other signals, such as the one that Slurm's `--signal` names.
 
-        try:
-            signal.signal(signal.SIGTERM, on_notice)
-        except ValueError:
-            raise errors.UsageError("flush_on_sigterm works only in the main thread") from None
-        self._shard_writer.drains = True
+        A handler that was there before is still called. Once the shard has stopped, and in a forked child, each signal
+        does what it did before.
+        """
+        signals.listen(self._writer, [arguments.number("a signal", number, least=1) for number in numbers])
+        self._writer.drains = True
+
+    def start_draining(self) -> None:
+        """Gives the shard a notice of preemption, as a signal would. Any thread may call it, and it does not wait."""
+        self._writer.start_draining()
 
     def _rollout(self, name: str, meta: Mapping[str, Any] | None = None) -> Steps[RolloutT]:
         """The rollout of this name, whether under way or complete. A new one is admitted to this shard, with `meta`."""
@@ -114,34 +115,32 @@ class BaseShard(Generic[RolloutT, CallT]):
         Without `names`, it gives this shard's rollouts that are not complete, new and restored alike. `only_new` then
         leaves out the attempts that an earlier call has given.
         """
-        shard_writer = self._shard_writer
         if names is None:
-            yield from shard_writer.do(find.refresh, [])
-            with shard_writer.worker_state.lock:
-                held = [each for each in shard_writer.worker_state.rollouts.values() if each.admitted]
-                chosen = [each for each in held if not (only_new and each.handle)]
-                return [handle_of(shard_writer, each, self._rollout_type) for each in chosen]
-        listed = arguments.names(names)
-        metas = {name: arguments.as_json(names[name]) if isinstance(names, Mapping) else None for name in listed}
-        found = yield from find.find(shard_writer, metas, admit=True)
-        with shard_writer.worker_state.lock:
-            handles = {each.name: handle_of(shard_writer, each, self._rollout_type) for each in found}
+            under_way = yield from find.under_way(self._writer, only_new)
+            return [handle_of(each, self._rollout_type, self) for each in under_way]
+        listed, metas = arguments.names(names), {}
+        for name in listed:
+            with arguments.naming(f"rollout {arguments.shown(name)}"):
+                arguments.field("rollout", name)
+                metas[name] = arguments.field("meta", names[name]) if isinstance(names, Mapping) else None
+        found = yield from find.find(self._writer, metas, admit=True)
+        handles = {each.name: handle_of(each, self._rollout_type, self) for each in found}
         return [handles[name] for name in listed]
 
     def _own(self, handles: Iterable[BaseCall[Any] | BaseRollout[Any]], kind: type, what: str) -> None:
-        for handle in handles:
-            arguments.require(f"each {what}", handle, kind, "one that this shard gave")
-            if handle._shard_writer is not self._shard_writer:
-                raise errors.UsageError(f"shard {self.name!r} was given another shard's {what}")
+        for place, handle in enumerate(handles):
+            arguments.require(f"item {place}", handle, kind, f"a {what} that this shard gave")
+            if handle._writer is not self._writer:
+                raise errors.UsageError(f"shard {self.name!r} was given another shard's {what}, {handle!r}")
 
     def _calls(self, requests: Iterable[CallRequest]) -> Steps[list[CallT]]:
         """`rollout.call` for many calls, in one transaction."""
         arguments.require("requests", requests, Iterable, "a list")
         listed = list(requests)
-        for request in listed:
-            arguments.require("each request", request, CallRequest, "a CallRequest")
+        for place, request in enumerate(listed):
+            arguments.require(f"request {place}", request, CallRequest, "a CallRequest")
         self._own((each.rollout for each in listed if not isinstance(each.rollout, str)), BaseRollout, "rollout")
-        return (yield from open_calls(self._shard_writer, listed, self._rollout_type))
+        return (yield from request_calls(self, listed))
 
     def _once(
         self, name: str, rollouts: Iterable[RolloutT], function: Callable[[list[RolloutT]], Any]
@@ -155,14 +154,14 @@ class BaseShard(Generic[RolloutT, CallT]):
         self._own(listed, BaseRollout, "rollout")
         if not callable(function):
             raise errors.UsageError(f"once needs a function to call, not {type(function).__name__}")
-        return (yield from run_once(self._shard_writer, name, listed, function))
+        return (yield from run_once(self._writer, name, listed, function))
 
     def _seal(self, endings: Mapping[CallT, str | Ending]) -> Steps[list[CallResult]]:
         """`call.seal` for many calls, each with its finish reason or `Ending`, in one pack and one transaction."""
         arguments.require("endings", endings, Mapping, "a mapping from call to finish reason")
         self._own(endings, BaseCall, "call")
-        pairs = [(call._held, end if isinstance(end, Ending) else Ending(end)) for call, end in endings.items()]
-        yield from seal.seal(self._shard_writer, pairs)
+        pairs = [(call._state, end if isinstance(end, Ending) else Ending(end)) for call, end in endings.items()]
+        yield from seal.seal(self._writer, pairs)
         return [call.result for call in endings]
 
     def _complete(self, rollouts: Sequence[RolloutT] | Mapping[RolloutT, Mapping[str, Any] | None]) -> Steps[None]:
@@ -171,11 +170,11 @@ class BaseShard(Generic[RolloutT, CallT]):
         listed = list(rollouts)
         self._own(listed, BaseRollout, "rollout")
         metas = rollouts if isinstance(rollouts, Mapping) else dict.fromkeys(listed)
-        yield from complete.complete(self._shard_writer, [each._completion(meta, None) for each, meta in metas.items()])
+        yield from complete.complete(self._writer, [each._completion(meta, None) for each, meta in metas.items()])
 
     def _flush(self) -> Steps[None]:
         """Cuts every running call now, and returns once that is durable."""
-        yield from self._shard_writer.do(flush.flush, [])
+        yield from wait(self._writer.submit_flush())
 
     def _contribute(self, checkpoint: int | BaseCheckpoint[Any], *, state: StateSource = None) -> Steps[Contribution]:
         """Cuts every running call and sends this shard's fragment, with its own state as bytes or from a callback.
@@ -183,12 +182,16 @@ class BaseShard(Generic[RolloutT, CallT]):
         From before the callback until the fragment is in, no call begins and no rollout completes.
         """
         number = checkpoint.number if isinstance(checkpoint, BaseCheckpoint) else checkpoint
-        return (yield from fragment.contribute(self._shard_writer, arguments.number("checkpoint", number), state))
+        return (yield from fragment.contribute(self._writer, arguments.number("checkpoint", number), state))
 
-    def _start_watching(self, state: StateSource) -> None:
-        if self._shard_writer.watched:
+    def _start_watching(self, state: StateSource, drains: bool) -> None:
+        if self._writer.watched:
             raise errors.UsageError("this shard is watching already")
-        self._shard_writer.watched, self._watched_state = True, fragment.checked(state)
+        self._watched_state, self._writer.watched = fragment.checked(state), True
+        self._writer.drains |= bool(drains)
+
+    def _watch(self) -> Steps[None]:
+        yield from fragment.watch(self._writer, self._watched_state)
 
     def _drain(self, timeout: float = 30.0, *, state: StateSource = None) -> Steps[bool]:
         """Call it once generation has stopped. Flushes, and contributes to checkpoints until the trainer's last.
@@ -196,12 +199,15 @@ class BaseShard(Generic[RolloutT, CallT]):
         True if that one holds every token; False after `timeout` seconds without it. `state` is by default `watch`'s.
         """
         timeout, state = arguments.timeout(timeout), fragment.checked(state)
-        self._shard_writer.drains = True
-        return (yield from fragment.drain(self._shard_writer, self._watched_state if state is None else state, timeout))
+        self._writer.drains = True
+        return (yield from fragment.drain(self._writer, self._watched_state if state is None else state, timeout))
 
-    def _close(self) -> Steps[None]:
-        """Flushes what it can, and stops the shard's background work."""
-        yield from close_shard(self._shard_writer)
+    def _close(self, timeout: float = math.inf) -> Steps[None]:
+        """Flushes what it can within `timeout` seconds, and stops the shard's background work."""
+        yield from close_shard(self._writer, arguments.timeout(timeout))
+
+    def _exit(self, *exception: object) -> Steps[None]:
+        yield from leaving(exception[0], self._close())
 
 
 _Sync = BaseShard[Rollout, Call]
@@ -220,20 +226,18 @@ class Shard(BaseShard[Rollout, Call]):
     contribute = blocking(_Sync._contribute)
     drain = blocking(_Sync._drain)
     close = blocking(_Sync._close)
+    __exit__ = blocking(_Sync._exit)
 
-    def watch(self, state: StateSource = None) -> None:
-        """Contributes to every checkpoint from now on, in a thread, which also calls `state`."""
-        self._start_watching(state)
-        watching = blocking(fragment.watch)
-        threading.Thread(
-            target=watching, args=(self._shard_writer, state), name="prefix-ledger-watch", daemon=True
-        ).start()
+    def watch(self, state: StateSource = None, *, drains: bool = False) -> None:
+        """Contributes to every checkpoint from now on, in a thread, which also calls `state`.
+
+        `drains` is the promise that `flush_on_sigterm` makes: the last checkpoint is left to `drain`.
+        """
+        self._start_watching(state, drains)
+        threading.Thread(target=blocking(_Sync._watch), args=(self,), name="prefix-ledger-watch", daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 class AsyncShard(BaseShard[AsyncRollout, AsyncCall]):
@@ -248,15 +252,13 @@ class AsyncShard(BaseShard[AsyncRollout, AsyncCall]):
     contribute = awaitable(_Async._contribute)
     drain = awaitable(_Async._drain)
     close = awaitable(_Async._close)
+    __aexit__ = awaitable(_Async._exit)
 
-    def watch(self, state: StateSource = None) -> None:
-        """Contributes to every checkpoint from now on, in a task of the running loop, which also calls `state`."""
+    def watch(self, state: StateSource = None, *, drains: bool = False) -> None:
+        """As `Shard.watch`, in a task of the running loop."""
         loop = asyncio.get_running_loop()
-        self._start_watching(state)
-        self._watcher = loop.create_task(awaitable(fragment.watch)(self._shard_writer, state))
+        self._start_watching(state, drains)
+        self._watcher = loop.create_task(awaitable(_Async._watch)(self))
 
     async def __aenter__(self) -> Self:
         return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.close()

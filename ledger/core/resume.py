@@ -8,7 +8,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Protocol
 
 from prefix_ledger.core import errors
 from prefix_ledger.core.digests import canonical_json
@@ -207,13 +207,24 @@ def decide(terms: Terms, policy: Policy, left: Left) -> Restart | Ending | error
     return found or terms.ending_of(left.ids) or (Restart(unfaithful) if unfaithful else None)
 
 
-def conflict(call: str, was: Terms, newest_version: int, now: Terms, weight_version: int) -> errors.Refusal | None:
-    """What `consume` would refuse, for tokens that the ledger may not have yet. `call` is how to name the call."""
+class Admitted(Protocol):
+    """How a call was first asked for: its `Terms`, or as much of them as the ledger has."""
+
+    @property
+    def prompt_tokens(self) -> int: ...
+
+    @property
+    def admission(self) -> str: ...
+
+
+def conflict(call: str, was: Admitted, newest_version: int, now: Terms, weight_version: int) -> errors.Refusal | None:
+    """What `consume` would refuse, for a call that takes none. `call` is how to name the call."""
     if was.prompt_tokens != now.prompt_tokens:
         what = f"the prompt of {call} has another length"
         return mismatch(errors.TokenCountMismatch, what, was.prompt_tokens, now.prompt_tokens)
     if was.admission != now.admission:
-        return admission_mismatch(call, was.admission, now, now.differences(was.max_tokens, was.fingerprints()))
+        differences = now.differences(was.max_tokens, was.fingerprints()) if isinstance(was, Terms) else {}
+        return admission_mismatch(call, was.admission, now, differences)
     if weight_version < newest_version:
         return weights_regressed(call, newest_version, weight_version)
     return None
@@ -221,7 +232,7 @@ def conflict(call: str, was: Terms, newest_version: int, now: Terms, weight_vers
 
 def admission_mismatch(call: str, expected: str, now: Terms, differences: Mapping[str, str]) -> errors.Refusal:
     return errors.AdmissionMismatch(
-        f"{call} is not as first asked for: {'; '.join(differences.values())}",
+        f"{call} is not as first asked for: {'; '.join(differences.values()) or 'its prompt or settings differ'}",
         {"expected": expected, "actual": now.admission, "differs": list(differences)},
     )
 

@@ -113,13 +113,31 @@ class RunFolder:
     def write(self, kind: PackKind, writer: Writer, members: Sequence[bytes]) -> list[str]:
         """Stores the members durably, and gives their keys in order. No name is ever used twice."""
         keys: list[str] = []
-        for group in _groups(members, self._pack_bytes):
+        for group in self.in_packs(members):
             self._confirm_claimed()
             name = pack_name(kind, writer, self._random_bytes(8))
-            if not self.store.put(PACKS + name, encode_pack(group)):
+            try:
+                stored = self.store.put(PACKS + name, encode_pack(group))
+            except StoreUnreachable as error:
+                error.details["pack"] = name  # it may be there all the same
+                raise
+            if not stored:
                 raise StoreUnreachable(f"{self.store} already has another pack named {name}")
             keys += member_keys(name, len(group))
         return keys
+
+    def in_packs(self, members: Iterable[bytes]) -> Iterator[list[bytes]]:
+        """As many members at a time as go into one pack."""
+        group: list[bytes] = []
+        size = 0
+        for member in members:
+            if group and (size + len(member) > self._pack_bytes or len(group) == MAX_MEMBERS):
+                yield group
+                group, size = [], 0
+            group.append(member)
+            size += len(member)
+        if group:
+            yield group
 
     def read(self, keys: Iterable[str]) -> dict[str, bytes | PayloadError]:
         """Each key's bytes, or the error that is that key's alone."""
@@ -191,17 +209,6 @@ class RunFolder:
             failed.update((names[path], reason) for path, reason in self.store.delete(list(names)).items())
             self._confirm()  # In a store that went away meanwhile, every name was missing and so looked deleted.
         return failed
-
-
-def _groups(members: Sequence[bytes], limit: int) -> Iterator[Sequence[bytes]]:
-    first = size = 0
-    for at, length in enumerate(map(len, members)):
-        if at > first and (size + length > limit or at - first == MAX_MEMBERS):
-            yield members[first:at]
-            first, size = at, 0
-        size += length
-    if members:
-        yield members[first:]
 
 
 def _is_plain(key: str) -> bool:

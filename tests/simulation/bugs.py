@@ -35,16 +35,12 @@ BUGS = {
     # The client
     "unanswered-commands-are-forgotten": Bug(
         "client.worker.sender:Sender.resend",
-        "commands, settle = self._unanswered",
-        "(commands, settle), self._unanswered = self._unanswered, None",
+        "commands, settle = self._unanswered[0]",
+        "commands, settle = self._unanswered.popleft(); self._unanswered.appendleft(([], lambda _: None))",
     ),
-    "commands-have-no-id": Bug("client.worker.sender:Sender.send", 'command["id"] = new_id()', "pass"),
-    "fragment-does-not-cut": Bug(
-        "client.worker.fragment:_send_one",
-        "generated = {call: len(call.buffer) for call in worker_state.unflushed}",
-        "generated = {}",
-    ),
-    "calls-begin-during-a-save": Bug("client.worker.writer:ShardWriter._do_jobs", "self._gate_closers > 0", "False"),
+    "commands-have-no-id": Bug("client.worker.sender:Sender.send_next", 'command["id"] = new_id()', "pass"),
+    "fragment-does-not-cut": Bug("client.worker.operations.fragment:_count_tokens", "sender.state.unflushed()", "{}"),
+    "calls-begin-during-a-save": Bug("client.worker.writer:ShardWriter._may_run", "self._closed_gates()", "False"),
     "resumed-logprobs-are-out-of-order": Bug(
         "client.worker.token_buffer:TokenBuffer.of", "(payload.logprobs)", "(payload.logprobs[::-1])"
     ),
@@ -53,11 +49,13 @@ BUGS = {
         "yield from self._link.link.send(",
         "yield from () if self.launch > 1 else self._link.link.send(",
     ),
-    "prompts-are-not-mended": Bug("client.worker.complete:_uprooted", "uprooted.append(held[name])", "pass"),
+    "prompts-are-not-mended": Bug(
+        "client.worker.operations.complete:_without_base", "found.append(calls[name])", "pass"
+    ),
     "rollback-reports-the-old-head": Bug(
         "client.restore.launch:_restore", "return run, restored", "return run, record.head"
     ),
-    "fence-goes-unnoticed": Bug("client.worker.sender:Sender.look", "if now.finished:", "if False:"),
+    "fence-goes-unnoticed": Bug("client.worker.poller:Poller.poll", "if now.finished:", "if False:"),
     # Going forward
     "redo-log-protects-nothing": Bug("core.state:RunState.is_protected", " or self.in_redo_log(key)", "", seed=1),
     "commit-trims-later-retirements": Bug("core.effects:_commit", "checkpoint.prepared", "state.position", seed=1),
@@ -73,15 +71,13 @@ BUGS = {
         "client.restore.redo:batches", "sorted(placed)", "sorted(placed, reverse=True)", seed=11
     ),
     "stored-results-are-ignored": Bug(
-        "client.worker.once:stored_results", "if rollout.completed or", "if False and", seed=11
+        "client.worker.operations.once:stored_results", "if rollout.completed or", "if False and", seed=11
     ),
     # Packs
     "failed-write-counts-as-stored": Bug(
         "stores.run_folder:RunFolder.write",
-        "if not self.store.put(PACKS + name, encode_pack(group)):",
-        """try: self.store.put(PACKS + name, encode_pack(group))
-            except StoreUnreachable: pass
-            if False:""",
+        'error.details["pack"] = name  # it may be there all the same\n                raise',
+        "stored = True",
     ),
     "index-is-one-member-short": Bug(
         "stores.run_folder:RunFolder.members", "len(index.crcs)", "max(len(index.crcs) - 1, 1)"

@@ -76,6 +76,8 @@ class Judge(logging.Handler):
             state = command.get("state")
             if state and hashlib.sha256(self._stored(state["key"])).hexdigest() != state["digest"]:
                 fail("wrong result", f"{state['key']} is not the state that was saved")
+        elif op == "finish":
+            self._loses_nothing = False  # a trainer that was taken for dead may start the finished run again
         elif op == "restore":
             for key in sorted(self.oracle.protected()):
                 self._stored(key)

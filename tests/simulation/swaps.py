@@ -13,8 +13,11 @@ from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
+from greenlet import getcurrent
+
 from prefix_ledger import client, gc
 from prefix_ledger.client import link
+from prefix_ledger.client.worker import signals
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries import collector, runs
 from prefix_ledger.postgres.queries.client import JobQueries
@@ -40,7 +43,7 @@ def _stand_ins(world):
     random, pack_bytes = world.random, world.plan.pack_bytes
     return [
         (time, SimpleNamespace(monotonic=primitives.now, time=primitives.now, sleep=primitives.sleep)),
-        (threading, SimpleNamespace(**of_threading, TIMEOUT_MAX=threading.TIMEOUT_MAX)),
+        (threading, SimpleNamespace(**of_threading, TIMEOUT_MAX=threading.TIMEOUT_MAX, get_ident=getcurrent)),
         (queue, SimpleNamespace(SimpleQueue=primitives.SimpleQueue, Empty=queue.Empty)),
         (concurrent.futures.Future, primitives.Future),
         (concurrent.futures.ThreadPoolExecutor, primitives.ThreadPoolExecutor),
@@ -49,6 +52,7 @@ def _stand_ins(world):
         (threads.keep_threads, lambda: lambda: None),
         (threads.hears_signals, lambda: False),
         (link.finalize, lambda *arguments: SimpleNamespace()),
+        (signals.remove_idle_handlers, lambda: None),
         (retry._jitter, random),
         (
             run_folder.RunFolder,

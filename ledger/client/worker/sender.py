@@ -1,119 +1,145 @@
-"""A shard's line to the ledger and the store. Only the shard's own thread uses it, so nothing here races."""
+"""What a job has to work with on the shard's thread: the shard's state, its commands and its uploads."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+import logging
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from functools import partial
+from typing import Any, TypeVar
 
 from prefix_ledger.client.link import RunLink
-from prefix_ledger.client.worker.state import HeldCall, HeldRollout, WorkerState
+from prefix_ledger.client.worker.poller import Poller
+from prefix_ledger.client.worker.state import CallState, RolloutState, WorkerState
+from prefix_ledger.client.worker.uploads import Upload, upload
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer, Command
-from prefix_ledger.core.rules import checks
-from prefix_ledger.postgres.queries.contacts import SECONDS_BETWEEN_CONTACTS
-from prefix_ledger.stores.pack import PackKind, Writer
-from prefix_ledger.stores.payload import Payload, encode_payload
+from prefix_ledger.runtime.threads import Future, in_background
+from prefix_ledger.stores.pack import PackKind, Writer, member_keys
 
+T = TypeVar("T")
+
+# Work that needs the store yields the future that it waits for. Other jobs run meanwhile, and may change the state.
+Task = Generator[Future[Any], None, T]
+Settle = Callable[[list[Answer]], None]
+
+_log = logging.getLogger("prefix_ledger")
 _ATTEMPT_IS_OVER = (errors.StaleAttempt, errors.RolloutRetired, errors.UnknownRollout, errors.RolloutComplete)
-
-
-class Due(NamedTuple):
-    """The open checkpoint that awaits this shard's fragment."""
-
-    checkpoint: int
-    weight_version: int
-    last: bool
+_MOST_UNCONFIRMED = 1024  # of a longer outage, the collector finds the older ones once this process is over
 
 
 class Sender:
-    def __init__(self, run: RunLink, writer: Writer, worker_state: WorkerState) -> None:
-        self.run, self.writer, self.worker_state = run, writer, worker_state
-        self.due: Due | None = None
-        self._unanswered: tuple[list[Command], Callable[[list[Answer]], None]] | None = None
-        self._refused_keys: list[str] = []
-        self._needs_a_look = False
-        self._next_contact = time.monotonic() + SECONDS_BETWEEN_CONTACTS
+    def __init__(self, run: RunLink, identity: Writer, poller: Poller) -> None:
+        self.run, self.identity, self.poller = run, identity, poller
+        self.state = WorkerState()
+        self._unanswered: deque[tuple[list[Command], Settle]] = deque()
+        self._unused_keys: list[str] = []
+        self._unconfirmed: deque[tuple[str, int]] = deque(maxlen=_MOST_UNCONFIRMED)
+        self._must_poll = False
+        self._warned: dict[str, object] = {}
 
-    def command(self, op: str, rollout: HeldRollout, **fields: Any) -> Command:
+    @property
+    def has_loose_ends(self) -> bool:
+        return bool(self._unanswered or self._unused_keys or self._unconfirmed)
+
+    def warn_once(self, kind: str, message: str) -> None:
+        """Any thread may call this."""
+        mine = object()
+        if self._warned.setdefault(kind, mine) is mine:
+            _log.warning("%s. Shard %s warns of this only once", message, self.identity.shard)
+
+    def command(self, op: str, rollout: RolloutState, **fields: Any) -> Command:
         return {
             "op": op,
             "run": self.run.name,
             "launch": self.run.launch,
-            "incarnation": self.writer.incarnation,
+            "incarnation": self.identity.incarnation,
             "rollout": rollout.name,
             "attempt": rollout.attempt,
             **fields,
         }
 
-    def begin(self, call: HeldCall, restart: str | None) -> Command:
+    def begin(self, call: CallState, restart: str | None) -> Command:
         terms = call.terms
         asked = {"admission": terms.admission, "prompt_tokens": terms.prompt_tokens, "max_tokens": terms.max_tokens}
         return self.command("begin", call.rollout, call=call.name, **asked, restart=restart, meta=terms.fingerprints())
 
-    def store(self, kind: PackKind, members: Sequence[bytes]) -> list[str]:
-        return self.run.folder().write(kind, self.writer, members)
+    def consume(self, call: CallState, weight_version: int) -> Command:
+        asked = {"admission": call.terms.admission, "prompt_tokens": call.terms.prompt_tokens}
+        return self.command("consume", call.rollout, call=call.name, **asked, weight_version=weight_version)
 
-    def store_payloads(self, kind: PackKind, payloads: Iterable[Payload]) -> tuple[list[str], list[int]]:
-        """Gives their keys and sizes. Their bytes are let go here, before any wait for the database."""
-        members = list(map(encode_payload, payloads))
-        return self.store(kind, members), list(map(len, members))
+    def send(self, commands: list[Command], settle: Settle) -> None:
+        """`settle` gets the answers: now, or else from the `resend` that first gets through."""
+        if commands:
+            self.send_next(commands, settle)
+            self.resend()
 
-    def send(self, commands: list[Command], settle: Callable[[list[Answer]], None]) -> None:
-        """`settle` gets the answers, under the lock: now, or else from the `resend` that first gets through."""
+    def send_next(self, commands: list[Command], settle: Settle) -> None:
+        """For a `settle` whose answers call for more commands, ahead of any other work."""
         if commands:
             new_id = self.run.link.batcher.new_id
             for command in commands:
                 command["id"] = new_id()
-            self._unanswered = (commands, settle)
-            self.resend()
+            self._unanswered.append((commands, settle))
 
     def resend(self) -> None:
         """Comes before any other work, so that nothing is built on a command whose fate is unknown."""
-        if self._unanswered is not None:
-            commands, settle = self._unanswered
+        while self._unanswered:
+            commands, settle = self._unanswered[0]
             answers = self.run.link.batcher.submit(commands).result()
-            self._unanswered = None
-            with self.worker_state.lock:
-                settle(answers)
-        if self._needs_a_look:
-            self.look()
-        self.worker_state.require_usable()
+            self._unanswered.popleft()
+            settle(answers)
+        if self._must_poll:
+            self.poller.poll()
+            self._must_poll = False
+        self.poller.require_usable()
 
-    def refused(self, answer: Answer, rollout: HeldRollout | None = None, key: str | None = None) -> errors.Refusal:
+    def refused(self, answer: Answer, rollout: RolloutState | None = None, key: str | None = None) -> errors.Refusal:
         """Draws what follows from a refusal, and returns it."""
         refusal = errors.refusal_from(answer)
         if key is not None:
-            self._refused_keys.append(key)
+            self.discard(key)
         if isinstance(refusal, errors.Fenced):
-            self.worker_state.stopped = refusal
+            self.poller.stop(refusal)
         elif rollout is not None and isinstance(refusal, _ATTEMPT_IS_OVER):
-            self.worker_state.end(rollout, refusal)
+            self.state.end(rollout, refusal)
         # A process that another has replaced hears `stale_attempt` first.
-        self._needs_a_look |= isinstance(refusal, errors.StaleAttempt | errors.CheckpointDue)
+        self._must_poll |= isinstance(refusal, errors.StaleAttempt | errors.CheckpointDue)
         return refusal
 
-    def condemn_refused(self) -> None:
+    def upload(self, kind: PackKind, members: Iterable[bytes]) -> Task[Upload]:
+        """Another thread goes through `members`. Each key must then be named in a command, or discarded."""
+        uploading = in_background(partial(upload, self.run, self.identity, kind, members))
+        failure: Exception | None = None
+        try:
+            yield uploading
+        except Exception as error:  # the upload is over, and the shard cannot go on with it
+            failure = error
+        done = uploading.result()
+        if done.unconfirmed:
+            self._unconfirmed.append(done.unconfirmed)
+        if failure is not None:
+            self.discard(*done.keys)
+            raise failure
+        return done
+
+    def discard(self, *keys: str) -> None:
+        self._unused_keys += keys
+
+    def condemn_unused(self) -> None:
         """No command names these payloads, and the collector leaves a live writer's alone."""
-        keys, self._refused_keys = self._refused_keys, []
+        keys, self._unused_keys = self._unused_keys, []
         if keys:
             self.send([{"op": "condemn", "run": self.run.name, "keys": keys}], lambda answers: None)
 
-    def look(self) -> None:
-        """Finds out whether this process is fenced, and whether a checkpoint awaits it."""
-        shard, incarnation = self.writer.shard, self.writer.incarnation
-        now = self.run.queries.shard_status(shard)
-        self._needs_a_look = False
-        fence: errors.Refusal | None = None
-        if now.finished:
-            fence = errors.StaleLaunch("the run is finished")
-        elif now.launch != self.run.launch:
-            fence = checks.mismatch(errors.StaleLaunch, "not the current launch", now.launch, self.run.launch)
-        elif now.incarnation != incarnation:
-            what = f"not the latest incarnation of {shard!r}"
-            fence = checks.mismatch(errors.StaleIncarnation, what, now.incarnation, incarnation)
-        self.worker_state.stopped = self.worker_state.stopped or fence
-        self.due = None if fence or now.checkpoint is None else Due(now.checkpoint, now.weight_version, bool(now.last))
-        if not fence and time.monotonic() >= self._next_contact:
-            self._next_contact = time.monotonic() + SECONDS_BETWEEN_CONTACTS
-            self.run.queries.note_contact(shard)
+    def discard_unconfirmed(self) -> Task[None]:
+        """A write that failed may have landed. Only those that did are condemned, or an outage would fill the log."""
+        if not (packs := list(self._unconfirmed)):
+            return
+        first_keys = {member_keys(pack, 1)[0]: (pack, count) for pack, count in packs}
+        looking = in_background(lambda: self.run.folder().present(first_keys))
+        yield looking
+        for key in sorted(looking.result()):
+            self.discard(*member_keys(*first_keys[key]))
+        checked = set(packs)
+        self._unconfirmed = deque((each for each in self._unconfirmed if each not in checked), _MOST_UNCONFIRMED)

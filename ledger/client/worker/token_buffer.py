@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prefix_ledger.core.errors import UsageError
@@ -12,20 +13,32 @@ from prefix_ledger.stores.payload import Payload, Span
 if TYPE_CHECKING:
     import numpy as np
 
+    Arrays = Mapping[str, np.ndarray[Any, Any]]
+
 
 class _Column(NamedTuple):
     dtype: np.dtype[Any]
     row_shape: tuple[int, ...]
     data: bytearray
 
+    @property
+    def row_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.row_shape)
+
 
 class TokenBuffer:
-    __slots__ = ("_columns", "_starts", "ids", "logprobs", "newest_version")
+    """One thread appends at a time, and others read without a lock.
+
+    A token exists once its id is there, and that is written last. Whatever an interrupted `append` left beyond the ids
+    is never read, and the next one overwrites it.
+    """
+
+    __slots__ = ("_columns", "_starts", "ids", "logprobs", "prompt_arrays")
 
     def __init__(self) -> None:
         self.ids = array("I")
         self.logprobs = array("d")
-        self.newest_version: int | None = None
+        self.prompt_arrays: Arrays | None = None
         self._starts: list[tuple[int, int]] = []  # where each weight version starts
         self._columns: dict[str, _Column] = {}
 
@@ -33,67 +46,89 @@ class TokenBuffer:
     def of(cls, payloads: Sequence[Payload]) -> TokenBuffer:
         buffer = cls()
         for payload in payloads:
-            buffer._extend_columns(payload.arrays)
+            buffer._write_columns(payload.arrays)
             for span in payload.spans:
                 buffer._note_version(span.start, span.weight_version)
-            buffer.ids.extend(payload.ids)
             buffer.logprobs.extend(payload.logprobs)
+            buffer.ids.extend(payload.ids)
+            buffer.prompt_arrays = payload.prompt_arrays or buffer.prompt_arrays
+        return buffer
+
+    @classmethod
+    def sharing(cls, row: Payload) -> TokenBuffer:
+        """A view of a sealed call's output, which takes no memory of its own."""
+        buffer = cls()
+        buffer.ids, buffer.logprobs, buffer.prompt_arrays = row.ids, row.logprobs, row.prompt_arrays
+        buffer._starts = [(span.start, span.weight_version) for span in row.spans]
         return buffer
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
-    def oldest_version(self) -> int | None:
-        return self._starts[0][1] if self._starts else None
+    def token_bytes(self) -> int:
+        return 12 + sum(column.row_bytes for column in self._columns.values())
 
-    def append(
-        self, ids: array[int], logprobs: array[float], version: int, arrays: Mapping[str, np.ndarray[Any, Any]] | None
-    ) -> None:
+    @property
+    def oldest_version(self) -> int | None:
+        return self._starts[0][1] if self.ids else None
+
+    def newest_version(self, tokens: int) -> int | None:
+        """Among the first so many tokens."""
+        for start, version in self._starts[:-3:-1]:
+            if start < tokens:
+                return version
+        return None
+
+    def append(self, ids: array[int], logprobs: array[float], version: int, arrays: Arrays | None) -> None:
         """All of it, or nothing."""
+        tokens = len(self.ids)
         if arrays or self._columns:
-            self._extend_columns(arrays or {})
-        self._note_version(len(self.ids), version)
+            self._write_columns(arrays or {})
+        if not self._starts or version != self._starts[-1][1]:
+            self._note_version(tokens, version)
+        self.logprobs[tokens:] = logprobs
         self.ids.extend(ids)
-        self.logprobs.extend(logprobs)
 
     def _note_version(self, start: int, version: int) -> None:
-        if version != self.newest_version:
-            self._starts.append((start, version))
-            self.newest_version = version
+        starts = self._starts
+        if starts and starts[-1][0] == start:
+            starts.pop()
+        if not starts or version != starts[-1][1]:
+            starts.append((start, version))
 
-    def _extend_columns(self, arrays: Mapping[str, np.ndarray[Any, Any]]) -> None:
+    def _write_columns(self, arrays: Arrays) -> None:
         if not self.ids:
             self._columns = {name: _Column(rows.dtype, rows.shape[1:], bytearray()) for name, rows in arrays.items()}
         expected = {name: (column.dtype.name, column.row_shape) for name, column in self._columns.items()}
         given = {name: (rows.dtype.name, rows.shape[1:]) for name, rows in arrays.items()}
         if given != expected:
             raise UsageError(f"every token of a call needs the same arrays: so far {expected}, and now {given}")
-        for name, rows in arrays.items():
-            self._columns[name].data.extend(rows.astype(self._columns[name].dtype, copy=False).tobytes())
+        for name, column in self._columns.items():
+            column.data[len(self.ids) * column.row_bytes :] = arrays[name].astype(column.dtype, copy=False).tobytes()
 
-    def spans(self, start: int = 0) -> Iterator[Span]:
-        """The stretches of one weight version each, from `start` on."""
-        for index, (first, version) in enumerate(self._starts, 1):
-            end = self._starts[index][0] if index < len(self._starts) else len(self.ids)
-            if end > start:
-                yield Span(max(first, start), end, version)
+    def spans(self, start: int, end: int) -> list[Span]:
+        """The runs of tokens that have one weight version each."""
+        starts = self._starts.copy()
+        ends = [*(first for first, _ in starts[1:]), end]
+        spans = (
+            Span(max(first, start), min(last, end), version)
+            for (first, version), last in zip(starts, ends, strict=False)
+        )
+        return [span for span in spans if span.start < span.end]
 
-    def chunk(self, span: Span) -> Payload:
-        start, end, _ = span
-        return Payload(start, self.ids[start:end], self.logprobs[start:end], [span], self._rows(start, end))
+    def payload(self, start: int, end: int, prompt_arrays: Arrays | None) -> Payload:
+        """A copy."""
+        ids, logprobs = self.ids[start:end], self.logprobs[start:end]
+        return Payload(start, ids, logprobs, self.spans(start, end), self._rows(start, end), None, prompt_arrays)
 
-    def whole(self) -> Payload:
-        """It shares the buffer's ids, so nothing may be appended while it is in use."""
-        return Payload(0, self.ids, self.logprobs, list(self.spans()), self._rows(0, len(self.ids)))
-
-    def _rows(self, start: int, end: int) -> dict[str, np.ndarray[Any, Any]]:
-        if not self._columns:
+    def _rows(self, start: int, end: int) -> Arrays:
+        if not (self._columns and end):
             return {}
         import numpy as np
 
         found = {}
-        for name, (dtype, row_shape, data) in self._columns.items():
-            size = len(data) // len(self.ids)
-            found[name] = np.frombuffer(data[start * size : end * size], dtype).reshape(end - start, *row_shape)
+        for name, column in self._columns.items():
+            data = column.data[start * column.row_bytes : end * column.row_bytes]
+            found[name] = np.frombuffer(data, column.dtype).reshape(end - start, *column.row_shape)
         return found

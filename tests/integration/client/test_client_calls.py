@@ -67,7 +67,7 @@ def test_asking_again_continues_the_running_call(job):
     call = generate(ask(rollout), 1, 2)
     assert ask(rollout) is call
     with pytest.raises(errors.TokenCountMismatch):
-        ask(rollout, prompt=[1], on_mismatch="restart")
+        ask(rollout, prompt=[1])
     with pytest.raises(errors.AdmissionMismatch, match="top_k was the default and is 3"):
         ask(rollout, sampling={"top_k": 3})
     assert (call.ids, len(job.events("begin"))) == ([1, 2], 1)
@@ -168,7 +168,7 @@ def test_a_bad_seal_leaves_the_call_running(job):
         call.seal("abort")
     with pytest.raises(errors.Invalid, match="reasoning_tokens"):
         call.seal("stop", reasoning_tokens=2)
-    assert job.column("SELECT state FROM ledger.protection") == ["condemned"]
+    assert job.column("SELECT state FROM ledger.protection") == []
     assert generate(call, 2).seal("stop").ids == [1, 2]
 
 

@@ -22,7 +22,7 @@ def test_a_complete_rollout_frees_its_tokens_where_the_cycle_collector_is_off(jo
         call = generate(ask(rollout), 1)
         call.seal("stop")
         rollout.complete()
-        freed = [weakref.ref(call._held.buffer.ids), weakref.ref(rollout)]
+        freed = [weakref.ref(call._state.buffer.ids), weakref.ref(rollout)]
         del call, rollout
         assert shard.rollouts() == []
         assert [each() for each in freed] == [None, None]
@@ -35,13 +35,12 @@ def test_the_sigterm_handler_keeps_no_closed_shard(job):
     try:
         shard, rollout = job.start()
         shard.flush_on_sigterm()
-        tokens = weakref.ref(generate(ask(rollout), 1)._held.buffer.ids)
+        tokens = weakref.ref(generate(ask(rollout), 1)._state.buffer.ids)
         shard.close()
-        shard._shard_writer._thread.join()
+        shard._writer._thread.join()
         del shard, rollout
-        gc.collect()
-        assert tokens() is None
-        signal.raise_signal(signal.SIGTERM)
+        wait_until(lambda: gc.collect() >= 0 and tokens() is None)
+        assert signal.getsignal(signal.SIGTERM) is previous
     finally:
         signal.signal(signal.SIGTERM, previous)
 
@@ -93,7 +92,7 @@ def test_a_contribution_that_was_given_up_is_not_sent_after_a_call_has_begun(url
             async def state():
                 asking.append(asyncio.ensure_future(ask(rollout)))
                 await asyncio.sleep(0)
-                next(shard._shard_writer.do(stall, []))
+                next(shard._writer.do(stall, []))
                 busy.wait(60)
                 asyncio.get_running_loop().call_soon(contributing.cancel)
                 return b"no call has begun"

@@ -12,79 +12,81 @@ from typing import Any
 
 from prefix_ledger.client import arguments
 from prefix_ledger.client.once_format import MAX_NAME_BYTES, StoredResult, call_name, result_name
-from prefix_ledger.client.sync_async import Steps, outlasting_the_store
-from prefix_ledger.client.worker import find
-from prefix_ledger.client.worker.sender import Sender
-from prefix_ledger.client.worker.state import HeldRollout
-from prefix_ledger.client.worker.writer import ShardWriter
+from prefix_ledger.client.sync_async import Steps
+from prefix_ledger.client.worker.operations import attempts, find
+from prefix_ledger.client.worker.sender import Sender, Task
+from prefix_ledger.client.worker.state import RolloutState
+from prefix_ledger.client.worker.writer import ShardWriter, raise_first
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer, Command
 from prefix_ledger.core.digests import canonical_json
 from prefix_ledger.stores import chains
-from prefix_ledger.stores.payload import Payload, PromptPart, TokenDigest
+from prefix_ledger.stores.payload import Payload, PromptPart, TokenDigest, encode_payload
 
 _log = logging.getLogger("prefix_ledger")
 
 
 @dataclass(slots=True)
 class _Write:
-    rollout: HeldRollout
+    rollout: RolloutState
     name: str
     result: StoredResult
     error: errors.LedgerError | None = None
 
 
 def once(
-    shard_writer: ShardWriter, name: str, rollouts: Sequence[HeldRollout], compute: Callable[[list[HeldRollout]], Any]
+    writer: ShardWriter, name: str, rollouts: Sequence[RolloutState], compute: Callable[[list[RolloutState]], Any]
 ) -> Steps[list[Any]]:
     """`compute` gets the rollouts that have no valid result, and gives a value for each, or an awaitable of those."""
     if not isinstance(name, str) or not name.isprintable() or not 0 < len(name.encode()) <= MAX_NAME_BYTES:
         raise errors.UsageError(f"a result's name must be 1 to {MAX_NAME_BYTES} bytes of printable text")
     for rollout in rollouts:
-        shard_writer.worker_state.require_usable(None if rollout.completed else rollout)
-    known = {each: each.results[name] for each in rollouts if name in each.results}
-    found, damaged = yield from stored_results(shard_writer, {each: [name] for each in rollouts if each not in known})
+        writer.require_usable(None if rollout.completed else rollout)
+    known = {each: result for each in rollouts if (result := each.results.get(name))}
+    found, damaged = yield from stored_results(writer, {each: [name] for each in rollouts if each not in known})
     known.update({rollout: results[name] for rollout, results in found.items()})
     if damaged:
         _log.warning("the stored result %r of %d rollouts is damaged, so it is computed again", name, len(damaged))
-        yield from shard_writer.do(find.reopen, damaged)
+        yield from writer.do(_reopen, damaged, gated=True)
     if missing := [each for each in dict.fromkeys(rollouts) if each not in known]:
-        known.update((yield from _compute(shard_writer, name, missing, compute)))
+        known.update((yield from _compute(writer, name, missing, compute)))
     return [known[rollout].value for rollout in rollouts]
 
 
+def _reopen(sender: Sender, rollouts: list[RolloutState]) -> None:
+    attempts.start_next(sender, (rollout for rollout in rollouts if rollout.completed), "a result is damaged")
+
+
 def _compute(
-    shard_writer: ShardWriter, name: str, rollouts: list[HeldRollout], compute: Callable[[list[HeldRollout]], Any]
-) -> Steps[dict[HeldRollout, StoredResult]]:
-    with shard_writer.worker_state.lock:
-        for rollout in rollouts:
-            if rollout.completed:
-                raise errors.RolloutComplete(f"{rollout.name!r} is complete, and has no result {name!r}")
-            shard_writer.worker_state.require_usable(rollout)
-        calls = [_sealed_calls(rollout) for rollout in rollouts]
-        digests = list(map(_calls_digest, rollouts, calls))
+    writer: ShardWriter, name: str, rollouts: list[RolloutState], compute: Callable[[list[RolloutState]], Any]
+) -> Steps[dict[RolloutState, StoredResult]]:
+    for rollout in rollouts:
+        if rollout.completed:
+            raise errors.RolloutComplete(f"{rollout.name!r} is complete, and has no result {name!r}")
+        writer.require_usable(rollout)
+    calls = [_sealed_calls(rollout) for rollout in rollouts]
+    digests = list(map(_calls_digest, rollouts, calls))
     values = compute(rollouts)
     if inspect.isawaitable(values):
         values = yield values
     arguments.require("what the function returns", values, Iterable, "a list with a value for each rollout")
     if isinstance(values, str | bytes | Mapping) or len(values := list(values)) != len(rollouts):
         raise errors.UsageError(f"the function must return a list with a value for each of {len(rollouts)} rollouts")
-    results = map(StoredResult.of, values, calls, digests)
-    writes = [_Write(rollout, name, result) for rollout, result in zip(rollouts, results, strict=True)]
-    retry = shard_writer.sender.run.link.retry
-    yield from outlasting_the_store(retry, lambda: shard_writer.do(_write, writes, gated=True))
-    for write in writes:
-        if write.error is not None:
-            raise write.error
+    writes = []
+    for rollout, value, its_calls, digest in zip(rollouts, values, calls, digests, strict=True):
+        with arguments.naming(f"result {name!r} of {rollout.name!r}"):
+            writes.append(_Write(rollout, name, StoredResult.of(value, its_calls, digest)))
+    yield from writer.do_with_the_store(_write, writes, gated=True)
+    raise_first(writes)
     return {write.rollout: write.result for write in writes}
 
 
-def _sealed_calls(rollout: HeldRollout) -> list[str]:
+def _sealed_calls(rollout: RolloutState) -> list[str]:
     """A call that is still running, in another task, has given the function nothing to depend on."""
-    return [name for name in rollout.default_calls() if name not in rollout.calls or rollout.calls[name].result]
+    return [name for name in rollout.default_calls() if (call := rollout.calls.get(name)) is None or call.result]
 
 
-def _calls_digest(rollout: HeldRollout, calls: Iterable[str]) -> str:
+def _calls_digest(rollout: RolloutState, calls: Iterable[str]) -> str:
     """Covers how each call was asked for and what it generated."""
 
     def identity(name: str) -> list[str | None]:
@@ -97,18 +99,18 @@ def _calls_digest(rollout: HeldRollout, calls: Iterable[str]) -> str:
 
 
 def stored_results(
-    shard_writer: ShardWriter, names: Mapping[HeldRollout, Collection[str]]
-) -> Steps[tuple[dict[HeldRollout, dict[str, StoredResult]], list[HeldRollout]]]:
+    writer: ShardWriter, names: Mapping[RolloutState, Collection[str]]
+) -> Steps[tuple[dict[RolloutState, dict[str, StoredResult]], list[RolloutState]]]:
     """Those of these results that earlier attempts left and that still hold, and the rollouts with a damaged one."""
-    yield from find.load_terminal_rows(shard_writer, names)
+    yield from find.load_terminal_rows(writer, names)
     rows = {
         (rollout, name): row
         for rollout in names
         for name in names[rollout]
         if (row := (rollout.terminal_rows or {}).get(call_name(name)))
     }
-    stored = yield from shard_writer.sender.run.read([row.key for row in rows.values()])
-    found: dict[HeldRollout, dict[str, StoredResult]] = {}
+    stored = yield from writer.run.read([row.key for row in rows.values()])
+    found: dict[RolloutState, dict[str, StoredResult]] = {}
     damaged = []
     for (rollout, name), row in rows.items():
         checked = chains.terminal_rows({name: chains.Expected([row.key], row.tokens, row.digest)}, stored)[name]
@@ -117,43 +119,58 @@ def stored_results(
             continue
         result = StoredResult.from_words(checked.prompt.joined())
         if rollout.completed or result.calls_digest == _calls_digest(rollout, result.calls):
-            found.setdefault(rollout, {})[name] = rollout.results[name] = result
+            found.setdefault(rollout, {})[name] = result
+    if found:
+        yield from writer.do(_note_valid, list(found.items()))
     return found, damaged
 
 
-def load_results(shard_writer: ShardWriter, rollouts: Sequence[HeldRollout]) -> Steps[None]:
+def _note_valid(sender: Sender, found: list[tuple[RolloutState, dict[str, StoredResult]]]) -> None:
+    for rollout, results in found:
+        rollout.results = results | rollout.results
+
+
+def load_results(writer: ShardWriter, rollouts: Sequence[RolloutState]) -> Steps[None]:
     """Adds to each rollout's `results` those that it has not asked for. One that is out of date is left out."""
-    yield from find.load_terminal_rows(shard_writer, [each for each in rollouts if each.completed])
-    left = {each: set(filter(None, map(result_name, each.terminal_rows or each.left))) for each in rollouts}
-    unasked = {rollout: names - rollout.results.keys() for rollout, names in left.items()}
-    yield from stored_results(shard_writer, {rollout: names for rollout, names in unasked.items() if names})
+    yield from find.load_terminal_rows(writer, [each for each in rollouts if each.completed])
+    left = {each: set(filter(None, map(result_name, each.terminal_rows or each.left.copy()))) for each in rollouts}
+    unasked = {rollout: names - rollout.results.copy().keys() for rollout, names in left.items()}
+    yield from stored_results(writer, {rollout: names for rollout, names in unasked.items() if names})
 
 
-def _write(sender: Sender, writes: list[_Write]) -> None:
+def _write(sender: Sender, writes: list[_Write]) -> Task[None]:
     """Of callers that computed the same result at once, the first is stored and all get that."""
-    first: dict[tuple[HeldRollout, str], _Write] = {}
-    for write in writes:
-        write.error = write.rollout.over
-        write.result = write.rollout.results.get(write.name, write.result)
-        if write.error is None and write.name not in write.rollout.results:
-            first.setdefault((write.rollout, write.name), write)
+    first: dict[tuple[RolloutState, str], _Write] = {}
+    for write in filter(_is_needed, writes):
+        first.setdefault((write.rollout, write.name), write)
     words = [write.result.to_words() for write in first.values()]
     rows = (Payload(0, array("I"), array("d"), [], {}, PromptPart(None, None, 0, each)) for each in words)
-    keys, sizes = sender.store_payloads("terminal", rows)
-    pairs = [_commands(sender, *each) for each in zip(first.values(), words, keys, sizes, strict=True)]
+    upload = yield from sender.upload("terminal", map(encode_payload, rows))
+    sent: list[tuple[_Write, str]] = []
+    commands: list[Command] = []
+    for write, its_words, key, size in zip(first.values(), words, upload.keys, upload.sizes, strict=False):
+        if _is_needed(write):
+            sent.append((write, key))
+            commands += _commands(sender, write, its_words, key, size)
+        else:
+            sender.discard(key)
 
     def settle(answers: list[Answer]) -> None:
-        for write, key, begun, sealed in zip(first.values(), keys, answers[::2], answers[1::2], strict=True):
+        for (write, key), begun, sealed in zip(sent, answers[::2], answers[1::2], strict=True):
             if sealed["ok"]:
                 write.rollout.results[write.name] = write.result
             else:
                 write.error = sender.refused(sealed if begun["ok"] else begun, write.rollout, key)
-        for write in writes:
-            stored = first.get((write.rollout, write.name), write)
-            write.result, write.error = stored.result, stored.error
 
-    sender.send([command for pair in pairs for command in pair], settle)
-    sender.condemn_refused()
+    sender.send(commands, settle)
+    upload.raise_if_failed()
+    for write in writes:
+        write.result = write.rollout.results.get(write.name, write.result)
+        write.error = first.get((write.rollout, write.name), write).error or write.rollout.over
+
+
+def _is_needed(write: _Write) -> bool:
+    return write.rollout.over is None and write.name not in write.rollout.results
 
 
 def _commands(sender: Sender, write: _Write, words: array[int], key: str, size: int) -> tuple[Command, Command]:

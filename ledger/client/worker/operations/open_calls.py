@@ -1,0 +1,243 @@
+"""Opening calls: beginning the new ones, and applying the resume rules to those that have tokens."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from prefix_ledger.client.link import RunLink
+from prefix_ledger.client.once_format import call_name
+from prefix_ledger.client.sync_async import Steps, offload
+from prefix_ledger.client.worker.operations import attempts, find, seal
+from prefix_ledger.client.worker.sender import Sender
+from prefix_ledger.client.worker.state import CallState, RolloutState, Stored
+from prefix_ledger.client.worker.token_buffer import TokenBuffer
+from prefix_ledger.client.worker.writer import ShardWriter, raise_first
+from prefix_ledger.core import errors, resume
+from prefix_ledger.core.commands import Answer
+from prefix_ledger.core.resume import Ending, Left, Policy, Restart
+from prefix_ledger.stores import chains
+from prefix_ledger.stores.payload import Payload, TokenDigest
+
+_CONFLICTS = (errors.TokenCountMismatch, errors.AdmissionMismatch, errors.WeightsRegressed)
+
+
+class _Loaded(NamedTuple):
+    """What the store has of a call, verified."""
+
+    stored: Stored
+    buffer: TokenBuffer
+    digest: TokenDigest
+    terminal_row: Payload | None
+
+
+@dataclass(slots=True)
+class Opening:
+    """One request for a call, and how far it has come."""
+
+    asked: CallState
+    policy: Policy
+    call: CallState | None = None  # `asked`, unless this attempt had the call already
+    loaded: _Loaded | None = None
+    restart: str | None = None
+    ending: Ending | None = None
+    error: errors.LedgerError | None = None
+
+
+def open_calls(writer: ShardWriter, openings: list[Opening]) -> Steps[list[CallState]]:
+    """Raises the first failure once every other call is open. Asking again goes on from where each had come."""
+    writer.require_usable()
+    complete = [each for each in openings if each.asked.rollout.completed]
+    if under_way := [each for each in openings if not each.asked.rollout.completed]:
+        yield from writer.do(_open, under_way, gated=True)
+    yield from find.load_terminal_rows(writer, [each.asked.rollout for each in complete])
+    for each in complete:
+        _open_stored(each)
+    yield from _load(writer.run, openings)
+    for each in openings:
+        if isinstance(each.error, errors.AdmissionMismatch):
+            each.error = yield from offload(_explained, writer.run, each.asked, each.error)
+        _decide(each)
+    if continued := [each for each in openings if each.loaded and not (each.error or each.restart)]:
+        yield from writer.do(_continue, continued)
+    if restarts := [each for each in openings if each.restart]:
+        yield from writer.do(_restart, restarts, gated=True)
+    yield from seal.seal(writer, [(each.call, each.ending) for each in openings if each.call and each.ending])
+    raise_first(openings)
+    return [each.call for each in openings if each.call]
+
+
+def _open(sender: Sender, openings: list[Opening]) -> None:
+    """Begins or consumes each call that the attempt does not have."""
+    state = sender.state
+    first: dict[tuple[RolloutState, str], Opening] = {}
+    for each in openings:
+        rollout, name = each.asked.rollout, each.asked.name
+        known = rollout.calls.get(name)
+        if rollout.over is None and (
+            known is None or known.stage == "dropped" or (each.restart and known is each.call)
+        ):
+            first.setdefault((rollout, name), each)
+    new = list({rollout: None for rollout, _ in first if not rollout.admitted})
+
+    def settle(answers: list[Answer]) -> None:
+        contested: dict[RolloutState, None] = {}
+        for rollout, answer in zip(new, answers, strict=False):
+            find.note_admitted(sender, rollout, answer)
+        for each, answer in zip(first.values(), answers[len(new) :], strict=True):
+            call, rollout = each.asked, each.asked.rollout
+            if not rollout.admitted:
+                contested.update({rollout: None} if answer["ok"] else {})
+            elif not answer["ok"]:
+                each.error = sender.refused(answer, rollout)
+            elif rollout.over is None:
+                if (replaced := rollout.calls.get(call.name)) not in (None, call):
+                    state.drop(replaced)
+                _note_opened(call, answer)
+                rollout.calls[call.name] = call
+                if answer.get("state") != "sealed":
+                    state.running[call] = None
+        # Someone else admitted the name after it was looked up. A call that no shard runs would block every checkpoint.
+        why = "admitted by two processes at once"
+        sender.send_next(
+            [sender.command("supersede", each, carry=True, reason=why) for each in contested], lambda _: None
+        )
+
+    commands = [find.admission(sender, rollout) for rollout in new]
+    for each in first.values():
+        call, is_new = each.asked, each.asked.name not in each.asked.rollout.left
+        commands.append(
+            sender.begin(call, each.restart) if is_new or each.restart else sender.consume(call, call.weight_version)
+        )
+    sender.send(commands, settle)
+    for each in openings:
+        rollout, name = each.asked.rollout, each.asked.name
+        each.error = rollout.over or first.get((rollout, name), each).error
+        each.call = None if each.error else rollout.calls.get(name)
+
+
+def _note_opened(call: CallState, answer: Answer) -> None:
+    if "keys" not in answer:
+        call.stage, call.stored, call.durable, call.durable_digest = "running", None, 0, None
+        return
+    ending = None
+    if answer["state"] == "sealed":
+        ending = Ending(answer["finish_reason"], answer["stop_reason"], answer["reasoning_tokens"], answer.get("meta"))
+    call.stored = Stored(chains.Expected(answer["keys"], answer["tokens"], answer["digest"]), ending, call.digest)
+    call.stage, call.durable, call.durable_digest = "consumed", answer["tokens"], answer["digest"]
+
+
+def _open_stored(opening: Opening) -> None:
+    """A complete rollout takes no `consume`. Its call is this caller's alone, and no part of the shard's state."""
+    call = opening.asked
+    if (row := (call.rollout.terminal_rows or {}).get(call.name)) is None:
+        opening.error = errors.RolloutComplete(f"{call.rollout.name!r} is complete, and has no call {call.name!r}")
+        return
+    opening.error = resume.conflict(str(call), row, row.weight_version, call.terms, call.weight_version)
+    if opening.error is None:
+        opening.call = call
+        _note_opened(
+            call, {"state": "sealed", "keys": [row.key], "tokens": row.tokens, "digest": row.digest, **row.ending}
+        )
+
+
+def _load(run: RunLink, openings: list[Opening]) -> Steps[None]:
+    consumed = [(each, stored) for each in openings if each.call and (stored := each.call.stored)]
+    if not consumed:
+        return
+    data = yield from run.read([key for _, stored in consumed for key in stored.expected.keys])
+
+    def verify() -> None:
+        for each, stored in consumed:
+            try:
+                payloads = [chains.decoded(key, data) for key in stored.expected.keys]
+                digest = chains.verify(payloads, stored.prompt_digest, stored.expected)
+            except errors.PayloadError as error:
+                each.error = error
+            else:
+                row = payloads[0] if stored.ending else None
+                each.loaded = _Loaded(
+                    stored, TokenBuffer.sharing(row) if row else TokenBuffer.of(payloads), digest, row
+                )
+
+    yield from offload(verify)
+
+
+def _decide(opening: Opening) -> None:
+    """Gives the resume rules what there is of the call, wherever that was found, and notes their verdict."""
+    asked, call, problem = opening.asked, opening.call, opening.error
+    if call is None:
+        if not isinstance(problem, _CONFLICTS):
+            return
+        left = Left(problem=problem)
+    else:
+        buffer = opening.loaded.buffer if opening.loaded else call.buffer
+        stored = opening.loaded.stored if opening.loaded else call.stored
+        sealed = bool(stored.ending) if stored else call.stage == "sealed"
+        if call is not asked:
+            newest = buffer.newest_version(len(buffer)) or 0
+            problem = resume.conflict(str(call), call.terms, newest, asked.terms, asked.weight_version) or problem
+        if problem and not (buffer.ids or stored or sealed):  # after a crash, a call without tokens is forgotten
+            opening.restart = f"{problem.code}: it had no tokens"
+            return
+        left = Left(buffer.ids, buffer.oldest_version, sealed, problem)
+    verdict = resume.decide(asked.terms, opening.policy, left)
+    opening.restart = verdict.reason if isinstance(verdict, Restart) else None
+    opening.ending = verdict if isinstance(verdict, Ending) else None
+    opening.error = verdict if isinstance(verdict, errors.LedgerError) else None
+
+
+def _continue(sender: Sender, openings: list[Opening]) -> None:
+    for each in openings:
+        call, loaded = each.call, each.loaded
+        if call is None or loaded is None or call.stage != "consumed" or call.stored is not loaded.stored:
+            continue  # another caller got here first
+        if loaded.terminal_row and loaded.stored.ending:
+            call.prompt_part = loaded.terminal_row.prompt or call.prompt_part
+            sender.state.note_sealed(call, loaded.terminal_row, loaded.stored.expected.digest, loaded.stored.ending)
+        else:
+            call.buffer, call.digest, call.durable_prompt_arrays = (
+                loaded.buffer,
+                loaded.digest,
+                loaded.buffer.prompt_arrays,
+            )
+            call.stage = "running"
+        call.stored = None
+
+
+def _restart(sender: Sender, openings: list[Opening]) -> None:
+    """The ledger lets an attempt decline a call that it has only consumed. Any other restart takes another attempt."""
+    superseded, restarting = [], []
+    for each in openings:
+        rollout, call = each.asked.rollout, each.call
+        is_current = call is not None and rollout.calls.get(call.name) is call
+        outdated = [name for name, result in rollout.results.items() if each.asked.name in result.calls]
+        if call and is_current and call.stage not in ("consumed", "dropped"):
+            restarting.append(call)
+            superseded.append(rollout)
+        elif rollout.completed or (outdated and rollout.over is None):
+            superseded.append(rollout)
+    attempts.start_next(sender, superseded, "a call restarts", restarting)
+    for each in openings:
+        _forget_results(each.asked)
+    _open(sender, openings)
+    for each in openings:
+        if each.call and each.call is not each.asked:  # another caller restarted it, perhaps with other terms
+            each.error = resume.conflict(str(each.call), each.call.terms, 0, each.asked.terms, 0)
+
+
+def _forget_results(call: CallState) -> None:
+    """Those that rest on a call that restarts. `once` checks them again, as it does an earlier attempt's."""
+    rollout = call.rollout
+    if rollout.over is None:
+        outdated = [name for name, result in rollout.results.items() if call.name in result.calls]
+        rollout.left.update(dict.fromkeys(map(call_name, outdated), True))
+        rollout.results = {name: result for name, result in rollout.results.items() if name not in outdated}
+        rollout.terminal_rows = None
+
+
+def _explained(run: RunLink, asked: CallState, error: errors.AdmissionMismatch) -> errors.Refusal:
+    """The ledger knows only that two digests differ. The first `begin` tells in what."""
+    begin = run.queries.first_asked(asked.rollout.name, asked.name, error.details["expected"])
+    differences = asked.terms.differences(begin["max_tokens"], begin.get("meta", {})) if begin else {}
+    return resume.admission_mismatch(str(asked), error.details["expected"], asked.terms, differences)
