@@ -12,6 +12,7 @@ import bisect
 import itertools
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 
 from prefix_ledger import AsyncLedger, AsyncRollout, AsyncRun, AsyncShard, errors
@@ -112,7 +113,6 @@ class Launch:
             break
         if (rollout.meta or {}).get("body") != body:
             raise _other_body()
-        self._idle_since[name] = time.monotonic()
         return rollout
 
     async def _from_another_gateway(self, name: str, body: str) -> Exception:
@@ -152,6 +152,8 @@ class Launch:
             self._bodies.pop(sample.name, None)
             if sample.is_gone:
                 self._take(sample.name)
+            elif sample.rollout and sample.name.startswith(_KEYED):
+                self._set_aside(sample.rollout.name)
 
     def _set_aside(self, name: str) -> None:
         self._idle_since[name] = time.monotonic()
@@ -185,7 +187,8 @@ class Launch:
             message = f"The weights are at version {self.weight_version}. To go back, use /ledger/restart."
             raise HttpError(409, "weights_regressed", message)
         before = f"{_WEIGHTS}{self.run.launch}.{self.weight_version}"
-        await self.run.admit(f"{_WEIGHTS}{self.run.launch}.{version}", self.shard.name, exist_ok=True)
+        with suppress(errors.RolloutExists, errors.RolloutRetired):  # every gateway of the run is told
+            await self.run.admit(f"{_WEIGHTS}{self.run.launch}.{version}", self.shard.name)
         if self.has_trainer and version > self.weight_version:
             await self.retire([before], "dropped")
         self.weight_version, self.has_trainer = max(version, self.weight_version), True

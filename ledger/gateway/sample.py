@@ -16,7 +16,7 @@ import orjson
 
 from prefix_ledger import AsyncCall, AsyncRollout, AsyncRun, CallResult, Trajectory, errors
 from prefix_ledger.gateway.backends.base import Backend, Model
-from prefix_ledger.gateway.draft import Draft
+from prefix_ledger.gateway.draft import Draft, Tokens
 from prefix_ledger.gateway.metrics import Metrics
 from prefix_ledger.gateway.requests import HttpError, Json, Request
 
@@ -67,11 +67,11 @@ class Sample:
         self.listeners: list[Callable[[Json], None]] = []
         self.is_paused = self.is_gone = False
         self._shows_versions = home.has_trainer and request.wants_ids
-        self._rollout: AsyncRollout | None = None
+        self.rollout: AsyncRollout | None = None
         self._call: AsyncCall | None = None
         self._opening: asyncio.Task[None] | None = None
         self._generating: asyncio.Task[None] | None = None
-        self._unrecorded: list[tuple[list[int], list[float], int]] = []
+        self._unrecorded: dict[int, Tokens] = {}  # by weight version, until the call is open
         self.task: asyncio.Task[Json | None] = asyncio.create_task(self._run(after.task if after else None))
 
     def pause(self) -> None:
@@ -85,9 +85,9 @@ class Sample:
             await asyncio.wait([after])
         try:
             answer = await self._stored() or await self._generated()
-            if answer and self._rollout and self._shows_versions:
+            if answer and self.rollout and self._shows_versions:
                 sealed = [self._call.result] if self._call and self._call.done else None
-                calls = sealed or (await self._home.run.read(self._rollout.name))[0].calls
+                calls = sealed or (await self._home.run.read(self.rollout.name))[0].calls
                 _add_versions(answer, calls)
             return answer
         except Elsewhere as found:
@@ -99,17 +99,17 @@ class Sample:
             raise
         except HttpError as error:
             # A refusal that concerns the request itself would only be repeated.
-            if self._rollout and (error.status in (400, 413, 422) or (error.status < 500 and self._place.is_new)):
-                await self._discard(self._rollout)
+            if self.rollout and (error.status in (400, 413, 422) or (error.status < 500 and self._place.is_new)):
+                await self._discard(self.rollout)
             raise
         finally:
-            self.is_gone |= self._place.is_new and self._rollout is None
+            self.is_gone |= self._place.is_new and self.rollout is None
 
     async def _stored(self) -> Json | None:
         """The answer, if the ledger has it. Otherwise the draft gets what the ledger has."""
         metrics, draft = self._home.metrics, self.draft
         if not self._place.is_new:
-            self._rollout = rollout = await self._place.find()
+            self.rollout = rollout = await self._place.find()
             results = await rollout.results()
             if "answer" in results:
                 if not rollout.done:
@@ -161,7 +161,7 @@ class Sample:
     async def _keep(self) -> Json:
         """The answer goes first. After a crash in between, the call is then never continued past its end."""
         draft, call, version = self.draft, self._call, self._home.weight_version
-        rollout = self._rollout = self._rollout or await self._place.find()
+        rollout = self.rollout = self.rollout or await self._place.find()
         answer = {"head": draft.head, "choice": draft.choice}
         if not draft.continuable:
             self._home.metrics.tokens.labels("generated").inc(_tokens_in(answer))
@@ -179,14 +179,14 @@ class Sample:
         self._opening = asyncio.create_task(self._open())
 
     async def _open(self) -> None:
-        rollout = self._rollout = self._rollout or await self._place.find()
+        rollout = self.rollout = self.rollout or await self._place.find()
         if self.draft.continuable:
             await rollout.once("prompt", lambda: orjson.dumps(list(self.draft.prompt or ())))
             await self._open_call(rollout)
 
     async def _open_call(self, rollout: AsyncRollout) -> None:
         draft = self.draft
-        version = self._unrecorded[0][2] if self._unrecorded else self._home.weight_version
+        version = min(self._unrecorded, default=self._home.weight_version)
         call = await rollout.call(
             "answer", draft.prompt, max_tokens=_NO_BUDGET, weight_version=version, on_mismatch="restart"
         )
@@ -195,15 +195,16 @@ class Sample:
             draft.logprobs.extend(call.logprobs)
         elif call.tokens:
             raise await self._damaged(rollout)  # these tokens have lost their prompt, and are no start of this answer
-        for ids, logprobs, version in self._unrecorded:
-            call.append(ids, logprobs, weight_version=version)
-        self._call, self._unrecorded = call, []
+        for version, tokens in self._unrecorded.items():
+            call.append(tokens.ids, tokens.logprobs, weight_version=version)
+        self._call, self._unrecorded = call, {}
 
     def generated(self, ids: list[int], logprobs: list[float]) -> None:
         if self._call:
             self._call.append(ids, logprobs, weight_version=self._home.weight_version)
         else:
-            self._unrecorded.append((ids, logprobs, self._home.weight_version))
+            waiting = self._unrecorded.setdefault(self._home.weight_version, Tokens())
+            waiting.extend(Tokens(ids, logprobs))
 
     def said(self, delta: Json) -> None:
         for listener in self.listeners:

@@ -118,7 +118,9 @@ class Service:
                     if self.settings.command:
                         raise
                     self._is_open.clear()
-                except (errors.Unreachable, errors.MissingFragments, errors.CheckpointUnavailable, HttpError) as error:
+                except errors.Fenced:
+                    raise
+                except (errors.Unreachable, errors.Refusal, HttpError) as error:
                     _log.warning("%s", error)
 
     async def _follow(self) -> None:

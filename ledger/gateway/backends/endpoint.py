@@ -57,6 +57,8 @@ class Endpoint:
                 if failed is not None:
                     error = events[failed]["error"]
                     raise _failure(error.get("code") if isinstance(error, dict) else None, events[failed])
+                for spent in (lines, events, sound):  # or thousands of waiting streams would each hold their last read
+                    spent.clear()
 
     @asynccontextmanager
     async def _exchange(

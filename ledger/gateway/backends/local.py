@@ -56,6 +56,8 @@ class LocalEngine(Backend):
                 raise invalid(f"`{name}` needs an inference server. Give `serve` an --endpoint instead of a --model.")
         if request.route != CHAT and settings.get("logprobs"):
             raise invalid("`logprobs` must be 0 here: this engine gives only the chosen token's.")
+        if request.max_tokens == 0:
+            raise invalid("`max_tokens` must be at least 1.")
         return Model(self._engine.identity)
 
     def can_continue(self, request: Request, model: Model) -> bool:

@@ -19,9 +19,10 @@ from tests.support.services.vllm_server import Vllm
 
 MESSAGES = [{"role": "user", "content": "hi"}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
-CHATS = {"answer": {}, "stop": {"stop": ["STOP"]}, "tool": {"tools": TOOLS}}
 IN_A_CHARACTER, IN_A_TOOL_CALL = ANSWER.index(b"\xb5"), TOOL_CALL.index('ris"')
 IDS = {"return_token_ids": True}
+STOPPED = {"stop": ["STOP"], "extra_body": {"return_tokens_as_token_ids": True, **IDS}}
+CHATS = {"answer": {}, "stop": STOPPED, "tool": {"tools": TOOLS}}
 LONG = {"prompt": "hi", "temperature": 0, "max_tokens": 400, "repetition_penalty": 1.3, "logprobs": 0, **IDS}
 
 

@@ -74,6 +74,35 @@ def test_a_disconnect_pauses_a_sample_for_the_next_asker(gateway, engine):
     assert engine.generated == 60
 
 
+def test_a_gateway_that_is_told_to_stop_keeps_every_token_that_it_sent(gateway, engine):
+    engine.hold_at = 20
+    stream, events = gateway.events(GENERATE, BODIES[GENERATE]), []
+    while len(joined(events)["ids"]) < 20:
+        events.append(next(stream))
+    gateway.process.terminate()
+    assert ([event["error"]["code"] for event in stream], gateway.process.wait()) == (["restarting"], 0)
+    wait_until(lambda: engine.held == 0)
+    engine.hold_at = None
+    assert whole(gateway.start().ask(GENERATE, BODIES[GENERATE])) == expected(engine, GENERATE)
+    assert engine.generated == 60
+
+
+def test_a_damaged_store_costs_the_sample_and_never_gives_a_wrong_answer(gateway, engine, threads, tmp_path):
+    gateway.ask(CHAT, BODIES[CHAT], Idempotency_Key="whole")
+    engine.hold_at = 20
+    threads.submit(gateway.post, CHAT, BODIES[CHAT], Idempotency_Key="half")
+    gateway.wait_for_durable(20)
+    gateway.kill()
+    engine.hold_at = None
+    for pack in (tmp_path / "store").rglob("[!.]*"):
+        if pack.is_file():
+            pack.write_bytes(bytes(pack.stat().st_size))
+    gateway.start()
+    for key in ("whole", "half"):
+        assert gateway.post(CHAT, BODIES[CHAT], Idempotency_Key=key).status_code in (200, 503)
+        assert whole(gateway.ask(CHAT, BODIES[CHAT], Idempotency_Key=key)) == expected(engine, CHAT)
+
+
 @pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
 def test_a_stop_string_is_found_wherever_the_cut_falls(gateway, engine, route):
     text = expected(engine, route)["text"]

@@ -3,6 +3,7 @@
 import json
 import re
 import subprocess
+import sys
 from contextlib import ExitStack
 
 import httpx
@@ -27,7 +28,7 @@ class Gateway:
     def __exit__(self, *_):
         self._stack.close()
         self.http.close()
-        print(self.log.read_text())
+        print(self.log.read_text(), file=sys.stderr)
 
     def start(self, *more):
         output = self._stack.enter_context(self.log.open("w"))

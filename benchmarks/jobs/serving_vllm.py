@@ -1,0 +1,36 @@
+"""The real vLLM's throughput through the gateway, against its own. `--tiny` has a stand-in in its place."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+
+from benchmarks.harness import Bench, in_turn, report_speed
+from benchmarks.jobs._serving import gateway, stand_in, stream
+from tests.support.services.ray_cluster import IS_ISOLATED, isolated
+from tests.support.services.vllm_server import Vllm
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _compare(bench: Bench, engine: str) -> None:
+    streams, tokens, rounds = bench.size((16, 64, 5), (2, 4, 1))
+    with gateway(bench, engine) as ours:
+        times = in_turn(rounds, *(lambda url=url: stream(url, streams, tokens)[0] for url in (ours.url, engine)))
+    report_speed(f"{streams} chats on vLLM through the gateway, against direct", *times, streams * tokens)
+
+
+def run(bench: Bench) -> None:
+    if bench.tiny:
+        with stand_in() as (engine, _):
+            _compare(bench, engine)
+    elif IS_ISOLATED:
+        with Vllm(MODEL, bench.folder / "vllm.log", "--served-model-name=tiny") as server:
+            _compare(bench, server.url)
+    else:
+        from huggingface_hub import snapshot_download
+
+        snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        again = isolated(sys.executable, "-m", "benchmarks", *sys.argv[1:])
+        subprocess.run(again, env=os.environ | {"PREFIX_LEDGER_TEST_ISOLATED": "1"}, check=True)
