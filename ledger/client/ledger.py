@@ -139,6 +139,7 @@ class BaseLedger(Generic[RunT, ShardT]):
         fragments = yield from offload(fragments_for, link, answer["checkpoint"], shard)
         states = yield from reading.shard_states(link, fragments)
         shard_writer = ShardWriter(link, Writer(link.launch, shard, answer["incarnation"]), *pace)
+        shard_writer.went_forward = shard_writer.may_be_redoing = record.went_forward
         self._shard_writers[shard_writer] = os.getpid()
         return self._shard_type(shard_writer, states.pop(shard, None), states)
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.sync_async import Steps, offload
 from prefix_ledger.core import errors
-from prefix_ledger.core.commands import Outcome
+from prefix_ledger.core.commands import Command, Outcome
 from prefix_ledger.core.digests import canonical_json
 
 _log = logging.getLogger("prefix_ledger")
@@ -107,27 +107,34 @@ def rebuilt_version(run: RunLink) -> int:
     return run.queries.newest_version_used(upcoming)
 
 
-def end(run: RunLink, weight_version: int, reason: str, spared: Collection[str] = ()) -> Steps[dict[str, int]]:
-    """Supersedes, without carry, what came forward with newer tokens, and gives the attempts that it ended."""
-    superseded: dict[str, int] = {}
+def end(run: RunLink, weight_version: int, reason: str, spared: Collection[str] = ()) -> Steps[set[str]]:
+    """Supersedes, without carry, what came forward with newer tokens, and gives their names."""
+    superseded: set[str] = set()
     while True:  # again for any whose attempt a restarted shard has changed meanwhile
         rows = yield from offload(run.queries.newer_calls_that_came_forward, weight_version)
         attempts = {row.rollout: row.attempt for row in rows if row.rollout not in spared}
         if not attempts:
             break
-        yield from start_afresh(run, attempts, f"the redo has ended: {reason}")
+        with suppress(errors.StaleAttempt, errors.RolloutRetired):  # the others stand
+            yield from run.link.send(superseding(run, attempts, reason))
         superseded.update(attempts)
-    _log.warning(
-        "run %s ends its redo at weight version %d, because %s. %d rollouts with newer tokens start again",
-        *(run.name, weight_version, reason, len(superseded)),
-    )
+    log_end(run, weight_version, reason, len(superseded))
     return superseded
 
 
-def start_afresh(run: RunLink, attempts: Mapping[str, int], reason: str) -> Steps[None]:
-    commands = [
-        run.command("supersede", rollout=name, attempt=attempt, carry=False, reason=reason)
+def on_the_record(reason: str) -> str:
+    return f"the redo has ended: {reason}"
+
+
+def superseding(run: RunLink, attempts: Mapping[str, int], reason: str) -> list[Command]:
+    return [
+        run.command("supersede", rollout=name, attempt=attempt, carry=False, reason=on_the_record(reason))
         for name, attempt in attempts.items()
     ]
-    with suppress(errors.StaleAttempt, errors.RolloutRetired):  # the others stand
-        yield from run.link.send(commands)
+
+
+def log_end(run: RunLink, weight_version: int, reason: str, rollouts: int) -> None:
+    _log.warning(
+        "run %s ends its redo at weight version %d, because %s. %d rollouts with newer tokens start again",
+        *(run.name, weight_version, reason, rollouts),
+    )

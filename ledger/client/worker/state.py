@@ -34,7 +34,7 @@ class Stored(NamedTuple):
     prompt_digest: TokenDigest
 
 
-@dataclass(slots=True, eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False, weakref_slot=True)
 class RolloutState:
     name: str
     attempt: int
@@ -133,6 +133,7 @@ class CallState:
 class WorkerState:
     def __init__(self) -> None:
         self.rollouts: dict[str, RolloutState] = {}
+        self.complete: weakref.WeakSet[RolloutState] = weakref.WeakSet()  # for as long as a handle has them
         self.running: dict[CallState, None] = {}  # what a fragment lists: begun or consumed, and not sealed
 
     def unflushed(self) -> dict[CallState, int]:
@@ -153,6 +154,7 @@ class WorkerState:
 
     def note_complete(self, rollout: RolloutState, meta: Mapping[str, Any] | None) -> None:
         rollout.completed, rollout.completion_meta = True, meta
+        self.complete.add(rollout)
         self.end(rollout, RolloutComplete(f"{rollout.name!r} is complete"))
 
     def end(self, rollout: RolloutState, why: LedgerError) -> None:

@@ -86,6 +86,7 @@ class ShardWriter:
         self.retry, self.poll_seconds = run.link.retry, run.link.poll_seconds
         self.interval = FlushInterval(flush_seconds)
         self.preempted = False
+        self.went_forward = self.may_be_redoing = False
         self.watched = False  # someone contributes to checkpoints unasked
         self.drains = False  # the generating loop will call `drain`
         self._inbox: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()

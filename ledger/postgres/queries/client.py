@@ -137,7 +137,7 @@ SELECT o.rollout, o.attempt, c.call FROM ledger_state.rollouts AS o, LATERAL (
     WHERE run = o.run AND rollout = o.rollout AND died IS NULL AND weight_version > :version
         AND recorded < (SELECT forwarded_at FROM ledger_state.runs WHERE id = :run)
 ) AS c
-WHERE o.run = :run ORDER BY o.admitted, c.call
+WHERE o.run = :run ORDER BY o.redo_position DESC NULLS FIRST, o.admitted, c.call
 """
 _NEWEST_VERSION_USED = f"""
 SELECT coalesce(greatest(
@@ -201,6 +201,7 @@ class JobQueries:
         return self._rows(_UNDONE_RETIREMENTS)
 
     def newer_calls_that_came_forward(self, version: int) -> Rows:
+        """The latest batch first, so that a crash after superseding only some leaves no gap in the redo log."""
         return self._rows(_NEWER_CALLS, version=version)
 
     def newest_version_used(self, names: Collection[str]) -> int:

@@ -212,6 +212,83 @@ def test_a_damaged_trajectory_fails_one_read_and_not_every_start(job):
     assert (run.redo(), with_tokens(job)) == ([("trained", ["0"])], ["0"])
 
 
+def test_a_call_that_restarts_ends_the_redo(loop, job, caplog):
+    loop.crash_in_step(3)
+    with loop.open() as again:
+        loop.train(again, 0)
+        fetched_early = again.rollout("2.0")
+        with pytest.raises(errors.AdmissionMismatch):
+            loop.batch(again, 1, sampling={"top_k": 2})
+        assert len(with_tokens(job)) == 6
+        again.retire(loop.batch(again, 1, sampling={"top_k": 2}, on_mismatch="restart"))
+        assert (with_tokens(job), ask(fetched_early, weight_version=2).tokens) == ([], 0)
+        loop.train(again, 2, 3)
+    assert caplog.text.count("ends its redo at weight version 1, because a call of '1.0' starts afresh. 4 ") == 1
+    with loop.open() as again:
+        loop.train(again, 0)
+        again.retire(loop.batch(again, 1, sampling={"top_k": 2}))
+        loop.train(again, 2, 3)
+        assert loop.generated == 0
+
+
+@pytest.mark.parametrize("complete", [False, True])
+def test_a_trainer_that_cannot_catch_up_keeps_the_turns_of_its_own_weights(loop, job, url, complete):
+    def turn(rollout, number, version):
+        call = ask(rollout, f"t{number}", weight_version=version, on_mismatch="restart")
+        return call.result if call.done else generate(call, 10 * version + number).seal("stop")
+
+    with loop.open() as first:
+        for rollout in (batch := first.rollouts(["a", "b", "c"])):
+            rollout.once("task", lambda: "stored")
+            for version in range(3):
+                turn(rollout, version, version)
+            if complete:
+                rollout.complete()
+        first.retire(batch)
+    with loop.open() as again:
+        a, b, c = batch = again.rollouts(["a", "b", "c"])
+        turn(b, 0, 0)
+        for rollout in (a, b, c):
+            assert rollout.once("task", lambda: "fresh") == ("fresh" if rollout is c else "stored")
+            for number in range(3):
+                turn(rollout, number, 0)
+            rollout.complete()
+        assert [[call.ids for call in each.calls] for each in again.run.read(["a", "b", "c"])] == [[[0], [1], [2]]] * 3
+        with again.checkpoint(1):
+            pass
+    seals = job.column("SELECT rollout FROM ledger.events WHERE type = 'seal' AND call = 't0'")
+    assert (seals, verify("job", url, store=True).ok) == (["a", "b", "c", "c"], True)
+
+
+@pytest.mark.parametrize("damaged", ["call", "result"])
+def test_a_damaged_payload_ends_the_redo_there(loop, job, damaged):
+    def step(opened, number):
+        [rollout] = opened.rollouts([str(number)])
+        call, before = ask(rollout, weight_version=number), set(job.packs("terminal"))
+        packs = {"call": set()}
+        if not call.done:
+            generate(call, 1).seal("stop")
+            packs["call"] = set(job.packs("terminal")) - before
+        rollout.once("reward", lambda: 1)
+        opened.retire(rollout)
+        return {**packs, "result": set(job.packs("terminal")) - before - packs["call"]}
+
+    with loop.open() as first:
+        [pack] = [step(first, number) for number in range(3)][1][damaged]
+    pack.write_bytes(pack.read_bytes()[:-3] + b"???")
+    with loop.open() as again:
+        assert [bool(step(again, number)["call"]) for number in range(3)] == [False, damaged == "call", True]
+    with loop.open() as again:
+        assert [step(again, number) for number in range(3)] == [{"call": set(), "result": set()}] * 3
+
+
+def test_superseding_a_rollout_of_the_redo_log_ends_the_redo(loop, job):
+    loop.crash_in_step(3)
+    with loop.open() as again:
+        again.run.supersede(["0.1", "2.0"], carry=False)
+    assert with_tokens(job) == ["0.0"]
+
+
 def test_a_label_on_a_new_run_gets_an_empty_checkpoint(job):
     with pytest.raises(errors.CheckpointUnavailable):
         job.launch(label="base")

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from bisect import bisect_right
 from collections import namedtuple
 from operator import attrgetter
@@ -144,9 +145,10 @@ class JobQueries(_Queries):
 
     @_round_trip
     def newer_calls_that_came_forward(self, version):
+        rollouts = self._state.rollouts
         return [
-            NewerCall(call.rollout, self._state.rollouts[call.rollout].attempt, call.call)
-            for call in self._live_calls()
+            NewerCall(call.rollout, rollouts[call.rollout].attempt, call.call)
+            for call in sorted(self._live_calls(), key=lambda call: -(rollouts[call.rollout].redo_position or math.inf))
             if any(key.weight_version > version and self._state.came_forward(key) for key in call.keys)
         ]
 

@@ -13,7 +13,7 @@ from typing import Any
 from prefix_ledger.client import arguments
 from prefix_ledger.client.once_format import MAX_NAME_BYTES, StoredResult, call_name, result_name
 from prefix_ledger.client.sync_async import Steps
-from prefix_ledger.client.worker.operations import attempts, find
+from prefix_ledger.client.worker.operations import attempts, end_redo, find
 from prefix_ledger.client.worker.sender import Sender, Task
 from prefix_ledger.client.worker.state import RolloutState
 from prefix_ledger.client.worker.writer import ShardWriter, raise_first
@@ -47,6 +47,7 @@ def once(
     known.update({rollout: results[name] for rollout, results in found.items()})
     if damaged:
         _log.warning("the stored result %r of %d rollouts is damaged, so it is computed again", name, len(damaged))
+        yield from end_redo.before_restarting(writer, dict.fromkeys(damaged, ()), None)
         yield from writer.do(_reopen, damaged, gated=True)
     if missing := [each for each in dict.fromkeys(rollouts) if each not in known]:
         known.update((yield from _compute(writer, name, missing, compute)))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.once_format import call_name
 from prefix_ledger.client.sync_async import Steps, offload
-from prefix_ledger.client.worker.operations import attempts, find, seal
+from prefix_ledger.client.worker.operations import attempts, end_redo, find, seal
 from prefix_ledger.client.worker.sender import Sender
 from prefix_ledger.client.worker.state import CallState, RolloutState, Stored
 from prefix_ledger.client.worker.token_buffer import TokenBuffer
@@ -57,10 +57,16 @@ def open_calls(writer: ShardWriter, openings: list[Opening]) -> Steps[list[CallS
     for each in openings:
         if isinstance(each.error, errors.AdmissionMismatch):
             each.error = yield from offload(_explained, writer.run, each.asked, each.error)
+        if writer.went_forward and isinstance(each.error, errors.PayloadError):
+            each.policy = each.policy._replace(on_mismatch="restart")  # or it would come forward and fail every start
         _decide(each)
     if continued := [each for each in openings if each.loaded and not (each.error or each.restart)]:
         yield from writer.do(_continue, continued)
     if restarts := [each for each in openings if each.restart]:
+        calls: dict[RolloutState, list[str]] = {}
+        for each in restarts:
+            calls.setdefault(each.asked.rollout, []).append(each.asked.name)
+        yield from end_redo.before_restarting(writer, calls, min(each.asked.weight_version for each in restarts))
         yield from writer.do(_restart, restarts, gated=True)
     yield from seal.seal(writer, [(each.call, each.ending) for each in openings if each.call and each.ending])
     raise_first(openings)
