@@ -12,3 +12,6 @@ Url = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 RunName = Annotated[str, typer.Argument(metavar="RUN", help="The run's name.", show_default=False)]
+Endpoint = Annotated[str | None, typer.Option(metavar="URL", help="A vLLM, SGLang or llama.cpp server.")]
+ServerKind = Annotated[str | None, typer.Option(help="vllm, sglang or llamacpp. Default: ask the endpoint.")]
+ServerWait = Annotated[float, typer.Option(metavar="SECONDS", help="How long to wait for a server that restarts.")]

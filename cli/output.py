@@ -78,25 +78,26 @@ def size(count: float) -> str:
 
 
 @contextmanager
-def progress(title: str) -> Iterator[Callable[[int, int | None], None]]:
-    """Gives `report(done, total)`, which draws a bar on a terminal and writes an occasional line to a log."""
+def progress(title: str) -> Iterator[Callable[..., None]]:
+    """Gives `report(done, total, detail)`, which draws a bar on a terminal and writes an occasional line to a log."""
     title = printable(title)
     if sys.stderr.isatty():
         from rich.console import Console
         from rich.markup import escape
-        from rich.progress import MofNCompleteColumn, Progress
+        from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
+        detail = TextColumn("{task.fields[detail]}", markup=False)
+        columns = (*Progress.get_default_columns(), MofNCompleteColumn(), detail)
         with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(escape(title), total=None)
-            yield lambda done, total: bar.update(task, completed=done, total=total)
+            task = bar.add_task(escape(title), total=None, detail="")
+            yield lambda done, total, detail="": bar.update(task, completed=done, total=total, detail=detail)
         return
     logged = time.monotonic()
 
-    def report(done: int, total: int | None) -> None:
+    def report(done: int, total: int | None, detail: str = "") -> None:
         nonlocal logged
         if time.monotonic() - logged >= _SECONDS_BETWEEN_LOGGED_STEPS:
             logged = time.monotonic()
-            note(f"{title}: {done:,}" + (f" of {total:,}" if total is not None else ""))
+            note(f"{title}: {done:,}" + (f" of {total:,}" if total is not None else "") + (detail and f", {detail}"))
 
     yield report

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,7 @@ from prefix_ledger.core.errors import LedgerError, UsageError
 from prefix_ledger.core.text import printable
 from prefix_ledger.engines.tokenizer import Chat, Tokenizer
 
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _NO_LIMIT = 2**31
 _SAMPLES_PER_FILE = 256
 _SAMPLE_BYTES = 4096
@@ -85,15 +89,16 @@ class PretrainedTokenizer(Tokenizer):
             raise UsageError(f"The model {self._model!r} has no chat template. Give `prompt` instead of `messages`.")
         if taken := sorted(chat.arguments.keys() & self._own_arguments):
             raise UsageError(f"`{taken[0]}` cannot be given as an argument of the chat template.")
-        clock = {"strftime_now": chat.now.strftime} if chat.now else {}
         try:
+            template = self._tokenizer.get_chat_template(tools=chat.tools or None)
             encoded = self._tokenizer.apply_chat_template(
                 chat.messages,
                 tools=chat.tools or None,
                 add_generation_prompt=True,
                 return_dict=True,
                 tokenizer_kwargs={"verbose": False},
-                **clock | chat.arguments,
+                chat_template=_dated(template, chat.now) if chat.now else template,
+                **chat.arguments,
             )
         except Exception as error:
             # A template is the model's own program, and what it raises may quote the messages.
@@ -121,6 +126,11 @@ class ServedTokenizer(PretrainedTokenizer):
             return super()._config()
         except ValueError:
             return transformers.PreTrainedConfig.from_pretrained(self._model)
+
+
+def _dated(template: str, now: datetime) -> str:
+    """transformers hands a template only plain data, so each call of its clock is replaced by the result."""
+    return _CLOCK.sub(lambda call: json.dumps(now.strftime(call[2])), template)
 
 
 def _as_set(ids: int | list[int] | None) -> frozenset[int]:

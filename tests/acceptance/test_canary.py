@@ -67,7 +67,7 @@ class Parrot(BaseHTTPRequestHandler):
         status, reply = self.server.status, {"error": {"message": f"<Code>Denied</Code> {quoted}"}}
         if self.path == "/v1/models":
             status, reply = 200, {"data": [{"id": "model", "owned_by": "llamacpp"}]}
-        elif self.path == "/props":
+        elif self.path.startswith("/props"):
             status, reply = 200, {"total_slots": 1, "default_generation_settings": {"n_ctx": 99}}
         elif b"response_fields" in body:
             status, reply = 200, {"generation_settings/logit_bias": [{"token": 0, "bias": None}]}

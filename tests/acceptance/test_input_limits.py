@@ -89,7 +89,14 @@ def test_prompts(tmp_path):
     (tmp_path / "deep.json").write_text(DEEP)
     (tmp_path / "number.jsonl").write_text(f'{{"prompt": "a", "id": {"9" * 10_000_000}}}')
     (tmp_path / "wide.jsonl").write_text(f'{{"messages": [{"[]," * 20_000_000}[]]}}')
+    for name, filling in {"zeros": b"\0", "blank": b"\n", "rows": b"a\n"}.items():
+        (tmp_path / f"{name}.txt.gz").write_bytes(gzip.compress(filling * MIB) * 4096)
+    (tmp_path / "quote.csv").write_text('prompt\n"' + ("a" * 1023 + "\n") * 70_000)
+    (tmp_path / "blank.txt").write_text("a" + "\n" * 50 * MIB)
     causes = {
+        **dict.fromkeys(["zeros.txt.gz", "blank.txt.gz", "rows.txt.gz"], "unpacks to over 300 times its size"),
+        "quote.csv": "line 2: ",
+        "blank.txt": "blank lines",
         "long.txt": "line 1: it is longer than",
         "deep.jsonl": "line 2: its JSON is nested too deeply",
         "deep.json": "line 1: its JSON is nested too deeply",
@@ -97,9 +104,8 @@ def test_prompts(tmp_path):
         "wide.jsonl": "line 1: it has more values",
         "": "Is a directory",
     }
-    assert_refused(
-        320, tmp_path, causes, "from prefix_ledger.jobs.generate.prompts import Prompts", "len(Prompts(path))"
-    )
+    imports = "from prefix_ledger.jobs.generate.prompts.files import read_rows"
+    assert_refused(320, tmp_path, causes, imports, "sum(1 for _ in read_rows(path, ['prompt'], None, print))")
 
 
 def test_payloads_and_packs_whose_headers_lie(tmp_path):

@@ -1,10 +1,22 @@
-import json
+"""Files of prompts as people save them, and rows as data sets write them."""
 
+import csv
+import gzip
+import io
+import json
+from contextlib import closing
+from datetime import date, datetime
+
+import pyarrow
+import pyarrow.parquet
 import pytest
 
+from prefix_ledger.engines import open_tokenizer
 from prefix_ledger.errors import UsageError
-from prefix_ledger.jobs.generate import prompt_file
-from prefix_ledger.jobs.generate.prompts import Prompts
+from prefix_ledger.jobs import text_files
+from prefix_ledger.jobs.generate.prompts import files
+from prefix_ledger.jobs.generate.prompts.table import Prompts
+from prefix_ledger.jobs.generate.settings import Job
 
 CHAT = [{"role": "user", "content": "Grüß dich"}]
 RECORDS = [{"id": "café", "prompt": "one\u2028line 海"}, {"id": 7, "messages": CHAT}, {"prompt": " third "}]
@@ -35,9 +47,21 @@ SAVED = {
 }
 
 
-def read(tmp_path, data, name="mes prompts é.jsonl"):
-    (tmp_path / name).write_bytes(data)
-    return [(prompt.id, prompt.content) for prompt in prompt_file.read_prompts(tmp_path / name)]
+SAVED["gzip"] = gzip.compress(SAVED["clean"])
+SAVED["a comma too many"] = json.dumps(RECORDS, indent=2).replace("}\n]", "},\n]").encode()
+
+
+def load(tmp_path, data, name="mes prompts é.jsonl", **options):
+    """The prompts, their digest and what was said of them. `data` is bytes or rows."""
+    (tmp_path / name).write_bytes(data if isinstance(data, bytes) else "\n".join(map(json.dumps, data)).encode())
+    job, notes = Job(tmp_path / name, tmp_path / "out", "synthetic", **options), []
+    with closing(Prompts(job, open_tokenizer("synthetic"), notes.append, started=datetime(2030, 1, 2))) as prompts:
+        prompts.check(0)
+        return [prompts[number] for number in range(len(prompts))], prompts.digest, "\n".join(notes)
+
+
+def read(*arguments, **options):
+    return [(prompt.id, prompt.content) for prompt in load(*arguments, **options)[0]]
 
 
 @pytest.mark.parametrize("name", ["mes prompts é.jsonl", "prompts.txt"])
@@ -48,10 +72,7 @@ def test_every_way_of_saving_gives_the_same_prompts(tmp_path, form, name):
 
 def test_the_digest_follows_the_prompts_and_not_the_form(tmp_path):
     def digest(data):
-        (tmp_path / "p.jsonl").write_bytes(data)
-        prompts = Prompts(tmp_path / "p.jsonl")
-        prompts.close()
-        return prompts.digest
+        return load(tmp_path, data)[1]
 
     assert len({digest(data) for data in SAVED.values()}) == 1
     assert digest(CLEAN.replace("third", "thirst").encode()) != digest(SAVED["clean"])
@@ -70,12 +91,12 @@ def test_text_is_a_prompt_a_line(tmp_path, encoding):
         (b"", "has no prompts"),
         (b"[]", "has no prompts"),
         (b'{"prompt": "a"}\n\n{"prompt": "SECRET', "line 3: it is not JSON"),
-        (b'{"prompt": "a"} {"prompt": "SECRET"}', "line 1: there is more after"),
+        (b'{"prompt": "a"} {"prompt": "SECRET"}', "line 1: it is not JSON (Extra data"),
         (b'[\n{"prompt": "a"},\n{"prompt": SECRET}]', "line 3: it is not JSON"),
-        (b'[\n{"prompt": "a"},\n{"prompt": "b"}', "line 3: the array is not closed"),
-        (b'[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2: there is more after the array"),
-        (b'{"text": "SECRET"}', "line 1: it needs `prompt` or `messages`"),
-        (b'{"prompt": "a", "messages": []}', "has both"),
+        (b'[\n{"prompt": "a"},\n{"prompt": "b"}', "cut short"),
+        (b'[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2: it is not JSON (Extra data"),
+        (b'{"ask": "SECRET"}', "line 1: it needs `prompt` or `messages`. Give --prompt-field with one of `ask`"),
+        (b'{"prompt": "a", "messages": []}', "one of `prompt`, `messages`"),
         (b'{"prompt": "a", "prompt": "b"}', "the same field twice"),
         (b'{"prompt": ""}', "the prompt is empty"),
         (b'{"prompt": 5}', "`prompt` must be text"),
@@ -97,18 +118,158 @@ def test_a_fault_names_its_line_and_cause_and_quotes_nothing(tmp_path, data, mes
     assert "SECRET" not in str(raised.value)
 
 
-def test_what_would_be_misread_as_text_is_refused(tmp_path):
-    with pytest.raises(UsageError, match=r"a \.csv file"):
-        read(tmp_path, b"id,prompt\n1,Hello\n", "p.csv")
-    with pytest.raises(UsageError, match="line 2: it is JSON, but the file begins as text"):
-        read(tmp_path, b"My prompts\n" + SAVED["clean"], "p.txt")
+@pytest.mark.parametrize(
+    ("data", "name", "message"),
+    [
+        (b"- prompt: Hello\n", "p.yaml", "a .yaml file"),
+        (gzip.compress(b"<prompts/>"), "p.xml.gz", "a .xml file"),
+        (b'<?xml version="1.0"?>\n<prompts/>', "p", "not plain text"),
+        (b"My prompts\n" + SAVED["clean"], "p.txt", "line 2: it is JSON, but the file begins as text"),
+        (SAVED["gzip"][:-9], "p.jsonl.gz", "damaged or cut short"),
+        (b"PAR1", "p.parquet", "damaged or cut short"),
+        (b"topic,ask\na,b\n", "p.csv", "--prompt-field with one of `topic`, `ask`"),
+        (b"id,prompt\n1,Hello, world\n", "p.csv", "line 2: it has more cells"),
+        (b'id,prompt\n1,"Hello\n2,World\n', "p.csv", "line 2: a quote is not closed"),
+        ("prompt\ncafé".encode("cp1252"), "p.csv", "--encoding"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_what_would_be_misread_is_refused(tmp_path, data, name, message):
+    with pytest.raises(UsageError, match=message):
+        read(tmp_path, data, name)
 
 
 def test_limits_and_missing_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(prompt_file, "MAX_CHARACTERS", 50)
+    monkeypatch.setattr(files, "MAX_CHARACTERS", 50)
+    monkeypatch.setattr(text_files, "LONGEST_DOCUMENT", 50)
     with pytest.raises(UsageError, match="line 1: it is longer than 50"):
         read(tmp_path, b"x" * 51, "p.txt")
     with pytest.raises(UsageError, match="Use JSON Lines"):
         read(tmp_path, SAVED["indented array"])
     with pytest.raises(UsageError, match="No such file"):
-        list(prompt_file.read_prompts(tmp_path / "absent.txt"))
+        list(files.read_rows(tmp_path / "absent.txt", [], None, print))
+
+
+TEXTS = ['Café, "please";\nor\ttea', "Two"]
+
+
+def table(delimiter=",", before=""):
+    csv.writer(text := io.StringIO(), delimiter=delimiter).writerows(
+        [["ID", " Prompt", "Temperature", ""], ["a", TEXTS[0], "0,5", ""], ["", "", "", ""], ["b", TEXTS[1]]]
+    )
+    return before + text.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "options"),
+    [
+        ("p.csv", table().encode("utf-8-sig"), {}),
+        ("p.CSV", table(";", before="sep=;\r\n").encode("cp1252"), {"encoding": "cp1252"}),
+        ("p.csv", table(before="My prompts,,\n\n").replace(";\n", ";\r\n").encode(), {}),
+        ("p.tsv.gz", gzip.compress(table("\t").encode()), {}),
+        ("p.txt", table("\t").encode("utf-16"), {}),
+    ],
+    ids=range(5),
+)
+def test_a_table_as_spreadsheets_save_it(tmp_path, name, data, options):
+    prompts, _, _ = load(tmp_path, data, name, **options)
+    wanted = [("a", TEXTS[0], {"temperature": 0.5}), ("b", TEXTS[1], None)]
+    assert [(prompt.id, prompt.content, prompt.settings) for prompt in prompts] == wanted
+
+
+def test_a_table_of_one_column_keeps_its_commas(tmp_path):
+    assert read(tmp_path, b'prompt\nOne, two\n"Three; four"\n', "p.csv") == [(0, "One, two"), (1, "Three; four")]
+
+
+ASK = [{"role": "user", "content": "Name a river."}]
+BRIEF = [{"role": "system", "content": "Be brief."}, *ASK]
+TOOL = {"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}
+CALL = {"id": "c", "type": "function", "function": {"name": "look", "arguments": "{}"}}
+CALLED = [*ASK, {"role": "assistant", "content": None, "tool_calls": [CALL]}]
+CALLED += [{"role": "tool", "tool_call_id": "c", "content": "Po"}]
+ITEMS = [*ASK, {"type": "function_call", "call_id": "c", "name": "look", "arguments": "{}"}]
+ITEMS += [{"type": "function_call_output", "call_id": "c", "output": "Po"}]
+
+
+def test_parquet_with_verls_columns(tmp_path):
+    rows = [{"prompt": ASK, "day": date(2030, 1, 2)}, {"prompt": [{**ASK[0], "name": "Ann"}], "day": None}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), data := io.BytesIO())
+    first, second = load(tmp_path, data.getvalue(), "p.parquet", keep_columns=True)[0]
+    assert (first.content, second.content) == (ASK, rows[1]["prompt"])
+    assert (first.columns["day"], second.columns["day"]) == ("2030-01-02", None)
+
+
+@pytest.mark.parametrize(
+    ("row", "wanted", "said"),
+    [
+        (
+            {"custom_id": "a", "url": "/v1/chat/completions", "body": {"messages": ASK, "max_completion_tokens": 3}},
+            {"id": "a", "content": ASK, "settings": {"max_tokens": 3}},
+            "`body.messages`",
+        ),
+        ({"body": {"prompt": "Once", "stop": "\n", "n": 2}}, {"content": "Once", "settings": {"stop": ["\n"]}}, "`n`"),
+        ({"messages": CALLED, "tools": [TOOL]}, {"content": CALLED, "tools": [TOOL]}, "`tools`"),
+        (
+            {"responses_create_params": {"input": ITEMS, "tools": [{"type": "function", **TOOL["function"]}]}},
+            {"content": CALLED, "tools": [TOOL]},
+            "`responses_create_params.input`",
+        ),
+        (
+            {"responses_create_params": {"instructions": "Be brief.", "input": "Name a river."}, "question": "?"},
+            {"content": BRIEF},
+            "Not sent to the model: `question`",
+        ),
+        (
+            {"conversations": [{"from": "human", "value": "Name a river."}, {"from": "gpt", "value": "Po"}]},
+            {"content": ASK},
+            "ends with the assistant's answer",
+        ),
+        (
+            {"instruction": "Name", "input": "one", "output": "Po"},
+            {"content": [{**ASK[0], "content": "Name\n\none"}]},
+            "`input`",
+        ),
+        ({"question_id": 81, "turns": ["Name a river.", "Again."]}, {"id": 81, "content": ASK}, "only the first"),
+        ({"question": "Name a river.", "system": "Be brief."}, {"content": BRIEF}, "`question`"),
+        ({"task_id": "Set/7", "prompt": "def f():"}, {"id": "Set/7", "content": "def f():"}, "`task_id`"),
+        (
+            {"messages": [{**ASK[0], "role": "USER"}], "presence_penalty": 1},
+            {"content": ASK},
+            "`presence_penalty` is not",
+        ),
+    ],
+)
+def test_each_shape_of_row_gives_its_question_and_says_what_it_took(tmp_path, row, wanted, said):
+    [prompt], _, notes = load(tmp_path, [row])
+    assert {name: getattr(prompt, name) for name in wanted} == wanted
+    assert said in notes
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": ASK, "images": ["boat.jpg"]}, "`images`"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]}, "not text"),
+        ({"messages": [{"role": "narrator", "content": "Once"}]}, "`narrator`"),
+        ({"messages": ASK, "tools": [{"type": "web_search"}]}, "not a function"),
+        ({"url": "/v1/embeddings", "body": {"input": "a"}}, "`url`"),
+        ({"question": "a", "problem": "b"}, "--prompt-field with one of `question`, `problem`"),
+        ({"prompt": "a", "task_id": 1, "uid": 2}, "--id-field with one of `task_id`, `uid`"),
+        ({"prompt": "a", "top_p": 2}, "`top_p` must be above 0"),
+        ({"prompt": "a", "max_tokens": "1.024"}, "plain number"),
+        ({"prompt": "a", "response_format": {"type": "json_object"}}, "needs a server"),
+        ({"prompt": "a", "chat_template_kwargs": {"enable_thinking": False}}, "--chat"),
+    ],
+)
+def test_nothing_that_changes_the_question_is_dropped(tmp_path, row, message):
+    with pytest.raises(UsageError, match=f"line 1: .*{message}"):
+        load(tmp_path, [row])
+
+
+def test_flags_settle_the_rest(tmp_path):
+    row = {"Ask Me": "Name a river.", "prompt": "no", "n°": 5, "temperature": "warm"}
+    options = {"prompt_field": "ask me", "id_field": "n°", "ignore_fields": ("temperature",)}
+    assert read(tmp_path, [row], **options, system="Be brief.") == [(5, BRIEF)]
+    assert read(tmp_path, [row], **options, chat=False) == [(5, "Name a river.")]
+    assert read(tmp_path, [{"messages": BRIEF}], system="Be long.") == [(0, BRIEF)]
+    assert "ids repeat" in load(tmp_path, [{"task_id": 1, "prompt": "a"}] * 2)[2]

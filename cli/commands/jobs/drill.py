@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from prefix_ledger.cli.options import AsJson, Url
+from prefix_ledger.cli.options import AsJson, Endpoint, ServerKind, ServerWait, Url
 from prefix_ledger.cli.output import EXIT_FAULT, note, say, say_json, say_table
 
 if TYPE_CHECKING:
@@ -28,6 +28,9 @@ def drill(
     seed: Annotated[int, typer.Option(help="Of the sampling noise, and of where the kills fall.")] = 0,
     max_tokens: Annotated[int | None, typer.Option(help="Default: 256 for synthetic, else 48.")] = None,
     store: Annotated[str | None, typer.Option(help="A folder or URL. Default: in PREFIX_LEDGER_HOME.")] = None,
+    endpoint: Endpoint = None,
+    server: ServerKind = None,
+    server_wait: ServerWait = 600.0,
     url: Url = None,
     collector_url: Annotated[
         str | None,
@@ -41,7 +44,8 @@ def drill(
     """
     from prefix_ledger.jobs.drill import compare as jobs
 
-    report = jobs.drill(jobs.DrillOptions(model, prompts, kills, seed, max_tokens, store), url, collector_url, note)
+    options = jobs.DrillOptions(model, prompts, kills, seed, max_tokens, store, endpoint, server, server_wait)
+    report = jobs.drill(options, url, collector_url, note)
     if as_json:
         say_json(asdict(report))
     else:
@@ -80,11 +84,16 @@ def _rows(report: DrillReport) -> list[list[str]]:
     gap, allowed = report.largest_logprob_difference, report.logprob_tolerance
     compared = f"{report.results:,} results, {report.tokens:,} tokens; log-probabilities "
     compared += f"within {gap:.1e} ({allowed:g} allowed)" if gap else "exact"
+    share = (report.tokens_generated_again or 0) / (report.tokens_without_prefixes or 1)
     return [
         ["Outputs identical", "yes" if report.outputs_identical else "NO", compared],
         ["SIGKILLs", str(len(report.kills)), f"{whole} of the whole job, in {calls:,} running calls in all"],
         ["Tokens recovered", f"{report.tokens_recovered:,}", "from saved prefixes"],
-        ["Tokens generated again", f"{report.tokens_generated_again:,}", "counted at the engines"],
+        [
+            "Tokens generated again",
+            f"{report.tokens_generated_again:,}",
+            f"counted at the engines: {share:.1%} of the next row",
+        ],
         ["Restart from the prompt", f"{report.tokens_without_prefixes:,}", "tokens would have been generated again"],
         ["Keys collected", f"{report.keys_collected:,}", f"{report.keys_collected_during_job:,} of them in mid-job"],
         ["Keys leaked", f"{report.keys_leaked:,}", f"and {report.objects_leaked:,} objects left in the store"],

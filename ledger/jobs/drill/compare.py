@@ -21,14 +21,13 @@ from prefix_ledger.jobs.drill.report import LOGPROB_TOLERANCE, DrillReport, Resu
 from prefix_ledger.jobs.drill.views import DrillViews
 from prefix_ledger.jobs.generate.lifecycle import wind_up
 from prefix_ledger.jobs.generate.meter import METER_VARIABLE, Meter
-from prefix_ledger.jobs.generate.prompt_file import read_prompts
+from prefix_ledger.jobs.generate.plan import Order
 from prefix_ledger.jobs.generate.settings import Job
 from prefix_ledger.jobs.generate.shards.process_pool import STOP_SIGNALS
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.stores.registry import store_url
 
-_PACED_SYNTHETIC = "synthetic:0.02"  # the same output, slowly enough that checkpoints and kills meet running engines
-_CHECKPOINT_SECONDS = 0.25
+_PACED_SYNTHETIC = "synthetic:0.2"  # the same output, but a call takes about half a minute, as a real one does
 _BUILT_IN_PROMPTS = [
     f"{opening} {subject}"
     for opening in ("Once upon a time there was", "Nobody in the village had ever seen", "The letter described")
@@ -45,10 +44,13 @@ class DrillOptions:
     seed: int = 0
     max_tokens: int | None = None
     store: str | None = None
+    endpoint: str | None = None
+    server: str | None = None
+    server_wait: float = 600.0
 
     @property
     def is_synthetic(self) -> bool:
-        return self.model.partition(":")[0] == "synthetic"
+        return self.endpoint is None and self.model.partition(":")[0] == "synthetic"
 
 
 def drill(
@@ -91,13 +93,18 @@ def _job(plan: DrillOptions, folder: Path) -> Job:
         samples=2 if plan.is_synthetic else 1,
         max_tokens=(256 if plan.is_synthetic else 48) if plan.max_tokens is None else plan.max_tokens,
         seed=plan.seed,
+        # A server's sampler cannot be put back where it was, so only greedy output can be compared.
+        temperature=0.0 if plan.endpoint else 1.0,
+        endpoint=plan.endpoint,
+        server=plan.server,
+        server_wait=plan.server_wait,
     )
     if plan.prompts is None:
         job.prompts.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in _BUILT_IN_PROMPTS))
     elif plan.prompts.exists() and not plan.prompts.is_file():
         raise errors.UsageError(f"{plan.prompts} is not a regular file, and the drill reads its prompts many times")
-    for _ in read_prompts(job.prompts):  # a fault here is reported before a database is started
-        pass
+    elif not plan.prompts.exists():
+        raise errors.UsageError(f"cannot read the prompts in {plan.prompts}: No such file")
     return job
 
 
@@ -116,13 +123,15 @@ class _Drill:
         name = f"drill-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
         self._killed, self._unbroken = DrillViews(database, name), DrillViews(database, f"{name}-unbroken")
         self._commands: list[Command] = []
+        self._stall_seconds = STALL_SECONDS + (plan.server_wait if plan.endpoint else 0)
         self.report = DrillReport(name, self._unbroken.run, plan.model, 0.0 if plan.is_synthetic else LOGPROB_TOLERANCE)
 
     def run(self) -> None:
         report = self.report
         self._note("Running the job unbroken")
         expected = self._run_unbroken()
-        lengths = {self._job.rollout(place): len(result["token_ids"]) for place, result in enumerate(expected)}
+        order = Order().grown(len(expected) // self._job.samples, self._job.samples)
+        lengths = {order.rollout(place): len(result["token_ids"]) for place, result in enumerate(expected)}
         report.store, report.results, report.tokens = self._unbroken.store(), len(expected), sum(lengths.values())
 
         self._note(f"Running it again as {report.run}, on two shards, beside the collector")
@@ -136,7 +145,7 @@ class _Drill:
         self._count_leaks(collector)
 
     def _start(self, arguments: list[str], environment: dict[str, str]) -> Command:
-        command = Command(arguments, environment, self._folder / f"{len(self._commands)}.log")
+        command = Command(arguments, environment, self._folder / f"{len(self._commands)}.log", self._note)
         self._commands.append(command)
         return command
 
@@ -148,9 +157,11 @@ class _Drill:
         job, folder = self._job, self._folder / views.run
         flags = {"output": folder / "out.jsonl", "model": model, "run": views.run, "store": job.store}
         flags |= {"samples": str(job.samples), "max-tokens": str(job.max_tokens), "seed": str(job.seed)}
+        flags |= {"temperature": str(job.temperature), "endpoint": job.endpoint, "server": job.server}
+        flags |= {"server-wait": str(job.server_wait)}
         given = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
         environment = {"PREFIX_LEDGER_URL": self._url, METER_VARIABLE: str(folder)}
-        return self._start(["generate", *given, *more, "--", str(job.prompts)], environment)
+        return self._start(["generate", "--no-collect", *given, *more, "--", str(job.prompts)], environment)
 
     def _collect(self, views: DrillViews, *more: str) -> Command:
         return self._start(["gc", views.run, *more], {"PREFIX_LEDGER_URL": self._collector_url})
@@ -158,10 +169,11 @@ class _Drill:
     def _wait(self, command: Command, progress: Callable[[], int] = lambda: 0) -> None:
         seen, since = progress(), time.monotonic()
         while command.status is None:
+            command.relay_waiting()
             if progress() != seen:
                 seen, since = progress(), time.monotonic()
-            if time.monotonic() - since > STALL_SECONDS:
-                raise DrillFailed(f"a command has made no progress for {STALL_SECONDS:g} s: {command.last_words}")
+            if time.monotonic() - since > self._stall_seconds:
+                raise DrillFailed(f"a command has made no progress for {self._stall_seconds:g} s: {command.last_words}")
             time.sleep(POLL_SECONDS)
 
     def _run_unbroken(self) -> Results:
@@ -183,19 +195,23 @@ class _Drill:
 
     def _run_killed(self, collector: CollectorProcess, lengths: dict[str, int]) -> Victim:
         plan, views = self._plan, self._killed
-        model = _PACED_SYNTHETIC if plan.model == "synthetic" else plan.model
-        flags = "--shards=2", f"--checkpoint-every={_CHECKPOINT_SECONDS}"
-        victim = Victim(lambda: self._generate(views, model, *flags), views, self._meter(views), collector, lengths)
+        model = _PACED_SYNTHETIC if plan.model == "synthetic" and plan.is_synthetic else plan.model
+
+        def start() -> Command:
+            return self._generate(views, model, "--shards=2")
+
+        victim = Victim(start, views, self._meter(views), collector, lengths, self._stall_seconds)
         self.report.kills = victim.kills
         chance = random.Random(plan.seed)
         whole_job = [True] * plan.kills
-        whole_job.insert(chance.randint(0, plan.kills), False)
+        whole_job.insert(chance.randrange(plan.kills), False)
         if not victim.kill_in_turn(whole_job, chance, self._note):
             self.report.failures.append(
                 f"the job was too short to kill {len(whole_job)} times in mid-call. "
                 "Give it more prompts, a higher --max-tokens or fewer --kills"
             )
         self.report.keys_collected_during_job = views.keys()[0]
+        model = plan.model  # the last kill was of the whole job, and what is left need not be slow
         victim.finish()
         return victim
 
@@ -205,8 +221,6 @@ class _Drill:
         for kill, (start, end) in zip(victim.kills, spans, strict=True):
             recoveries = [row for row in rows if start < row.position <= end]
             kill.tokens_recovered = int(sum(row.tokens_recovered for row in recoveries))
-            if kill.target == "job" and recoveries:  # a commit that was on its way may have landed after the kill
-                kill.tokens_saved = sum(self._killed.prefixes_in(recoveries[0].checkpoint).values())
         restarted = sum(row.calls_restarted for row in rows)
         self.report.note_recovery(self._meter(self._killed).generated, tokens, restarted)
 

@@ -1,4 +1,4 @@
-"""Running a job and killing it in mid-call. Each kill waits for a state of the ledger, and none for a clock."""
+"""Running a job and killing it in mid-call. A kill comes after a random number of tokens, and waits for no flush."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from prefix_ledger.jobs.drill.views import DrillViews, RunProgress
 from prefix_ledger.jobs.generate.meter import Meter
 
 POLL_SECONDS = 0.1
+_PAUSE_SECONDS = 3.0  # long enough for a flush
 STALL_SECONDS = 600.0  # with no token generated; it has to cover loading a large model
 
 
@@ -52,8 +53,10 @@ class Victim:
         meter: Meter,
         collector: CollectorProcess,
         lengths: Mapping[str, int],
+        stall_seconds: float,
     ) -> None:
         self._start, self._views, self._meter, self._collector, self._lengths = start, views, meter, collector, lengths
+        self._stall_seconds = stall_seconds
         self._job: Command | None = None
         self._killed_at = (0, 0)  # the launch and its joins, both of which only a recovery moves on
         self._last_token = (0, time.monotonic())
@@ -62,7 +65,7 @@ class Victim:
 
     def kill_in_turn(self, whole_job: list[bool], chance: random.Random, note: Callable[[str], None]) -> bool:
         """False if the job finished first."""
-        share = max(sum(self._lengths.values()) // (len(whole_job) + 2), 1)
+        share = max(sum(self._lengths.values()) // (len(whole_job) + 1), 1)
         for whole in whole_job:
             if (kill := self._kill_within(share, whole, chance)) is None:
                 return False
@@ -70,6 +73,8 @@ class Victim:
             note(f"Killed {whom} in {kill.calls_interrupted:,} calls, with {kill.tokens_saved:,} of their tokens saved")
             # If the collector would delete what a recovery needs, let it.
             self._collector.await_pass()
+            if whole:  # a flush or a seal that was on its way may have landed after the kill
+                kill.tokens_saved = sum(self._saved().values())
         return True
 
     def finish(self) -> None:
@@ -80,37 +85,37 @@ class Victim:
     def _kill_within(self, share: int, whole: bool, chance: random.Random) -> Kill | None:
         """The engines pause after `share` more tokens, so that no job is too fast. Most kills come before that."""
         meter = self._meter
-        earliest = meter.generated + share * chance.uniform(0.4, 0.9)
+        earliest = meter.generated + share * chance.uniform(0.6, 0.9)
         meter.allow(meter.generated + share)
-        heads_at_limit: set[int | None] = set()
+        last_moving = time.monotonic()
         while self._is_running():
             now = self._views.progress()
             recovered = (now.launch, now.joins) > self._killed_at and not now.has_offered_calls
-            if recovered and now.committed_in_launch and meter.generated >= earliest:
-                if kill := self._kill_job(now) if whole else self._kill_shard(now, chance):
-                    return kill
-                if meter.at_limit:
-                    heads_at_limit.add(now.head)
-                if len(heads_at_limit) > 2:  # a whole checkpoint has come and gone, so the pause fell between calls
-                    heads_at_limit.clear()
-                    meter.allow(meter.generated + max(share // 4, 1))
+            is_due = recovered and meter.generated >= earliest
+            if is_due and (kill := self._kill_job(now) if whole else self._kill_shard(now, chance)):
+                return kill
+            if not meter.at_limit:
+                last_moving = time.monotonic()
+            elif time.monotonic() - last_moving > _PAUSE_SECONDS:  # the pause fell between calls
+                meter.allow(meter.generated + max(share // 8, 1))
             time.sleep(POLL_SECONDS)
         return None
 
     def _partial(self, prefixes: Mapping[str, int]) -> int:
         return sum(0 < tokens < self._lengths[rollout] for rollout, tokens in prefixes.items())
 
+    def _saved(self) -> dict[str, int]:
+        return {rollout: tokens for calls in self._views.running().values() for rollout, tokens in calls.items()}
+
     def _kill_job(self, now: RunProgress) -> Kill | None:
-        if self._job is None or not self._partial(self._views.prefixes_in(now.head)) or not self._views.running():
+        if self._job is None or not self._partial(self._saved()):
             return None
         position = self._views.position()
         self._job.kill()
         self._job = None
-        # What counts is how the job died, and it may have moved on since it was last looked at.
-        saved = self._views.prefixes_in(self._views.progress().head)
-        interrupted = sum(map(len, self._views.running().values()))
+        saved = self._saved()  # what counts is how the job died, and it may have moved on since it was looked at
         self._killed_at = (now.launch + 1, 0)
-        return self._record(position, Kill("job", interrupted, sum(saved.values())), saved)
+        return self._record(position, Kill("job", len(saved), sum(saved.values())), saved)
 
     def _kill_shard(self, now: RunProgress, chance: random.Random) -> Kill | None:
         shards = sorted(shard for shard, prefixes in self._views.running().items() if self._partial(prefixes))
@@ -125,6 +130,7 @@ class Victim:
 
     def _record(self, position: int, kill: Kill, saved: Mapping[str, int]) -> Kill | None:
         """A kill that fell between calls is reported and checked, but another is made in its place."""
+        kill.engines_paused = self._meter.at_limit
         self.positions.append(position)
         self.kills.append(kill)
         return kill if kill.calls_interrupted and self._partial(saved) else None
@@ -134,6 +140,7 @@ class Victim:
         self._collector.require_alive()
         if self._job is None:
             self._job = self._start()
+        self._job.relay_waiting()
         if self._meter.generated != self._last_token[0]:
             self._last_token = (self._meter.generated, time.monotonic())
         quiet = time.monotonic() - self._last_token[1]
@@ -144,6 +151,6 @@ class Victim:
             self._job = None
         elif self._job.status is not None:
             raise DrillFailed(f"the {'resumed ' if self.kills else ''}job {self._job.ending}")
-        elif quiet > STALL_SECONDS:
-            raise DrillFailed(f"the job has generated nothing for {STALL_SECONDS:g} s: {self._job.last_words}")
+        elif quiet > self._stall_seconds:
+            raise DrillFailed(f"the job has generated nothing for {self._stall_seconds:g} s: {self._job.last_words}")
         return True

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,8 +16,10 @@ _EXIT_UNREACHABLE = 3
 
 
 class Command:
-    def __init__(self, arguments: Sequence[str], environment: Mapping[str, str], log: Path) -> None:
-        self._log = log
+    def __init__(
+        self, arguments: Sequence[str], environment: Mapping[str, str], log: Path, note: Callable[[str], None]
+    ) -> None:
+        self._log, self._note, self._relayed = log, note, 0
         # The group's leader waits for this process's end of a pipe to close, which even SIGKILL brings about.
         self._leader = subprocess.Popen(["/bin/sh", "-c", "read _; kill -9 0"], stdin=subprocess.PIPE, process_group=0)
         with log.open("wb") as errors:
@@ -47,6 +49,13 @@ class Command:
     @property
     def ending(self) -> str:
         return f"{exit_described(self._process.wait())}: {self.last_words}"
+
+    def relay_waiting(self) -> None:
+        """Repeats what the job has said about waiting for its server."""
+        said = [line for line in self._log.read_text(errors="replace").splitlines() if line.endswith("(--server-wait)")]
+        for line in said[self._relayed :]:
+            self._note(line)
+        self._relayed = len(said)
 
     def kill_member(self, pid: int) -> bool:
         """SIGKILL, but only if that process is in this command's group."""

@@ -21,6 +21,7 @@ class Kill:
     calls_interrupted: int
     tokens_saved: int
     tokens_recovered: int | None = None
+    engines_paused: bool = False  # they had run up to the drill's limit, so a flush may have caught up with them
 
 
 @dataclass

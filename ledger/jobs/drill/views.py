@@ -11,18 +11,10 @@ from prefix_ledger.stores.registry import open_store
 from prefix_ledger.stores.run_folder import RunFolder
 
 _PROGRESS = """
-SELECT r.launch, r.head,
-    EXISTS (SELECT FROM ledger.checkpoints WHERE run = :run AND checkpoint = r.head AND launch = r.launch),
+SELECT r.launch,
     (SELECT coalesce(sum(incarnation), 0) FROM ledger.shards WHERE run = :run),
     EXISTS (SELECT FROM ledger.calls WHERE run = :run AND state = 'offered')
 FROM ledger.runs AS r WHERE r.run = :run
-"""
-_PREFIXES_IN_CHECKPOINT = """
-SELECT entry ->> 'rollout', CAST(entry ->> 'tokens' AS bigint)
-FROM ledger.fragments AS f
-JOIN ledger.events AS e ON e.run = :run AND e.position = f.position
-CROSS JOIN jsonb_array_elements(e.data -> 'calls') AS entry
-WHERE f.run = :run AND f.checkpoint = :checkpoint
 """
 _RUNNING = """
 SELECT s.shard, s.pid, c.rollout, c.tokens
@@ -37,8 +29,6 @@ FROM ledger.recoveries WHERE run = :run ORDER BY position
 
 class RunProgress(NamedTuple):
     launch: int = 0
-    head: int | None = None
-    committed_in_launch: bool = False
     joins: int = 0
     has_offered_calls: bool = False
 
@@ -62,10 +52,6 @@ class DrillViews:
     def store(self) -> str | None:
         store: str | None = self._value("SELECT store FROM ledger.runs WHERE run = :run")
         return store
-
-    def prefixes_in(self, checkpoint: int | None) -> dict[str, int]:
-        """The tokens that the checkpoint has of each rollout whose call was running."""
-        return dict(map(tuple, self._rows(_PREFIXES_IN_CHECKPOINT, checkpoint=checkpoint or 0)))
 
     def running(self) -> dict[tuple[str, int], dict[str, int]]:
         """By shard and its process id, the durable tokens of each rollout whose call is running."""

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from itertools import count
 
 from prefix_ledger import Checkpoint, LedgerError, Run, Trajectory
-from prefix_ledger.jobs.generate.out_file import OutFile
+from prefix_ledger.jobs.generate.out_file import Line, OutFile
+from prefix_ledger.jobs.generate.plan import Plan, saved_by
+from prefix_ledger.jobs.generate.progress import Speedometer, Status
 from prefix_ledger.jobs.generate.settings import Job
 from prefix_ledger.jobs.generate.shards.pool import ShardPool
 from prefix_ledger.jobs.generate.shards.supervisor import Supervisor
@@ -22,22 +24,27 @@ _READ_AT_ONCE = 256
 
 
 class Launch:
-    """The live rollouts are always those from the end of OUT up to `_admitted`."""
+    """Every place from the end of OUT up to `_admitted` has a live rollout."""
 
     def __init__(
         self,
         job: Job,
+        plan: Plan,
         run: Run,
         pool: ShardPool,
         supervisor: Supervisor,
         out: OutFile,
-        total: int,
-        line: Callable[[Trajectory], bytes],
-        progress: Callable[[int, int], None],
+        line: Callable[[Trajectory], Line],
+        progress: Callable[[Status], None],
     ) -> None:
-        self._job, self._run, self._pool, self._supervisor, self._out = job, run, pool, supervisor, out
-        self._total, self._line, self._progress = total, line, progress
-        self._admitted = out.receipt.lines + len(run.live())
+        self._job, self._plan, self._run, self._pool, self._supervisor = job, plan, run, pool, supervisor
+        self._out, self._line, self._progress = out, line, progress
+        self._order = plan.order
+        self._total = self._order.total
+        self._speedometer = Speedometer(self._total, run.kept.tokens)
+        # Until the ledger has the plan, a later launch could take a new rollout for that of another prompt.
+        self._is_recorded = saved_by(run)[0] == plan
+        self._admitted = out.receipt.lines
         self._writable = out.receipt.lines  # every rollout before this place is complete
 
     @property
@@ -55,7 +62,8 @@ class Launch:
             if due == math.inf and self._supervisor.capacity:
                 due = time.monotonic() + self._job.checkpoint_every
             backlog = self._writable - self._out.receipt.lines
-            if time.monotonic() >= due or self._writable == self._total or backlog >= self._window // 2:
+            is_urgent = not self._is_recorded or self._writable == self._total or backlog >= self._window // 2
+            if is_urgent or time.monotonic() >= due:
                 self._save(stop)
                 due = time.monotonic() + self._job.checkpoint_every
         self._out.conclude()
@@ -67,9 +75,11 @@ class Launch:
         supervisor = self._supervisor
         supervisor.tend(_TICK_SECONDS)
         end = min(self._total, self._out.receipt.lines + self._window)
-        self._admitted += supervisor.admit(range(self._admitted, end))
+        if self._is_recorded:
+            self._admitted += supervisor.admit(range(self._admitted, end))
         self._writable = next(place for place in count(self._writable) if place not in supervisor.complete)
-        self._progress(self._out.receipt.lines + len(supervisor.complete), self._total)
+        done = self._out.receipt.lines + len(supervisor.complete)
+        self._progress(self._speedometer.status(done, supervisor.tokens, supervisor.waiting_for_server))
 
     def _save(self, stop: Callable[[], bool]) -> None:
         held = self._writable  # complete before `prepare`, so the checkpoint holds them whole
@@ -77,7 +87,7 @@ class Launch:
             self._write(held, self._tick)
 
     def _checkpoint(self, give_up: Callable[[], bool]) -> bool:
-        checkpoint = self._run.prepare(0, meta=self._out.receipt._asdict())
+        checkpoint = self._run.prepare(0, meta=self._plan.as_meta(self._out.receipt))
         if missing := self._gather(checkpoint, CHECKPOINT_SECONDS, give_up):
             checkpoint.abort()
             if not give_up():
@@ -85,6 +95,7 @@ class Launch:
                     self._pool.kill(shard)
             return False
         checkpoint.commit()
+        self._is_recorded = True
         self._supervisor.note_saved()
         return True
 
@@ -103,8 +114,8 @@ class Launch:
 
     def _write(self, end: int, between_batches: Callable[[], None]) -> None:
         while places := range(self._out.receipt.lines, end)[:_READ_AT_ONCE]:
-            batch = self._run.read(map(self._job.rollout, places))
-            self._out.extend(list(map(self._line, batch)), sum(each.calls[0].tokens for each in batch))
+            batch = self._run.read(map(self._order.rollout, places))
+            self._out.extend(list(map(self._line, batch)))
             self._run.retire(batch)
             self._supervisor.complete.difference_update(places)
             if places.stop < end:
@@ -115,7 +126,7 @@ class Launch:
         supervisor = self._supervisor
         if supervisor.capacity:  # else no shard has loaded its model yet, and there is nothing to save
             held = self._writable
-            checkpoint = self._run.prepare(0, meta=self._out.receipt._asdict(), last=True)
+            checkpoint = self._run.prepare(0, meta=self._plan.as_meta(self._out.receipt), last=True)
             supervisor.last_checkpoint = checkpoint
             if missing := self._gather(checkpoint, DRAIN_SECONDS, lambda: False):
                 checkpoint.abort()

@@ -2,29 +2,38 @@
 
 from __future__ import annotations
 
-import json
 import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
 from functools import partial
 from itertools import count
-from typing import Any
 
-from prefix_ledger import Ledger, Run, Trajectory, errors
+from prefix_ledger import Ledger, Run, errors
 from prefix_ledger.engines import Tokenizer, open_tokenizer
+from prefix_ledger.gc import Collector, Report
 from prefix_ledger.jobs.generate.launch import Launch
+from prefix_ledger.jobs.generate.lines import Lines, read_back
 from prefix_ledger.jobs.generate.out_file import OutFile, Receipt, size_of
-from prefix_ledger.jobs.generate.prompts import Prompts
-from prefix_ledger.jobs.generate.settings import Job, require_same_settings
+from prefix_ledger.jobs.generate.plan import Plan, saved_by
+from prefix_ledger.jobs.generate.progress import Status
+from prefix_ledger.jobs.generate.prompts.table import Prompts
+from prefix_ledger.jobs.generate.settings import Job, digest_of
 from prefix_ledger.jobs.generate.shards.pool import ShardPool
 from prefix_ledger.jobs.generate.shards.process_pool import STOP_SIGNALS, ProcessPool
 from prefix_ledger.jobs.generate.shards.supervisor import Supervisor
+from prefix_ledger.jobs.generate.shards.worker import awaiting_the_server
+
+_SPARE_NAMES = 4  # a lost ledger leaves its runs' folders in the store, and their names cannot be used again
+
+Note = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """`results` and `tokens` count what is in OUT, and `tokens_generated` what this launch's engines produced."""
+    """`results`, `tokens`, `failed` and `skipped` count what is in OUT. The other counts are this launch's."""
 
     run: str
     store: str | None
@@ -33,9 +42,18 @@ class Outcome:
     results: int
     total: int
     tokens: int
+    failed: int
+    skipped: int
     tokens_generated: int = 0
+    tokens_reused: int = 0
     shard_restarts: int = 0
     signal: int | None = None
+
+    @classmethod
+    def of(cls, job: Job, run: str, store: str | None, state: str, total: int, written: Receipt) -> Outcome:
+        return cls(
+            run, store, str(job.out), state, written.lines, total, written.tokens, written.failed, written.skipped
+        )
 
 
 def generate(
@@ -43,43 +61,80 @@ def generate(
     url: str | None = None,
     *,
     pool: ShardPool | None = None,
-    note: Callable[[str], None] = lambda text: None,
-    progress: Callable[[int, int], None] = lambda done, total: None,
+    note: Note = lambda text: None,
+    progress: Callable[[Status], None] = lambda status: None,
 ) -> Outcome:
     """Starts or continues the job. Call it from the main thread, where it takes SIGTERM and SIGINT as a stop."""
     with ExitStack() as stack:
-        prompts = stack.enter_context(closing(Prompts(job.prompts)))
-        out = stack.enter_context(closing(OutFile(job.out)))
-        size_of(job.out)  # refuses a folder or a pipe before the slow steps
+        _check_paths(job)
         ledger = stack.enter_context(Ledger.connect(url))
-        tokenizer = stack.enter_context(open_tokenizer(job.model, job.endpoint, kind=job.server))
-        terms, total = job.terms(tokenizer.identity, len(prompts), prompts.digest), len(prompts) * job.samples
+        names, earlier = _find_run(ledger, job)
+        saved, receipt = (None, Receipt()) if earlier is None else saved_by(earlier)
+        discards = job.restart and (saved is None or receipt.lines < saved.order.total)
+        if discards:
+            saved, receipt = None, Receipt()
 
-        name, earlier = _find_run(ledger, job)
-        if earlier is None:
-            _check_new_job(job, name, prompts, tokenizer, note)
-        elif _check_continuation(earlier, terms, out, total):
-            wind_up(earlier)
-            return Outcome(name, earlier.store, str(job.out), "already_finished", total, total, out.receipt.tokens)
+        signals: list[int] = []
+        tokenizer = stack.enter_context(_tokenizer(job, saved, signals, note))
+        settings = job.fixed_settings(tokenizer.identity)
+        plan = saved or Plan(settings, started=datetime.now().astimezone().replace(microsecond=0))
+        plan.require_same_settings(names[0], settings, job.samples)
+        prompts = Prompts(job, tokenizer, note, known=plan.prompts, salt=digest_of(settings), started=plan.started)
+        stack.callback(prompts.close)
+        plan.require_same_prompts(names[0], len(prompts), prompts.known_digest)
 
+        takes_over = earlier is None and not discards and size_of(job.out) > 0
+        if takes_over:
+            plan, receipt = _take_over(job, names[0], plan, prompts)
+        checked, plan = plan.prompts, plan.grown(len(prompts), prompts.digest, job.samples)
+        out, total = stack.enter_context(closing(OutFile(job.out))), plan.order.total
+        if not discards:
+            out.verify(receipt, whole=receipt.lines == (saved or plan).order.total and saved in (None, plan))
+        if receipt.lines == total:
+            if earlier is not None:
+                with _collecting(job, url, earlier.name, note):
+                    wind_up(earlier)
+            return Outcome.of(job, names[0], earlier.store if earlier else None, "already_finished", total, receipt)
+        prompts.check(checked)
+
+        if discards and size_of(job.out):
+            note(f"Discarding the job. What it had written is now in {out.set_aside()}")
         out.open()
-        run = ledger.start_or_restore(name, job.shard_names, job.store, meta=terms)
-        # Again, because a rival may have started the run, or committed, before it was fenced.
-        require_same_settings(name, run.meta, terms)
-        out.verify(Receipt.of(run.restored))
+        if takes_over:
+            out.drop_what_follows()
+        run = _open_run(ledger, job, names, plan.as_meta(receipt), from_scratch=discards and earlier is not None)
+        if not discards:  # again, because a rival may have started the run, or committed, before it was fenced
+            out.verify(_receipt_after_fencing(run, saved, plan))
         note(_opening(run, out.receipt, total))
 
+        stack.enter_context(_collecting(job, url, run.name, note))
         pool = stack.enter_context(closing(pool or ProcessPool(url)))
-        supervisor = Supervisor(job, run, pool, tokenizer.identity, partial(prompts.encode, tokenizer=tokenizer), note)
-        launch = Launch(job, run, pool, supervisor, out, total, partial(_line, job, prompts, tokenizer), progress)
-        with _noting_signals() as signals, _explaining_a_fence(name):
+        supervisor = Supervisor(job, plan, run, pool, prompts, note)
+        launch = Launch(
+            job, plan, run, pool, supervisor, out, Lines(job, plan, prompts, tokenizer, note).line, progress
+        )
+        with _noting_signals(signals), _explaining_a_fence(run.name):
             if finished := launch.run(stop=lambda: bool(signals)):
                 pool.close()
                 wind_up(run)
-        state, stopped_by = ("finished", None) if finished else ("stopped", signals[0])
-        written = out.receipt
-        counts = written.lines, total, written.tokens, supervisor.tokens, supervisor.restarts
-        return Outcome(name, run.store, str(job.out), state, *counts, stopped_by)
+        return replace(
+            Outcome.of(job, run.name, run.store, "finished" if finished else "stopped", total, out.receipt),
+            tokens_generated=supervisor.tokens,
+            tokens_reused=run.kept.tokens,
+            shard_restarts=supervisor.restarts,
+            signal=None if finished else signals[0],
+        )
+
+
+def _check_paths(job: Job) -> None:
+    """Before the slow steps."""
+    has_results = size_of(job.out) > 0
+    try:
+        job.prompts.stat()
+    except OSError as error:
+        raise errors.UsageError(f"cannot read the prompts in {job.prompts}: {error.strerror}") from None
+    if has_results and job.out.samefile(job.prompts):
+        raise errors.UsageError(f"{job.out} exists, and is the file of prompts. Choose another -o")
 
 
 def _attach(ledger: Ledger, name: str) -> Run | None:
@@ -88,60 +143,112 @@ def _attach(ledger: Ledger, name: str) -> Run | None:
     return None
 
 
-def _find_run(ledger: Ledger, job: Job) -> tuple[str, Run | None]:
-    """Without --run, a path is free for a new job once its last one has finished and the file is gone."""
+def _find_run(ledger: Ledger, job: Job) -> tuple[list[str], Run | None]:
+    """The job's run, or the names to try for a new one.
+
+    Without --run, a path is free for a new job once its last one has finished and the file is gone.
+    """
     if job.run is not None:
-        return job.run, _attach(ledger, job.run)
-    latest, numbers = None, count(2)
-    name = job.name_from_out
-    while (run := _attach(ledger, name)) is not None:
-        latest, name = run, f"{job.name_from_out}-{next(numbers)}"
+        return [job.run], _attach(ledger, job.run)
+    latest, free, numbers = None, list[str](), count(1)
+    while len(free) < _SPARE_NAMES:
+        name = job.name_from_out + ("" if (number := next(numbers)) == 1 else f"-{number}")
+        run = _attach(ledger, name)
+        latest, free = (run, []) if run else (latest, [*free, name])
     if latest is None or (latest.is_finished() and not size_of(job.out)):
-        return name, None
-    return latest.name, latest
+        return free, None
+    return [latest.name], latest
 
 
-def _check_new_job(job: Job, name: str, prompts: Prompts, tokenizer: Tokenizer, note: Callable[[str], None]) -> None:
-    if size_of(job.out):
+def _tokenizer(job: Job, saved: Plan | None, signals: list[int], note: Note) -> Tokenizer:
+    """A new job's server that does not answer is more likely mistyped than restarting, and is not waited for."""
+    is_quiet = True
+
+    def on_wait(cause: str) -> None:
+        nonlocal is_quiet
+        if signals:
+            raise errors.EngineUnreachable(
+                "the job was stopped while its server was away. The same command continues it"
+            )
+        if saved and is_quiet:
+            note(job.waiting_note(cause))
+        is_quiet = False
+
+    tokenizer = awaiting_the_server(
+        lambda: open_tokenizer(job.model, job.endpoint, kind=job.server, wait=job.server_wait, on_wait=on_wait),
+        job.server_wait if saved else 0,
+    )
+    if saved and saved.started is None:
+        tokenizer._follow_first_release()
+    return tokenizer
+
+
+def _take_over(job: Job, name: str, plan: Plan, prompts: Prompts) -> tuple[Plan, Receipt]:
+    """The ledger does not know the job, so OUT's own lines have to show that they are its results."""
+    try:
+        order, receipt = read_back(job.out, prompts)
+        return replace(plan, blocks=tuple(order.grown(len(prompts), job.samples).blocks)), receipt
+    except errors.UsageError as error:
         raise errors.UsageError(
-            f"{job.out} exists, and this ledger has no run {name} that wrote it. To continue a job, give its --run and "
-            "--url. To start one, choose another -o or remove the file"
+            f"{job.out} exists, this ledger has no run {name} that wrote it, and {error.message}. To continue a job, "
+            "give its settings, or its --run and --url. To start one, choose another -o or remove the file"
+        ) from None
+
+
+def _open_run(ledger: Ledger, job: Job, names: list[str], meta: dict[str, object], *, from_scratch: bool) -> Run:
+    def attempt(name: str) -> Run:
+        return ledger.start_or_restore(
+            name, job.shard_names, job.store, meta=meta, redo=True, from_scratch=from_scratch
         )
-    if len(prompts) >= 10_000:
-        note(f"Checking that each of the {len(prompts):,} prompts fits the model")
-    # Now, because the prompts cannot be mended once the run has started.
-    for index in range(len(prompts)):
-        prompts.encode(index, tokenizer)
+
+    for name in names[:-1]:
+        with suppress(errors.WrongStore):
+            return attempt(name)
+    return attempt(names[-1])
 
 
-def _check_continuation(run: Run, terms: dict[str, Any], out: OutFile, total: int) -> bool:
-    """Whether the job is done. It fences and writes nothing."""
-    require_same_settings(run.name, run.meta, terms)
-    receipt = Receipt.of(run.last_committed())
-    out.verify(receipt, whole=receipt.lines == total)
-    return receipt.lines == total
+def _receipt_after_fencing(run: Run, saved: Plan | None, plan: Plan) -> Receipt:
+    now, receipt = saved_by(run)
+    if now not in (saved, plan):
+        raise errors.StaleLaunch(f"another process has just started or changed run {run.name}. Run the command again")
+    return receipt
 
 
 def _opening(run: Run, receipt: Receipt, total: int) -> str:
-    if run.restored is None:
+    if run.launch == 1 and not receipt.lines:
         return f"Run {run.name}: generating {total:,} results"
-    return (
-        f"Run {run.name}: continuing from checkpoint {run.restored.number}, past {receipt.lines:,} of {total:,} results"
-    )
+    reused = f", and reusing {run.kept.tokens:,} tokens of {run.kept.rollouts:,} more" * bool(run.kept.tokens)
+    return f"Run {run.name}: continuing past {receipt.lines:,} of {total:,} results{reused}"
 
 
-def _line(job: Job, prompts: Prompts, tokenizer: Tokenizer, trajectory: Trajectory) -> bytes:
-    prompt, sample = divmod(job.place(trajectory.name), job.samples)
-    (call,) = trajectory.calls
-    fields = {
-        "id": prompts[prompt].id,
-        "sample": sample,
-        "text": tokenizer.decode(call.ids),
-        "token_ids": call.ids,
-        "logprobs": call.logprobs,
-        "finish_reason": call.finish_reason,
-    }
-    return json.dumps(fields).encode() + b"\n"
+@contextmanager
+def _collecting(job: Job, url: str | None, run: str, note: Note) -> Iterator[None]:
+    """Deletes what the run no longer needs, beside the block and once more after it. A failure costs only space."""
+    stop = threading.Event()
+    problems: list[str] = []
+
+    def give_up_if_refused(report: Report) -> None:
+        if errors.DatabaseRefused.code in report.problems:  # the job's role may not collect
+            stop.set()
+
+    if not job.collect:
+        yield
+        return
+    with Collector(url) as collector:
+        watch = partial(collector.watch, stop, run=run, on_report=give_up_if_refused)
+        thread = threading.Thread(target=watch, name="prefix-ledger-gc", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
+        try:
+            problems += [each.message for report in collector.collect(run) for each in report.problems.values()]
+        except errors.LedgerError as error:
+            problems.append(str(error))
+    if problems:
+        note(f"The run's store was not emptied ({problems[0].rstrip('.')}). To do that: prefix-ledger gc {run}")
 
 
 def wind_up(run: Run) -> None:
@@ -155,9 +262,8 @@ def wind_up(run: Run) -> None:
 
 
 @contextmanager
-def _noting_signals() -> Iterator[list[int]]:
+def _noting_signals(signals: list[int]) -> Iterator[None]:
     """The first signal asks for a stop. A second Ctrl-C does not wait for it."""
-    signals: list[int] = []
 
     def on_signal(number: int, frame: object) -> None:
         if signals and number == signal.SIGINT:
@@ -166,7 +272,7 @@ def _noting_signals() -> Iterator[list[int]]:
 
     previous = {number: signal.signal(number, on_signal) for number in STOP_SIGNALS}
     try:
-        yield signals
+        yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

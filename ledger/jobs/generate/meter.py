@@ -9,7 +9,7 @@ import os
 import time
 from pathlib import Path
 
-from prefix_ledger.engines.interface import Engine, Output, Progress, Request
+from prefix_ledger.engines import Engine, Output
 
 METER_VARIABLE = "PREFIX_LEDGER_DRILL_METER"
 _WAIT_SECONDS = 0.02
@@ -44,30 +44,17 @@ class Meter:
             os.truncate(self._allowed, tokens)
 
 
-class MeteredEngine(Engine):
-    def __init__(self, engine: Engine, meter: Meter) -> None:
-        super().__init__(engine.tokenizer, engine.capacity)
-        self._engine, self._meter = engine, meter
-        self.continues = engine.continues  # type: ignore[misc]
+def metered(engine: Engine, meter: Meter) -> Engine:
+    """The same engine, with a `step` that counts."""
+    step = engine.step
 
-    def add(self, request: Request) -> None:
-        super().add(request)
-        if request.key in self._running:
-            self._engine.add(request)
-
-    def close(self) -> None:
-        self._engine.close()
-
-    def _start(self, progress: Progress) -> None:
-        """`add` has the request itself to hand on."""
-
-    def _generate(self) -> list[Output]:
-        if self._meter.at_limit:
+    def counting_step() -> list[Output]:
+        if meter.at_limit:
             time.sleep(_WAIT_SECONDS)
             return []
-        outputs = self._engine.step()
-        self._meter.count(sum(len(output.ids) for output in outputs))
+        outputs = step()
+        meter.count(sum(len(output.ids) for output in outputs))
         return outputs
 
-    def _stop(self, progress: Progress) -> None:
-        self._engine.cancel(progress.key)
+    engine.step = counting_step  # type: ignore[method-assign]
+    return engine

@@ -11,28 +11,38 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import reduce
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from prefix_ledger import Checkpoint
 from prefix_ledger.errors import LedgerError, UsageError
 
 _BLOCK = 2**20
-_LINE_OPENING = b'{"id"'
+LINE_OPENING = b'{"id"'
+
+
+class Line(NamedTuple):
+    data: bytes
+    tokens: int
+    finish_reason: str
 
 
 class Receipt(NamedTuple):
-    """What OUT durably began with when a checkpoint was prepared. It is the checkpoint's `meta`."""
+    """What OUT durably began with when a checkpoint was prepared. It is part of the checkpoint's `meta`."""
 
     lines: int = 0
     tokens: int = 0
     bytes: int = 0
     sha256: str = hashlib.sha256().hexdigest()
+    failed: int = 0
+    skipped: int = 0
 
-    @classmethod
-    def of(cls, checkpoint: Checkpoint | None) -> Receipt:
-        meta = checkpoint.meta if checkpoint else None
-        return cls(**{name: meta[name] for name in cls._fields}) if meta else cls()
+    def after(self, line: Line) -> Receipt:
+        """The digest is the caller's to move on."""
+        sizes = self.lines + 1, self.tokens + line.tokens, self.bytes + len(line.data)
+        reason = line.finish_reason
+        return Receipt(*sizes, self.sha256, self.failed + (reason == "error"), self.skipped + (reason == "skipped"))
 
 
 def size_of(path: Path) -> int:
@@ -67,17 +77,17 @@ class OutFile:
                 file.seek(self.receipt.bytes)
                 for start in range(self.receipt.bytes, receipt.bytes, _BLOCK):
                     self._digest.update(file.read(min(_BLOCK, receipt.bytes - start)))
-                following = file.read(len(_LINE_OPENING))
+                following = file.read(len(LINE_OPENING))
         if self._digest.hexdigest() != receipt.sha256:
             raise self._changed("has been edited or replaced", receipt)
-        if following and (whole or not _may_be_torn(following)):
+        if following and (whole or not may_be_torn(following)):
             raise self._changed("has something that the job did not write", receipt)
         self.receipt = receipt
 
     def _changed(self, how: str, receipt: Receipt) -> UsageError:
         return UsageError(
             f"{self._path} {how}: the job had written {receipt.lines:,} lines ({receipt.bytes:,} bytes) there. "
-            "Put it back as it was, or start a new job with another --run and a new or empty -o"
+            "Put it back as it was, discard the job with --restart, or start a new one with another --run and -o"
         )
 
     @contextmanager
@@ -98,6 +108,19 @@ class OutFile:
             finally:
                 os.close(folder)
 
+    def drop_what_follows(self) -> None:
+        """Cuts the file back to its receipt."""
+        with self._errors(UsageError):
+            os.ftruncate(descriptor := self._still_in_place(), self.receipt.bytes)
+            os.fsync(descriptor)
+
+    def set_aside(self) -> Path:
+        """Under a new name, so that a mistaken --restart loses no result and a late writer harms no new one."""
+        path = self._path.resolve()
+        names = (path.with_name(f"{path.name}.discarded-{number}") for number in count(1))
+        with self._errors(UsageError):
+            return path.rename(next(name for name in names if not name.exists()))
+
     def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
@@ -112,21 +135,18 @@ class OutFile:
             raise self._changed("was removed, replaced or cut short while the job ran", self.receipt)
         return self._descriptor
 
-    def extend(self, lines: list[bytes], tokens: int) -> None:
+    def extend(self, lines: list[Line]) -> None:
         """Returns once the lines are durable."""
-        data, start = b"".join(lines), self.receipt.bytes
+        data, start = b"".join(line.data for line in lines), self.receipt.bytes
         with self._errors(LedgerError):
             descriptor = self._still_in_place()
-            self._require_no_strangers(os.pread(descriptor, len(data), start), lines)
+            self._require_no_strangers(os.pread(descriptor, len(data), start), [line.data for line in lines])
             written = 0
             while written < len(data):
                 written += os.pwrite(descriptor, data[written:], start + written)
             os.fsync(descriptor)
         self._digest.update(data)
-        before = self.receipt
-        self.receipt = Receipt(
-            before.lines + len(lines), before.tokens + tokens, start + len(data), self._digest.hexdigest()
-        )
+        self.receipt = reduce(Receipt.after, lines, self.receipt)._replace(sha256=self._digest.hexdigest())
 
     def _require_no_strangers(self, existing: bytes, lines: list[bytes]) -> None:
         """An earlier launch may have written any part of these lines, and a power cut may have left holes in them."""
@@ -148,11 +168,10 @@ class OutFile:
         receipt = self.receipt
         with self._errors(LedgerError):
             if not self._has_whole_line_from(receipt.bytes):
-                os.ftruncate(descriptor := self._still_in_place(), receipt.bytes)
-                os.fsync(descriptor)
+                self.drop_what_follows()
         self._digest, self.receipt = hashlib.sha256(), Receipt()
         self.verify(receipt, whole=True)
 
 
-def _may_be_torn(opening: bytes) -> bool:
-    return _LINE_OPENING.startswith(opening.partition(b"\0")[0])
+def may_be_torn(opening: bytes) -> bool:
+    return LINE_OPENING.startswith(opening.partition(b"\0")[0])

@@ -11,7 +11,7 @@ from prefix_ledger.jobs.generate import launch
 from prefix_ledger.jobs.generate.lifecycle import generate
 from prefix_ledger.jobs.generate.meter import METER_VARIABLE, Meter
 from prefix_ledger.jobs.generate.settings import Job
-from tests.support.jobs.generate_jobs import expected_results, read_lines, write_prompts
+from tests.support.jobs.generate_jobs import expected_results, read_results, write_prompts
 from tests.support.processes import kill_group, spawn_cli, wait_until
 
 COUNT = 10
@@ -64,7 +64,7 @@ def test_sigterm_and_ctrl_c_lose_no_token(start, meter, tmp_path):
     meter.allow(None)
     with start() as job:
         assert job.wait(120) == 0
-    assert read_lines(tmp_path / "out.jsonl") == EXPECTED
+    assert read_results(tmp_path / "out.jsonl") == EXPECTED
     assert meter.generated == TOKENS
 
 
@@ -94,7 +94,7 @@ def test_shards_die_with_their_parent_and_a_second_job_fences_a_frozen_first(
         kill_group(first, signal.SIGCONT)
         _, stderr = first.communicate(timeout=120)
     assert (first.returncode, "another process has taken over" in stderr) == (1, True), stderr
-    assert read_lines(tmp_path / "out.jsonl") == EXPECTED
+    assert read_results(tmp_path / "out.jsonl") == EXPECTED
 
 
 def test_a_frozen_shard_is_replaced(meter, sql, url, tmp_path, monkeypatch):
@@ -102,7 +102,7 @@ def test_a_frozen_shard_is_replaced(meter, sql, url, tmp_path, monkeypatch):
     meter.allow(100)
     frozen = []
 
-    def freeze_once(done, total):
+    def freeze_once(status):
         if meter.at_limit and not frozen and value(sql, "SELECT open_checkpoint FROM ledger.runs") is None:
             frozen.append(value(sql, "SELECT pid FROM ledger.shards"))
             os.kill(frozen[0], signal.SIGSTOP)
@@ -116,4 +116,4 @@ def test_a_frozen_shard_is_replaced(meter, sql, url, tmp_path, monkeypatch):
     job = Job(prompts, out, "synthetic", max_tokens=64, checkpoint_every=0.5)
     outcome = generate(job, url, progress=freeze_once, note=be_patient_again)
     assert (outcome.shard_restarts, is_alive(frozen[0])) == (1, False)
-    assert read_lines(out) == EXPECTED
+    assert read_results(out) == EXPECTED

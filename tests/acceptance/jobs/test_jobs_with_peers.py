@@ -9,7 +9,7 @@ import pytest
 from prefix_ledger.jobs.generate.lifecycle import generate
 from prefix_ledger.jobs.generate.meter import METER_VARIABLE, Meter
 from prefix_ledger.jobs.generate.settings import Job
-from tests.support.jobs.generate_jobs import ThreadCrew, read_lines, write_prompts
+from tests.support.jobs.generate_jobs import ThreadPool, read_lines, write_prompts
 from tests.support.processes import ROOT, spawn_cli, wait_until
 from tests.support.services.llama_server import LlamaServer
 from tests.support.services.seaweed import Seaweed
@@ -31,7 +31,7 @@ def test_greedy_generate_gives_the_ids_of_transformers_own(url, tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     job = Job(PROMPTS, tmp_path / "out.jsonl", GPT2, max_tokens=8, temperature=0)
-    generate(job, url, crew=ThreadCrew(url))
+    generate(job, url, pool=ThreadPool(url))
     tokenizer, network = AutoTokenizer.from_pretrained(GPT2), AutoModelForCausalLM.from_pretrained(GPT2)
     for given, result in zip(read_lines(PROMPTS), read_lines(job.out), strict=True):
         prompt = tokenizer(given["prompt"], return_tensors="pt")
@@ -43,7 +43,7 @@ def test_a_killed_job_continues_its_prefixes_on_llama_server(cli, url, sql, tmp_
     prompts, meter = write_prompts(tmp_path / "p.jsonl", 2), Meter(tmp_path)
     with LlamaServer(tmp_path) as server:
         job = Job(prompts, tmp_path / "out.jsonl", server.model, endpoint=server.url, max_tokens=200, temperature=0)
-        generate(replace(job, out=tmp_path / "unbroken.jsonl"), url, crew=ThreadCrew(url))
+        generate(replace(job, out=tmp_path / "unbroken.jsonl"), url, pool=ThreadPool(url))
         command = ["generate", prompts, "-o", job.out, "--model", job.model, "--endpoint", job.endpoint]
         command += ["--max-tokens", 200, "--temperature", 0, "--checkpoint-every", 0.1]
         meter.allow(1)

@@ -12,7 +12,7 @@ from prefix_ledger.jobs.generate.out_file import OutFile
 from prefix_ledger.jobs.generate.settings import Job
 from prefix_ledger.jobs.generate.shards import supervisor
 from prefix_ledger.jobs.generate.shards.worker import engine_for
-from tests.support.jobs.generate_jobs import CANARY, ThreadCrew, expected_results, read_lines, write_prompts
+from tests.support.jobs.generate_jobs import CANARY, ThreadPool, expected_results, read_results, write_prompts
 
 COUNT, TOKENS = 12, 24
 EXPECTED = expected_results(COUNT, max_tokens=TOKENS)
@@ -33,7 +33,7 @@ def job(tmp_path, monkeypatch):
 
 @pytest.fixture
 def run(url):
-    return lambda job, **options: generate(job, url, crew=ThreadCrew(url, **options))
+    return lambda job, **options: generate(job, url, pool=ThreadPool(url, **options))
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def test_a_job_gives_each_result_once_and_in_order_and_leaves_nothing(job, run, 
     job = replace(job, shards=2, samples=2, seed=5)
     outcome = run(job)
     expected = expected_results(COUNT, samples=2, max_tokens=TOKENS, seed=5)
-    assert read_lines(job.out) == expected
+    assert read_results(job.out) == expected
     tokens = sum(len(result["token_ids"]) for result in expected)
     assert (outcome.state, outcome.results, outcome.tokens, outcome.tokens_generated) == (
         "finished",
@@ -82,7 +82,6 @@ def test_a_job_gives_each_result_once_and_in_order_and_leaves_nothing(job, run, 
     before = events(sql), job.out.stat().st_mtime_ns
     assert run(replace(job, shards=1)).state == "already_finished"
     assert (events(sql), job.out.stat().st_mtime_ns) == before
-    collect(url)
     assert sql.execute("SELECT DISTINCT state FROM ledger.protection").fetchall() == [("deleted",)]
 
 
@@ -102,7 +101,7 @@ def test_a_crash_at_any_step_changes_nothing(job, run, crash, sql, url, owner, n
     crash(job, owner, name, **when)
     collect(url)
     run(replace(job, shards=2, checkpoint_every=60))
-    assert read_lines(job.out) == EXPECTED
+    assert read_results(job.out) == EXPECTED
     assert sql.execute("SELECT finished FROM ledger.runs").fetchall() == [(True,)]
     assert sql.execute("SELECT count(*) FROM ledger.protection WHERE state = 'protected'").fetchone() == (0,)
 
@@ -120,7 +119,7 @@ def test_what_a_crash_left_of_a_line_is_written_over(job, run, crash, tear):
     crash(job, Run, "retire", nth=2)
     job.out.write_bytes(tear(job.out.read_bytes()))
     run(job)
-    assert read_lines(job.out) == EXPECTED
+    assert read_results(job.out) == EXPECTED
 
 
 def test_changes_are_refused_by_name_before_anything_is_fenced_or_written(job, run, crash, sql, tmp_path):
@@ -130,10 +129,10 @@ def test_changes_are_refused_by_name_before_anything_is_fenced_or_written(job, r
     edited.write_text(job.prompts.read_text().replace("3", "33"))
     for change, message in [
         ({"seed": 1, "temperature": 0.5}, "--temperature was 1.0 and is 0.5; --seed was 0 and is 1"),
-        ({"samples": 2}, "--samples was 1 and is 2"),
+        ({"top_p": 0.5, "stop": ("x",)}, "--top-p was 1.0 and is 0.5; --stop has changed"),
         ({"max_tokens": 25}, "--max-tokens was 24 and is 25"),
         ({"prompts": edited}, "the prompts have changed"),
-        ({"prompts": write_prompts(tmp_path / "more.jsonl", 13)}, "there were 12, and are 13"),
+        ({"prompts": write_prompts(tmp_path / "fewer.jsonl", 11)}, "there were 12, and are 11"),
         ({"store": str(tmp_path / "other")}, "its store cannot change"),
     ]:
         with pytest.raises(errors.UsageError, match=message):
@@ -152,7 +151,7 @@ def test_changes_are_refused_by_name_before_anything_is_fenced_or_written(job, r
     assert job.out.read_bytes() == with_a_note
     job.out.write_bytes(written)
     run(job)
-    assert read_lines(job.out) == EXPECTED
+    assert read_results(job.out) == EXPECTED
 
 
 def test_a_finished_jobs_path_is_free_once_its_file_is_gone(job, run):
@@ -167,7 +166,7 @@ def test_a_finished_jobs_path_is_free_once_its_file_is_gone(job, run):
         run(replace(job, run=first.run))
     assert run(replace(job, temperature=0)).run == f"{first.run}-2"
     assert run(replace(job, temperature=0)).state == "already_finished"
-    assert read_lines(job.out) == expected_results(2, max_tokens=TOKENS, temperature=0)
+    assert read_results(job.out) == expected_results(2, max_tokens=TOKENS, temperature=0)
 
 
 def test_a_job_that_cannot_start_leaves_no_trace(job, run, sql, tmp_path):
@@ -200,7 +199,7 @@ def test_a_shard_that_keeps_crashing_is_given_up_without_its_message(job, run, m
     monkeypatch.setattr(supervisor, "_FIRST_PAUSE_SECONDS", 0)
     lives = []
 
-    def broken(orders):
+    def broken(orders, on_wait):
         lives.append(orders)
         raise RuntimeError(CANARY)
 
@@ -216,8 +215,8 @@ def test_an_engine_that_gives_up_costs_no_token_even_at_the_end_of_a_budget(job,
     job = replace(job, prompts=write_prompts(job.prompts, count), max_tokens=budget, checkpoint_every=600)
     generated = []
 
-    def failing(orders):
-        engine = engine_for(orders)
+    def failing(orders, on_wait):
+        engine = engine_for(orders, on_wait)
         step = engine.step
 
         def step_until_the_end():
@@ -233,6 +232,6 @@ def test_an_engine_that_gives_up_costs_no_token_even_at_the_end_of_a_budget(job,
     with pytest.raises(errors.Unreachable, match="away"):
         run(job, make_engine=failing)
     outcome = run(job)
-    assert read_lines(job.out) == expected_results(count, max_tokens=budget)
-    assert read_lines(job.out)[-1]["finish_reason"] == "stop"
+    assert read_results(job.out) == expected_results(count, max_tokens=budget)
+    assert read_results(job.out)[-1]["finish_reason"] == "stop"
     assert len(generated) + outcome.tokens_generated == outcome.tokens

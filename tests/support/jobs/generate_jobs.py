@@ -1,4 +1,4 @@
-"""Small `generate` jobs: their prompts, what they must give, and a crew that spares the cost of processes."""
+"""Small `generate` jobs: their prompts, what they must give, and a pool that spares the cost of processes."""
 
 import json
 import queue
@@ -18,6 +18,13 @@ def write_prompts(path, count):
 
 def read_lines(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def read_results(path):
+    """Without the fields that only say that a line is sound."""
+    lines = read_lines(path)
+    assert all(line.pop("error") == "" and len(line.pop("fingerprint")) == 16 for line in lines)
+    return lines
 
 
 def expected_results(count, samples=1, max_tokens=256, temperature=1.0, seed=0):
@@ -49,7 +56,7 @@ class _Closed(BaseException):
     pass
 
 
-class ThreadCrew(ShardPool):
+class ThreadPool(ShardPool):
     """A shard ends at its next look at its inbox after `close`."""
 
     def __init__(self, url, **options):
@@ -58,11 +65,11 @@ class ThreadCrew(ShardPool):
         self._closed = False
 
     def start(self, orders):
-        crew = self
+        pool = self
 
         class Inbox(queue.Queue):
             def get(self, *args):
-                if crew._closed:
+                if pool._closed:
                     raise _Closed
                 return super().get(*args)
 

@@ -4,16 +4,30 @@ from __future__ import annotations
 
 import queue
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from prefix_ledger.errors import LedgerError
 from prefix_ledger.jobs.generate.settings import Job
 
 T = TypeVar("T")
 
-Work = dict[str, list[int]]
-"""The prompt ids of rollouts that a shard has been given. They travel this way because the ledger holds no token."""
+
+@dataclass(frozen=True, repr=False)
+class Task:
+    """What a rollout asks. It travels this way because the ledger holds no token.
+
+    `settings` are the row's own. With `skipped`, which is the cause, nothing is generated.
+    """
+
+    place: int
+    prompt: list[int]
+    settings: Mapping[str, Any] | None = None
+    skipped: str | None = None
+
+
+Work = dict[str, Task]
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,7 @@ class Orders:
     launch: int
     shard: str
     model_identity: str
+    first_release: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +53,13 @@ class Ready:
 class Advanced:
     tokens: int
     completed: list[str]
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """The server does not answer, and is being tried again."""
+
+    cause: str
 
 
 @dataclass(frozen=True)
@@ -55,7 +77,7 @@ class Ended:
     how: str
 
 
-News = Ready | Advanced | Failed | Ended
+News = Ready | Advanced | Waiting | Failed | Ended
 
 
 def all_waiting(items: queue.SimpleQueue[T], timeout: float | None) -> list[T]:

@@ -11,9 +11,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from prefix_ledger.engines import Engine
-from prefix_ledger.jobs.generate.meter import METER_VARIABLE, Meter, MeteredEngine
+from prefix_ledger.jobs.generate.meter import METER_VARIABLE, Meter, metered
 from prefix_ledger.jobs.generate.shards.pool import News, Orders, Work
-from prefix_ledger.jobs.generate.shards.worker import engine_for, work
+from prefix_ledger.jobs.generate.shards.worker import OnWait, engine_for, work
 from prefix_ledger.runtime.cycle_collector import allow_pauses
 
 
@@ -25,12 +25,12 @@ def _listen(inbox: queue.SimpleQueue[Work]) -> None:
     os._exit(1)
 
 
-def _engine(orders: Orders) -> Engine:
+def _engine(orders: Orders, on_wait: OnWait) -> Engine:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     shares = orders.job.shards > 1 and "OMP_NUM_THREADS" not in os.environ
-    engine = engine_for(orders, max(cores // orders.job.shards, 1) if shares else None)
+    engine = engine_for(orders, on_wait, max(cores // orders.job.shards, 1) if shares else None)
     folder = os.environ.get(METER_VARIABLE)
-    return MeteredEngine(engine, Meter(Path(folder))) if folder else engine
+    return metered(engine, Meter(Path(folder))) if folder else engine
 
 
 def main() -> None:

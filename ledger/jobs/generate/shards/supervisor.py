@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
 
 from prefix_ledger import Checkpoint, LedgerError, Run
+from prefix_ledger.errors import UsageError
+from prefix_ledger.jobs.generate.plan import Plan
+from prefix_ledger.jobs.generate.prompts.table import Prompts
 from prefix_ledger.jobs.generate.settings import Job
-from prefix_ledger.jobs.generate.shards.pool import Advanced, Ended, Failed, Orders, Ready, ShardPool
+from prefix_ledger.jobs.generate.shards.pool import Advanced, Ended, Failed, Orders, Ready, ShardPool, Task, Waiting
 
 MOST_RESTARTS = 5  # of one shard, with none of its work saved in between
 _FIRST_PAUSE_SECONDS = 0.25
@@ -34,17 +37,17 @@ class Supervisor:
     """Rollouts go by their place in OUT. `complete` has those that wait to be written."""
 
     def __init__(
-        self,
-        job: Job,
-        run: Run,
-        pool: ShardPool,
-        model_identity: str,
-        encode: Callable[[int], list[int]],
-        note: Callable[[str], None],
+        self, job: Job, plan: Plan, run: Run, pool: ShardPool, prompts: Prompts, note: Callable[[str], None]
     ) -> None:
-        self._job, self._run, self._pool, self._encode, self._note = job, run, pool, encode, note
-        self._members = {name: _Member(Orders(job, run.name, run.launch, name, model_identity)) for name in run.shards}
-        self.complete = set(map(job.place, run.completed()))
+        self._job, self._run, self._pool, self._prompts, self._note = job, run, pool, prompts, note
+        self._order = plan.order
+        orders = Orders(job, run.name, run.launch, "", plan.settings["model"], first_release=plan.started is None)
+        self._members = {name: _Member(replace(orders, shard=name)) for name in run.shards}
+        # What was written after the last checkpoint has come back from the redo log, and is written again.
+        written = [name for _, names in run.redo() for name in names]
+        self.complete = self._places([*run.completed(), *written])
+        self._restored = self._places(run.live())
+        self.waiting_for_server = False
         self.tokens = 0
         self.restarts = 0
         self.failure: LedgerError | None = None  # what the job must stop for, after a last checkpoint
@@ -68,13 +71,21 @@ class Supervisor:
                 case Advanced(tokens, completed):
                     self.tokens += tokens
                     member.has_advanced = True
-                    self._note_complete(member, set(map(self._job.place, completed)))
+                    self._note_complete(member, self._places(completed))
+                    self.waiting_for_server = False
+                case Waiting(cause):
+                    if not self.waiting_for_server:
+                        self._note(self._job.waiting_note(cause))
+                    self.waiting_for_server = True
                 case Failed(error, draining):
                     if not draining:
                         raise self.failure or error
                     self.failure = self.failure or error
                 case Ended(how):
                     self._bury(member, how)
+
+    def _places(self, rollouts: Iterable[str]) -> set[int]:
+        return set(map(self._order.place, rollouts))
 
     def _note_complete(self, member: _Member, places: set[int]) -> None:
         member.places -= places
@@ -84,15 +95,26 @@ class Supervisor:
         """Its last life may have completed rollouts without saying so. Now that it is fenced, the ledger knows."""
         shard = member.orders.shard
         member.capacity, member.ready = capacity, True
-        member.places = set(map(self._job.place, self._run.live(shard)))
-        self._note_complete(member, set(map(self._job.place, self._run.completed(shard))))
+        member.places = self._places(self._run.live(shard)) - self.complete
+        self._note_complete(member, self._places(self._run.completed(shard)))
         if self.last_checkpoint is None:
             self._send(member, sorted(member.places))
 
     def _send(self, member: _Member, places: list[int]) -> None:
-        job = self._job
-        prompts = {prompt: self._encode(prompt) for prompt in {place // job.samples for place in places}}
-        self._pool.send(member.orders.shard, {job.rollout(place): prompts[place // job.samples] for place in places})
+        numbers = {place: self._order.at(place)[0] for place in places}
+        tasks = {number: self._task(number) for number in set(numbers.values())}
+        work = {self._order.rollout(place): replace(tasks[number], place=place) for place, number in numbers.items()}
+        self._pool.send(member.orders.shard, work)
+
+    def _task(self, number: int) -> Task:
+        prompt = self._prompts[number]
+        try:
+            return Task(0, self._prompts.encode(prompt), prompt.settings)
+        except UsageError as error:
+            if "prompt_tokens" in error.details and self._job.skip_too_long:
+                return Task(0, [], skipped=error.message)
+            advice = " Give --skip-too-long" * ("prompt_tokens" in error.details)
+            raise UsageError(f"{self._job.prompts}, {prompt.place}: {error}{advice}") from None
 
     def _bury(self, member: _Member, how: str) -> None:
         shard = member.orders.shard
@@ -120,12 +142,17 @@ class Supervisor:
         if self.last_checkpoint or not all(member.capacity for member in members):
             return 0
         given: dict[str, list[int]] = {}
+        count = 0
         for place in places:
+            if place in self._restored:  # each shard's are admitted apart, so a kill can leave gaps between them
+                self._restored.remove(place)
+                count += 1
+                continue
             if (member := max(members, key=lambda member: member.room)).room <= 0:
                 break
             member.places.add(place)
             given.setdefault(member.orders.shard, []).append(place)
         for shard, new in given.items():
-            self._run.admit(map(self._job.rollout, new), shard)
+            self._run.admit(map(self._order.rollout, new), shard)
             self._send(self._members[shard], new)
-        return sum(map(len, given.values()))
+        return count + sum(map(len, given.values()))

@@ -8,22 +8,43 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
+from dataclasses import replace
+from typing import Any, TypeVar
 
-from prefix_ledger import Call, CallRequest, Ledger, Retry, Rollout, Shard, errors
+from prefix_ledger import Call, CallRequest, Ending, Ledger, Retry, Rollout, Shard, errors
 from prefix_ledger.engines import Engine, Output, Request, noise_seed, open_engine
-from prefix_ledger.jobs.generate.shards.pool import Advanced, Ended, Failed, News, Orders, Ready, Work
+from prefix_ledger.jobs.generate.settings import SHAPING
+from prefix_ledger.jobs.generate.shards.pool import Advanced, Ended, Failed, News, Orders, Ready, Task, Waiting, Work
 
 T = TypeVar("T")
+OnWait = Callable[[str], None]
 
 DRAIN_SECONDS = 30.0
+MOST_FAILURES_IN_A_ROW = 100  # prompts, with no token between them: then the fault is the job's, and not a row's
 _POLL_SECONDS = 0.1  # how soon a shard sees a checkpoint, or that it is fenced
 _CALL = "completion"
 
 
-def engine_for(orders: Orders, threads: int | None = None) -> Engine:
+def engine_for(orders: Orders, on_wait: OnWait, threads: int | None = None) -> Engine:
     job = orders.job
-    return open_engine(job.model, job.endpoint, kind=job.server, capacity=job.concurrency, threads=threads)
+    options: dict[str, Any] = {"kind": job.server, "capacity": job.concurrency, "threads": threads}
+    engine = awaiting_the_server(
+        lambda: open_engine(job.model, job.endpoint, wait=job.server_wait, on_wait=on_wait, **options), job.server_wait
+    )
+    if orders.first_release:
+        engine.tokenizer._follow_first_release()
+    return engine
+
+
+def awaiting_the_server(connect: Callable[[], T], seconds: float) -> T:
+    """For a first contact, which an engine gives up soon, with a server that is known to exist."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return connect()
+        except errors.EngineUnreachable:
+            if time.monotonic() >= deadline:
+                raise
 
 
 def work(
@@ -31,14 +52,15 @@ def work(
     url: str | None,
     inbox: queue.SimpleQueue[Work],
     tell: Callable[[News], None],
-    make_engine: Callable[[Orders], Engine] = engine_for,
+    make_engine: Callable[[Orders, OnWait], Engine] = engine_for,
 ) -> None:
     """Generates until the job's last checkpoint. The last thing told is `Failed` or `Ended`."""
+    tell = _in_turn(tell)
     try:
         with patiently(lambda: Ledger.connect(url, poll_seconds=_POLL_SECONDS)) as ledger:
-            shard = patiently(lambda: ledger.join(orders.run, orders.shard, launch=orders.launch))
+            shard = patiently(lambda: ledger.join(orders.run, orders.shard, launch=orders.launch, flush_seconds="auto"))
             shard.watch()  # already, so that loading a model holds up no checkpoint
-            with make_engine(orders) as engine:
+            with make_engine(orders, lambda cause: tell(Waiting(cause))) as engine:
                 if engine.identity != orders.model_identity:
                     raise errors.UsageError(f"the model was {orders.model_identity}, and is now {engine.identity}")
                 _promise_to_drain(shard)
@@ -51,6 +73,17 @@ def work(
     except Exception as error:  # another library's text may quote a prompt
         place = traceback.extract_tb(error.__traceback__)[-1]
         tell(Ended(f"raised {type(error).__name__} at {place.filename}:{place.lineno}"))
+
+
+def _in_turn(tell: Callable[[News], None]) -> Callable[[News], None]:
+    """A served engine's threads have news too."""
+    lock = threading.Lock()
+
+    def locked(news: News) -> None:
+        with lock:
+            tell(news)
+
+    return locked
 
 
 def _promise_to_drain(shard: Shard) -> None:
@@ -79,6 +112,7 @@ class _Loop:
         self._waiting: Work = {}
         self._rollouts: dict[str, Rollout] = {}
         self._calls: dict[str, Call] = {}
+        self._failing: set[str] = set()  # the prompts that have failed since the last token
 
     def run(self) -> None:
         while not self._shard.draining:
@@ -88,9 +122,26 @@ class _Loop:
             try:
                 outputs = self._engine.step()
             except errors.LedgerError as error:
-                self._tell(Failed(error, draining=True))
-                return
-            self._record(outputs)
+                if not self._fail_alone(error):
+                    self._tell(Failed(error, draining=True))
+                    return
+            else:
+                self._record(outputs)
+
+    def _fail_alone(self, error: errors.LedgerError) -> bool:
+        """False if the whole job has to stop."""
+        if (name := error.details.get("request")) is None:
+            return False
+        self._failing.add(name.partition(".")[0])
+        if len(self._failing) >= MOST_FAILURES_IN_A_ROW:
+            return False
+        del self._calls[name]
+        self._give_up(name, "error", error.message)
+        return True
+
+    def _give_up(self, name: str, finish_reason: str, cause: str) -> None:
+        self._rollouts.pop(name).complete({"finish_reason": finish_reason, "error": cause}, calls=[])
+        self._tell(Advanced(0, [name]))
 
     def _receive(self, *, wait: bool) -> None:
         arrived: Work = {}
@@ -105,31 +156,60 @@ class _Loop:
         """Oldest first, which puts restored prefixes first and lets OUT grow."""
         if not (self._engine.free and self._waiting):
             return
-        names = sorted(self._waiting, key=self._job.place)[: self._engine.free]
-        prompts = {name: self._waiting.pop(name) for name in names}
+        names = sorted(self._waiting, key=lambda name: self._waiting[name].place)[: self._engine.free]
+        tasks = {}
+        for name in names:
+            if (task := self._waiting.pop(name)).skipped:
+                self._give_up(name, "skipped", task.skipped)
+            else:
+                tasks[name] = task
         sealed = []
-        for name, call in zip(names, self._shard.calls(map(self._request, names, prompts.values())), strict=True):
+        for (name, task), call in zip(tasks.items(), self._open_calls(tasks), strict=True):
             if call.done:
                 sealed.append(name)
                 continue
             self._calls[name] = call
-            seed = noise_seed(self._job.seed, name)
-            self._engine.add(Request(name, prompts[name], call.ids, call.remaining, self._job.temperature, seed))
+            settings = self._job.sampling(task.settings)
+            seed, shaping = noise_seed(settings["seed"], name), {each: settings[each] for each in SHAPING}
+            self._engine.add(
+                Request(name, task.prompt, call.ids, call.remaining, settings["temperature"], seed, **shaping)
+            )
         self._complete(sealed, tokens=0)
 
-    def _request(self, name: str, prompt: list[int]) -> CallRequest:
-        job, engine = self._job, self._engine
+    def _open_calls(self, tasks: Work) -> list[Call]:
+        requests = [self._request(name, task) for name, task in tasks.items()]
+        try:
+            return self._shard.calls(requests)
+        except errors.AdmissionMismatch:
+            # The job's settings were checked, so a chat template has printed a date that could not be held still.
+            return self._shard.calls(replace(request, on_mismatch="restart") for request in requests)
+
+    def _request(self, name: str, task: Task) -> CallRequest:
+        engine, sampling = self._engine, self._job.sampling(task.settings)
         # With the end-of-sequence ids, a restored prefix whose budget ends on one is sealed as `stop`, not `length`.
-        sampling = {"temperature": job.temperature, "eos_token_id": sorted(engine.tokenizer.eos_ids)}
-        if "seed" in engine.continues:
-            sampling["seed"] = job.seed
+        sampling["eos_token_id"] = sorted(engine.tokenizer.eos_ids)
+        if self._job.endpoint:  # whether a server continues a seed can change with its next start
+            del sampling["seed"]
+
+        def ending(ids: list[int]) -> Ending | None:
+            stop = engine.tokenizer.stop_at_end([*task.prompt, *ids], len(ids), sampling["stop"])
+            return None if stop is None else Ending("stop")
+
         return CallRequest(
-            self._rollouts[name], _CALL, prompt, sampling, max_tokens=job.max_tokens, continues=engine.continues
+            self._rollouts[name],
+            _CALL,
+            task.prompt,
+            sampling,
+            max_tokens=sampling.pop("max_tokens"),
+            continues=engine.continues,
+            ending=ending if sampling["stop"] else None,
         )
 
     def _record(self, outputs: list[Output]) -> None:
         for output in outputs:
             self._calls[output.key].append(output.ids, output.logprobs)
+        if outputs:
+            self._failing.clear()
         ended = {output.key: output.finish_reason for output in outputs if output.finish_reason}
         if ended:
             self._shard.seal({self._calls.pop(name): reason for name, reason in ended.items()})

@@ -1,0 +1,1 @@
+"""From a file of prompts to what the model is asked."""

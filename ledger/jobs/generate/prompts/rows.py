@@ -1,0 +1,250 @@
+"""What a row asks: which of its fields is the prompt, which the id, and what else shapes the question."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from prefix_ledger.errors import UsageError
+from prefix_ledger.jobs.generate.prompts import chats, row_settings
+from prefix_ledger.jobs.generate.prompts.chats import Message
+from prefix_ledger.jobs.generate.prompts.files import Row, name_the_field, plain_name
+from prefix_ledger.jobs.generate.settings import Job
+
+# The first group that the file's first row has is the one used: a Gym row, for one, also has a `question`.
+_PROMPT_FIELDS = (
+    ("prompt", "messages"),
+    ("body", "responses_create_params", "conversations", "conversation", "turns", "instruction"),
+    ("question", "problem", "query"),
+    ("text", "input", "prompts", "questions"),
+)
+_REQUESTS = ("body", "responses_create_params")
+_CHATS = ("messages", "conversations", "conversation")
+_PLAIN_TEXTS = ("prompt", "prompts", "text")
+_ID_FIELDS = (
+    ("id", "custom_id"),
+    ("task_id", "question_id", "prompt_id", "problem_id", "instance_id", "sample_id", "unique_id", "uid", "uuid"),
+    ("idx", "index", "key"),
+)
+_ABOUT_THE_REQUEST = ("model", "stream", "user", "metadata", "store", "method", "url")
+_MOST_NAMES = 20
+
+_plain_name = lru_cache(maxsize=1024)(plain_name)
+
+
+class Prompt(NamedTuple):
+    """`settings` are the row's own. `columns` are its fields but for the id, where OUT is to carry them."""
+
+    place: str
+    id: str | int | float
+    content: str | list[Message]
+    tools: list[dict[str, Any]] | None = None
+    settings: dict[str, Any] | None = None
+    columns: dict[str, Any] | None = None
+
+
+class RowReader:
+    """It counts what it took and what it left, and `notes` says so."""
+
+    def __init__(self, job: Job, *, has_template: bool) -> None:
+        self._job, self._has_template = job, has_template
+        self._ignored = set(map(plain_name, job.ignore_fields))
+        self._prompt_fields: tuple[str, ...] = (plain_name(job.prompt_field),) if job.prompt_field else ()
+        self._id_fields: tuple[str, ...] | None = (plain_name(job.id_field),) if job.id_field else None
+        self._taken: dict[str, None] = {}
+        self._unused: dict[str, None] = {}
+        self._warnings: Counter[str] = Counter()
+        self.headings = self._prompt_fields or tuple(name for group in _PROMPT_FIELDS for name in group)
+
+    @property
+    def ids_must_differ(self) -> bool:
+        """An id that was only guessed may well name a task that several rows share."""
+        return bool(self._job.id_field) or self._id_fields in ((), _ID_FIELDS[0])
+
+    def notes(self) -> Iterator[str]:
+        if self._taken:
+            yield f"Took {'; '.join(self._taken)}"
+        if self._unused:
+            yield f"Not sent to the model: {', '.join(self._unused)}"
+        for warning, rows in self._warnings.items():
+            yield f"Warning, in {rows:,} {'row' if rows == 1 else 'rows'}: {warning}"
+
+    def read(self, row: Row, index: int) -> Prompt:
+        """A prompt without an id has its `index`."""
+        record = {"prompt": row.value} if isinstance(row.value, str) else row.value
+        if not isinstance(record, dict):
+            raise UsageError('it must be an object, such as {"prompt": "..."} or {"messages": [...]}')
+        fields = self._filled(record)
+        field = self._prompt_field(fields, record)
+        id_field = self._id_field(fields)
+        given_id = index if id_field is None else checked_id(fields.pop(id_field), id_field)
+        if field in _REQUESTS and isinstance(fields[field], dict):
+            field = self._open_request(field, fields)
+        else:
+            self._taken[f"the prompts from `{field}`" if record is row.value else "each line or item as a prompt"] = (
+                None
+            )
+        if media := next((name for name in chats.MEDIA if fields.get(name)), None):
+            raise UsageError(
+                f"it has `{media}`, and only text can be sent. To go on without, give --ignore-field {media}"
+            )
+        tools = chats.tools_of(fields.pop("tools")) if "tools" in fields else None
+        if tools:
+            self._taken["`tools`"] = None
+        content = self._content(field, fields, has_tools=bool(tools), from_table=row.from_table)
+        settings = row_settings.settings_of(fields)
+        self._note_the_rest(fields)
+        columns = {k: v for k, v in record.items() if _plain_name(k) != id_field} if self._job.keep_columns else None
+        return Prompt(row.place, given_id, content, tools or None, settings or None, columns)
+
+    def _filled(self, record: dict[str, Any]) -> dict[str, Any]:
+        """By their plain names. Of `Prompt` and `prompt`, the second is meant."""
+        fields = {
+            name: value
+            for given, value in record.items()
+            if (name := _plain_name(given)) == given or name not in record
+        }
+        return {name: value for name, value in fields.items() if value is not None and name not in self._ignored}
+
+    def _prompt_field(self, fields: dict[str, Any], record: dict[str, Any]) -> str:
+        if not self._prompt_fields:
+            present = set(map(_plain_name, record)) - self._ignored
+            self._prompt_fields = next((group for group in _PROMPT_FIELDS if present & set(group)), ())
+        found = [name for name in self._prompt_fields if name in fields]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise UsageError(f"it has more than one field that could be the prompt. {name_the_field(found)}")
+        if set(map(_plain_name, record)) & set(self._prompt_fields):
+            raise UsageError("the prompt is empty")
+        wanted = " or ".join(f"`{name}`" for name in self._prompt_fields or _PROMPT_FIELDS[0])
+        raise UsageError(f"it needs {wanted}. {name_the_field(record)}")
+
+    def _id_field(self, fields: dict[str, Any]) -> str | None:
+        if self._id_fields is None or (not self._id_fields and "id" in fields):
+            self._id_fields = next((group for group in _ID_FIELDS if fields.keys() & set(group)), ())
+        found = [name for name in self._id_fields if name in fields]
+        if self._job.id_field and not found:
+            raise UsageError(f"it has no `{self._job.id_field}`, which --id-field names")
+        if len(found) > 1 and "id" not in found:
+            names = ", ".join(f"`{name}`" for name in found)
+            raise UsageError(f"it has more than one field that could be the id. Give --id-field with one of {names}")
+        if not found:
+            return None
+        field = "custom_id" if "custom_id" in found and "body" in fields else found[0]
+        self._taken[f"the ids from `{field}`"] = None
+        return field
+
+    def _open_request(self, field: str, fields: dict[str, Any]) -> str:
+        """Puts an OpenAI request's own fields among the row's, and gives the one that has its prompt."""
+        if not re.search(r"(completions|responses)/?$", str(fields.get("url", "completions"))):
+            raise UsageError("its `url` is not that of chat completions, completions or responses")
+        request = self._filled(fields.pop(field))
+        if isinstance(request.get("extra_body"), dict):
+            request |= self._filled(request.pop("extra_body"))
+        if (inner := next((name for name in ("messages", "prompt", "input") if name in request), None)) is None:
+            raise UsageError(f"its `{field}` needs `messages`, `prompt` or `input`")
+        if "instructions" in request:
+            request["system"] = request.pop("instructions")
+        if isinstance(request.get("text"), dict) and (response_format := request.pop("text").get("format")):
+            request["response_format"] = response_format
+        if isinstance(request.get("reasoning"), dict) and (effort := request.pop("reasoning").get("effort")):
+            request["reasoning_effort"] = effort
+        self._taken[f"the prompts from `{field}.{inner}`"] = None
+        fields |= request
+        for name in _ABOUT_THE_REQUEST:
+            fields.pop(name, None)
+        return inner
+
+    def _content(self, field: str, fields: dict[str, Any], *, has_tools: bool, from_table: bool) -> str | list[Message]:
+        value = fields.pop(field)
+        if from_table and (field in (*_CHATS, "turns") or re.match(r'\[\s*\{\s*"(role|content)"', value)):
+            value = chats.from_json_text(value, f"`{field}`")
+        if field == "turns" and isinstance(value, list) and value and isinstance(value[0], str):
+            self._warnings.update(["only the first of its `turns` is asked"] * (len(value) > 1))
+            value = value[0]
+        if not value and value != 0:
+            raise UsageError("the prompt is empty")
+        if not isinstance(value, str | list):
+            raise UsageError(f"`{field}` must be text, or a list of objects with `role` and `content`")
+        system = self._text(fields, "system") or self._text(fields, "system_prompt")
+        if isinstance(value, str) and field not in _CHATS:
+            history: list[Message] = []
+            if field == "instruction":
+                value = "\n\n".join(filter(None, [value, self._text(fields, "input")]))
+                history = self._history(fields.pop("history", []))
+            needs_chat = system or self._job.system or has_tools or history
+            usually_chat = field not in _PLAIN_TEXTS and self._has_template
+            if needs_chat and self._job.chat is False:
+                raise UsageError("it has a system message, tools or a history, and --no-chat cannot show them")
+            if not (needs_chat or (usually_chat if self._job.chat is None else self._job.chat)):
+                self._taken["text as it is, with no chat template"] = None
+                return value
+            self._taken["text as a user's message"] = None
+            messages = [*history, {"role": "user", "content": value}]
+        else:
+            messages = self._unanswered(chats.messages_of(value, field))
+        if messages[0]["role"] in ("system", "developer"):
+            self._warnings.update(["its chat's own system message is used, and not `system`"] * bool(system))
+        elif system := system or self._job.system:
+            messages.insert(0, {"role": "system", "content": system})
+        return messages
+
+    def _text(self, fields: dict[str, Any], name: str) -> str | None:
+        if not isinstance(text := fields.pop(name, None), str | None):
+            raise UsageError(f"`{name}` must be text. If it is not part of the prompt, give --ignore-field {name}")
+        if text:
+            self._taken[f"`{name}`"] = None
+        return text
+
+    def _history(self, pairs: Any) -> list[Message]:
+        pairs = chats.from_json_text(pairs, "`history`")
+        if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            raise UsageError("`history` must be a list of [question, answer] pairs")
+        return [{"role": role, "content": pair[at]} for pair in pairs for at, role in enumerate(("user", "assistant"))]
+
+    def _unanswered(self, messages: list[Message]) -> list[Message]:
+        if messages[-1]["role"] == "assistant":
+            self._warnings["the chat ends with the assistant's answer, which is left out and generated anew"] += 1
+        while messages and messages[-1]["role"] == "assistant":
+            messages.pop()
+        if not messages:
+            raise UsageError("its chat has only the assistant's messages")
+        return messages
+
+    def _note_the_rest(self, fields: dict[str, Any]) -> None:
+        for name, value in fields.items():
+            if name in row_settings.APPLIED:
+                self._taken[f"each row's own `{name}`"] = None
+            elif name in row_settings.NOT_APPLIED:
+                if value not in (*row_settings.NOT_APPLIED[name], [], {}):
+                    advice = ". --samples sets the number of results" if name == "n" else ""
+                    self._warnings[f"`{name}` is not applied{advice}"] += 1
+            elif len(self._unused) < _MOST_NAMES and len(name) <= 40:
+                self._unused[f"`{name}`"] = None
+
+
+class FirstReleaseReader(RowReader):
+    """How 0.1.0 read a row, for a job that it began: `id`, `prompt` and `messages` as they are, and nothing else."""
+
+    ids_must_differ = True
+
+    def read(self, row: Row, index: int) -> Prompt:
+        record = {"prompt": row.value} if isinstance(row.value, str) else row.value
+        fields = (
+            {name.strip().lower(): value for name, value in record.items()} | record if isinstance(record, dict) else {}
+        )
+        if not (content := fields.get("prompt") or fields.get("messages")):
+            raise UsageError("it needs `prompt` or `messages`")
+        return Prompt(row.place, index if fields.get("id") is None else checked_id(fields["id"], "id"), content)
+
+
+def checked_id(given: Any, field: str) -> str | int | float:
+    if isinstance(given, float) and abs(given) <= 2**53:  # spreadsheets and data frames write 7 as 7.0
+        return int(given) if given.is_integer() else given
+    if isinstance(given, str | int) and not isinstance(given, bool):
+        return given
+    raise UsageError(f"`{field}` must be text or an exact number")
