@@ -6,6 +6,7 @@ import argparse
 import importlib
 import json
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -57,6 +58,7 @@ def main() -> None:
     if options.within:
         importlib.import_module(MODULES[options.names[0]]).run(Bench(options.within, options.tiny, generation))
         return
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the server would outlive a stopped run
     with tempfile.TemporaryDirectory(prefix="prefix-ledger-bench-") as folder:
         bench = Bench(Path(folder), options.tiny, generation)
         bench.server.start()

@@ -27,6 +27,7 @@ _LONGEST_FILES = [
     "trl",
     "transferqueue",
     "vllm",
+    "trl",
     "train",
     "jobs_with_peers",
     "ray",
