@@ -54,10 +54,6 @@ class _Expired(BaseException):
         self.deadline = deadline
 
 
-def uncancellable() -> Future[Any]:
-    return Future()
-
-
 def wait(future: Future[T]) -> Steps[T]:
     result: T = yield future
     return result

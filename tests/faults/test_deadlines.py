@@ -129,19 +129,20 @@ url, store, name = sys.argv[1:]
 def plain():
     with Ledger.connect(url, retry=Retry(timeout=3600)) as ledger:
         run = ledger.start_or_restore(name, ["w0"], store)
-        ledger.join(name, "w0").rollout("a").call("t", [1], max_tokens=9).append([1], [0.0])
-        input("ready\\n")
-        print("waiting", flush=True)
-        run.admit("b", "w0")
+        with ledger.join(name, "w0") as shard:
+            shard.rollout("a").call("t", [1], max_tokens=9).append([1], [0.0])
+            input("ready\\n")
+            print("waiting", flush=True)
+            run.admit("b", "w0")
 
 async def in_asyncio():
     async with await AsyncLedger.connect(url, retry=Retry(timeout=3600)) as ledger:
         run = await ledger.start_or_restore(name, ["w0"], store)
-        shard = await ledger.join(name, "w0")
-        (await (await shard.rollout("a")).call("t", [1], max_tokens=9)).append([1], [0.0])
-        input("ready\\n")
-        print("waiting", flush=True)
-        await run.live()
+        async with await ledger.join(name, "w0") as shard:
+            (await (await shard.rollout("a")).call("t", [1], max_tokens=9)).append([1], [0.0])
+            input("ready\\n")
+            print("waiting", flush=True)
+            await run.live()
 
 plain() if name == "plain" else asyncio.run(in_asyncio())
 """
