@@ -1,0 +1,64 @@
+"""What a shard lets go of, and how often it flushes."""
+
+import gc
+import weakref
+
+import pytest
+
+from prefix_ledger import errors
+from prefix_ledger.client.worker.interval import FlushInterval
+from tests.support.job import ask, generate
+from tests.support.processes import wait_until
+
+
+def test_rollouts_that_are_retired_behind_its_back_do_not_pile_up(job):
+    job.launch()
+    shard = job.join()
+    kept = generate(ask(shard.rollout("kept")), 1)
+    for step in range(2):
+        rollouts = shard.rollouts([f"{step}.{n}" for n in range(70)])
+        generate(ask(rollouts[0]), 1).seal("stop")
+        job.run.retire([rollout.name for rollout in rollouts])
+        shard.rollouts([f"live-{step}.{n}" for n in range(80 * (step + 1))])
+        wait_until(lambda rollout=rollouts[0]: rollout._state.over)
+        with pytest.raises(errors.RolloutRetired):
+            ask(rollouts[0])
+    assert kept.seal("stop").ids == [1]
+
+
+def test_a_suspended_rollout_leaves_memory_and_goes_on_later(job):
+    shard, rollout = job.start()
+    tokens = weakref.ref(generate(ask(rollout), 1)._state.buffer.ids)
+    rollout.suspend()
+    wait_until(lambda: gc.collect() >= 0 and tokens() is None)
+    job.save(shard)
+    assert ask(shard.rollout("a")).ids == [1]
+
+
+def test_a_shard_that_nobody_holds_flushes_and_stops(job):
+    shard, rollout = job.start()
+    call, thread = ask(rollout), shard._writer._thread
+    del shard, rollout
+    generate(call, 1)
+    del call
+    wait_until(lambda: gc.collect() >= 0 and not thread.is_alive())
+    assert job.column("SELECT tokens FROM ledger.calls") == [1]
+
+
+def test_auto_keeps_all_shards_together_under_a_quarter_of_the_time():
+    interval = FlushInterval("auto")
+    assert interval.seconds(shards=1) == 1
+    for seconds in (0.01, 0.01, 90):
+        interval.note_flush(seconds)
+    assert interval.seconds(shards=1) == 1
+    for seconds in (0.5, 0.5):
+        interval.note_flush(seconds)
+    assert all(0.1 < shards * 0.5 / interval.seconds(shards) < 0.25 for shards in (1, 4, 32))
+
+
+def test_auto_counts_the_shards_and_times_its_flushes(job):
+    job.launch(["w0", "w1", "w2"])
+    shard = job.join(flush_seconds="auto")
+    generate(ask(shard.rollout("a")), 1)
+    wait_until(lambda: shard._writer.poller.shards == 3 and shard._writer.interval._recent)
+    assert job.column("SELECT tokens FROM ledger.calls") == [1]
