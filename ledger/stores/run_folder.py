@@ -75,7 +75,7 @@ class RunFolder:
     def check(self, uid: str) -> None:
         """Raises WrongStore unless the folder bears this run's mark now."""
         if not self._bears(uid):
-            raise WrongStore(f"{self.store} lacks the run's mark, the file {MARK}. Is the store mounted?")
+            raise WrongStore(f"{self.store} lacks the run's marker file, {MARK}. Is the store mounted?")
         self._uid = uid
 
     def _read_mark(self) -> str | None:
@@ -89,7 +89,7 @@ class RunFolder:
                 break
             if mark:
                 return mark.decode(errors="replace").strip()
-        raise WrongStore(f"The mark {MARK} in {self.store} is damaged. If the folder is this run's, remove the mark")
+        raise WrongStore(f"The marker file {MARK} in {self.store} is damaged. If the folder is this run's, remove it")
 
     def _bears(self, uid: str) -> bool:
         mark = self._read_mark()
@@ -103,7 +103,7 @@ class RunFolder:
 
     def _confirm(self) -> None:
         if self._uid is not None and not self._bears(self._uid):
-            raise StoreUnreachable(f"{self.store} has vanished, or lost its mark. Is the store still mounted?")
+            raise StoreUnreachable(f"{self.store} has vanished, or lost its marker file. Is the store still mounted?")
 
     def _confirm_claimed(self) -> None:
         if self._uid is None:

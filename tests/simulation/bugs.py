@@ -66,7 +66,7 @@ BUGS = {
     "fingerprint-is-ignored": Bug(
         "client.restore.target:fingerprint_change", "filter(None, changes)", "iter(())", seed=37
     ),
-    "departure-goes-unnoticed": Bug("client.restore.redo:RedoOrder.departs", "if self.over or", "if True or", seed=35),
+    "departure-goes-unnoticed": Bug("client.restore.redo:RedoOrder.departs", "if self.over or", "if True or", seed=83),
     "redo-runs-backwards": Bug(
         "client.restore.redo:batches", "sorted(placed)", "sorted(placed, reverse=True)", seed=11
     ),
