@@ -33,3 +33,9 @@ def test_every_link_leads_somewhere(page):
 
 def test_the_contents_list_every_page():
     assert set(PAGES) - {CONTENTS} - {to for to, _ in links(CONTENTS)} == set()
+
+
+def test_every_source_file_that_the_manual_names_exists():
+    named = re.findall(r"`((?:ledger|gc|cli|tests|examples)/[\w/]+\.py)`", "".join(map(prose, PAGES)))
+    assert len(named) > 10
+    assert [path for path in named if not (ROOT / path).exists()] == []
