@@ -181,6 +181,11 @@ def test_a_table_of_one_column_keeps_its_commas(tmp_path):
     assert read(tmp_path, b'prompt\nOne, two\n"Three; four"\n', "p.csv") == [(0, "One, two"), (1, "Three; four")]
 
 
+def test_a_table_that_was_typed_by_hand(tmp_path):
+    [prompt], _, _ = load(tmp_path, b'id, prompt, min_p\na, "One, two", 5E-02\n', "p.csv")
+    assert (prompt.content, prompt.settings) == ("One, two", {"min_p": 0.05})
+
+
 ASK = [{"role": "user", "content": "Name a river."}]
 BRIEF = [{"role": "system", "content": "Be brief."}, *ASK]
 TOOL = {"type": "function", "function": {"name": "look", "parameters": {"type": "object"}}}

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
@@ -89,7 +90,7 @@ def generate(
         checked, plan = plan.prompts, plan.grown(len(prompts), prompts.digest, job.samples)
         out, total = stack.enter_context(closing(OutFile(job.out))), plan.order.total
         if not discards:
-            out.verify(receipt, whole=receipt.lines == (saved or plan).order.total and saved in (None, plan))
+            out.verify(receipt, whole=receipt.lines == total)
         if receipt.lines == total:
             if earlier is not None:
                 with _collecting(job, url, earlier.name, note):
@@ -102,7 +103,8 @@ def generate(
         out.open()
         if takes_over:
             out.drop_what_follows()
-        run = _open_run(ledger, job, names, plan.as_meta(receipt), from_scratch=discards and earlier is not None)
+        with nullcontext() if earlier is None else _without_trainers_warnings():
+            run = _open_run(ledger, job, names, plan.as_meta(receipt), from_scratch=discards and earlier is not None)
         if not discards:  # again, because a rival may have started the run, or committed, before it was fenced
             out.verify(_receipt_after_fencing(run, saved, plan))
         note(_opening(run, out.receipt, total))
@@ -205,6 +207,20 @@ def _open_run(ledger: Ledger, job: Job, names: list[str], meta: dict[str, object
         with suppress(errors.WrongStore):
             return attempt(name)
     return attempt(names[-1])
+
+
+@contextmanager
+def _without_trainers_warnings() -> Iterator[None]:
+    """A job that grows or starts over would be told that its weights roll back. `_opening` says what happens."""
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    (logger := logging.getLogger("prefix_ledger")).addFilter(is_error)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_error)
 
 
 def _receipt_after_fencing(run: Run, saved: Plan | None, plan: Plan) -> Receipt:

@@ -116,13 +116,12 @@ def read_back(out: Path, prompts: Prompts) -> tuple[Order, Receipt]:
         with out.open("rb") as file:
             while data := file.readline(_LONGEST_LINE):
                 # A kill tears the last line, and a power cut can leave holes in the last few.
+                # With no whole line before it, nothing shows that the file is a job's.
                 is_torn = b"\0" in data or (not data.endswith(b"\n") and len(data) < _LONGEST_LINE)
-                if (
-                    is_torn
-                    and may_be_torn(data[: len(LINE_OPENING)])
-                    and (receipt.lines or data.startswith(b'{"id": '))
-                ):
+                if is_torn and receipt.lines and may_be_torn(data[: len(LINE_OPENING)]):
                     return
+                if is_torn:
+                    raise UsageError(f"its line {receipt.lines + 1:,} is not a whole result")
                 fingerprint, sample, line = _parsed(data, receipt.lines + 1)
                 if (number := prompts.number_of(fingerprint)) is None:
                     raise UsageError(f"its line {receipt.lines + 1:,} was made from another prompt, model or settings")

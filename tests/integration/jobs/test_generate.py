@@ -171,9 +171,11 @@ def test_a_finished_jobs_path_is_free_once_its_file_is_gone(job, run):
 
 def test_a_job_that_cannot_start_leaves_no_trace(job, run, sql, tmp_path):
     (tmp_path / "notes").write_text("mine")
+    (tmp_path / "one.json").write_text('{"id": "mine, and with no end of line"}')
     (tmp_path / "chat.jsonl").write_text('{"prompt": "a"}\n{"messages": [{"role": "user"}]}\n')
     for change, message in [
         ({"out": tmp_path / "notes"}, "notes exists"),
+        ({"out": tmp_path / "one.json"}, "one.json exists"),
         ({"out": job.prompts}, "prompts.jsonl exists"),
         ({"out": tmp_path}, "not a regular file"),
         ({"out": tmp_path / "notes" / "out"}, "Not a directory"),

@@ -30,7 +30,7 @@ _SMALL_BYTES = 2**24
 _MOST_BLANK_LINES = 2**21  # a spreadsheet has half as many rows
 _TITLE_LINES = 20
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t", ".tab": "\t"}
+_DELIMITERS = {".csv": ",;\t|", ".tsv": "\t,;", ".tab": "\t,;"}
 _NO_DELIMITER = "\0"
 _OTHER_SUFFIX = re.compile(
     r"\.(xls[xmb]?|ods|numbers|docx?|odt|rtf|pdf|arrow|feather|avro|orc|pkl|pickle|np[yz]|h5|db|sqlite3?"
@@ -169,7 +169,8 @@ def _table_rows(
         note(f"Passed over what comes before the header on line {opening[at][0]}")
     if len(_cells(opening[at][1], delimiter)) == 1:
         delimiter = _NO_DELIMITER  # one column shows no delimiter, and a spreadsheet quotes only its own
-    records = _records(chain(opening[at:], lines), delimiter)
+    is_spaced = opening[at][1].count(f"{delimiter} ") == opening[at][1].count(delimiter) > 0  # as people type it
+    records = _records(chain(opening[at:], lines), delimiter, is_spaced)
     header_line, header = next(records)
     names = [name.strip() or f"column_{number}" for number, name in enumerate(header, 1)]
     if len(set(names)) < len(names):
@@ -185,7 +186,7 @@ def _table_rows(
             yield Row(f"line {number}", empty | filled, from_table=True)
 
 
-def _records(lines: Iterator[Line], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+def _records(lines: Iterator[Line], delimiter: str, is_spaced: bool) -> Iterator[tuple[int, list[str]]]:
     start = length = 0
 
     def texts() -> Iterator[str]:
@@ -198,7 +199,7 @@ def _records(lines: Iterator[Line], delimiter: str) -> Iterator[tuple[int, list[
 
     limit = csv.field_size_limit(MAX_CHARACTERS)
     try:
-        for cells in csv.reader(texts(), delimiter=delimiter, strict=True):
+        for cells in csv.reader(texts(), delimiter=delimiter, skipinitialspace=is_spaced, strict=True):
             if any(cell.strip() for cell in cells):
                 yield start, cells
             start = length = 0

@@ -57,7 +57,7 @@ def settings_of(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def _number(name: str, value: Any) -> float:
     # A comma before three digits could be either a decimal comma or a thousands separator.
-    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?(\d+|\d*\.\d+|\d+,\d\d?)\s*", value):
+    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?(\d+|\d*\.\d+|\d+,\d\d?)([eE][-+]?\d\d?)?\s*", value):
         if name in _REAL or not re.search(r"\.\d{3}\s*$", value):
             return float(value.replace(",", "."))
     elif isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < 2**64:
