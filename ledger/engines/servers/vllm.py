@@ -6,7 +6,7 @@ from collections.abc import Generator
 from contextlib import suppress
 from functools import partial
 
-from prefix_ledger.core.errors import UsageError
+from prefix_ledger.core.errors import EngineFault, UsageError
 from prefix_ledger.engines.interface import Progress
 from prefix_ledger.engines.servers import seed_probe
 from prefix_ledger.engines.servers.base import Piece, PretrainedServer, stream_seed
@@ -19,7 +19,8 @@ class Vllm(PretrainedServer):
 
     def find_what_continues(self) -> frozenset[str]:
         ask = partial(self.endpoint.ask_patiently, "/v1/completions")
-        with suppress(UsageError):  # a server may refuse the probe's settings
+        # A server may refuse the probe or garble its answer. A real call will then name the cause, if it has the same.
+        with suppress(UsageError, EngineFault), self.endpoint.understanding():
             drawn = ask(seed_probe.first_request(self.name))
             self._keeps_seed = seed_probe.resumed_exactly(drawn, ask(seed_probe.second_request(self.name, drawn)))
         return super().find_what_continues().union(["seed"] * self._keeps_seed)
