@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import time
+import weakref
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -42,7 +43,9 @@ class Draft:
     """
 
     def __init__(self, name: str, request: Request, continuable: bool, observer: Observer) -> None:
-        self.request, self.continuable, self._observer = request, continuable, observer
+        self.request, self.continuable = request, continuable
+        # It holds the draft. With a cycle, each answer would stay in memory until Python's next full collection.
+        self._observer: Observer = weakref.proxy(observer)
         self.prompt: Sequence[int] | None = None
         self.ids, self.logprobs = array("I"), array("d")
         self.last = Tokens()

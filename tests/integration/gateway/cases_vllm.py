@@ -23,7 +23,7 @@ IN_A_CHARACTER, IN_A_TOOL_CALL = ANSWER.index(b"\xb5"), TOOL_CALL.index('ris"')
 IDS = {"return_token_ids": True}
 STOPPED = {"stop": ["STOP"], "extra_body": {"return_tokens_as_token_ids": True, **IDS}}
 CHATS = {"answer": {}, "stop": STOPPED, "tool": {"tools": TOOLS}}
-LONG = {"prompt": "hi", "temperature": 0, "max_tokens": 400, "repetition_penalty": 1.3, "logprobs": 0, **IDS}
+LONG = {"prompt": "hi", "temperature": 0, "max_tokens": 900, "repetition_penalty": 1.3, "logprobs": 0, **IDS}
 
 
 @pytest.fixture(scope="module")
@@ -175,4 +175,4 @@ def test_a_stream_outlasts_a_pause_and_the_death_of_vllm(vllm, serve, gateway, v
     interrupted(die)
     assert [asked.result() for asked in wanted] == list(wanted.values())
     assert straight.metric("engine_failures_total") > 1
-    assert straight.metric('tokens_total{source="generated"}') == 2 * 400
+    assert straight.metric('tokens_total{source="generated"}') == 2 * LONG["max_tokens"]
