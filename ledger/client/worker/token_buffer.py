@@ -75,7 +75,7 @@ class TokenBuffer:
 
     def newest_version(self, tokens: int) -> int | None:
         """Among the first so many tokens."""
-        for start, version in self._starts[:-3:-1]:
+        for start, version in reversed(self._starts):
             if start < tokens:
                 return version
         return None
