@@ -64,7 +64,9 @@ class Collector:
         options = PassOptions(dry_run, _seconds("min_age", min_age), always_list=True, stop=stop, progress=progress)
         try:
             self._await_passes(stop)
-            visits = self._start_passes(self._records(run), options, lambda visit: None)
+            busy = self._busy()
+            records = [record for record in self._records(run) if record.uid not in busy]
+            visits = self._start_passes(records, options, lambda visit: None)
             self._await_passes(stop)
         except KeyboardInterrupt:
             stop.set()
@@ -111,6 +113,7 @@ class Collector:
 
             log.started(run, interval, min_age, dry_run)
             while not stop.is_set():
+                busy = self._busy()  # first, so that each other run is read after its last pass ended
                 try:
                     records, error = self._records(run), None
                 except (Unreachable, DatabaseRefused, UnknownRun) as raised:
@@ -118,7 +121,8 @@ class Collector:
                 log.asked_for_runs(error)
                 if metrics:
                     metrics.note_runs(records, error)
-                self._start_passes([r for r in records if not self._memories[r.uid].is_resting()], options, passed)
+                due = [r for r in records if r.uid not in busy and not self._memories[r.uid].is_resting(r.position)]
+                self._start_passes(due, options, passed)
                 stop.wait(min(interval, threading.TIMEOUT_MAX))
             self._await_stopped()
             log.stopped()
@@ -130,11 +134,8 @@ class Collector:
         return self._connected
 
     def _records(self, run: str | None) -> list[RunRecord]:
-        """The runs that have no pass under way, each read after its last pass ended."""
-        busy = self._busy()
         database, _ = self._connect()
-        records = all_runs(database) if run is None else [get_run(database, run)]
-        return [record for record in records if record.uid not in busy]
+        return all_runs(database) if run is None else [get_run(database, run)]
 
     def _busy(self) -> set[str]:
         return {uid for uid, thread in self._passes.items() if thread.is_alive()}

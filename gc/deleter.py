@@ -9,6 +9,7 @@ from prefix_ledger.core.errors import refusal_from
 from prefix_ledger.gc.high_water import HighWaterKeeper
 from prefix_ledger.gc.memory import Memory, note_stuck
 from prefix_ledger.gc.report import Report, add_kept, add_problem
+from prefix_ledger.postgres.queries.runs import ExactName
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.stores.pack_reader import PACKS
 from prefix_ledger.stores.run_folder import RunFolder
@@ -20,15 +21,21 @@ class Deleter:
     """Counts into `report`. In a dry run it only counts."""
 
     def __init__(
-        self, journal: Journal, folder: RunFolder, high_water: HighWaterKeeper, memory: Memory, report: Report
+        self,
+        journal: Journal,
+        run: ExactName,
+        folder: RunFolder,
+        high_water: HighWaterKeeper,
+        memory: Memory,
+        report: Report,
     ) -> None:
         self._journal, self._folder, self._memory, self._report = journal, folder, memory, report
-        self._high_water = high_water
+        self._run, self._high_water = run, high_water
 
     def _send(self, op: str, keys: Collection[str]) -> list[Answer]:
         names, answers = list(keys), []
         for first in range(0, len(names), PAGE):
-            (answer,) = self._journal.apply([{"op": op, "run": self._report.run, "keys": names[first : first + PAGE]}])
+            (answer,) = self._journal.apply([{"op": op, "run": self._run, "keys": names[first : first + PAGE]}])
             if not answer["ok"]:
                 raise refusal_from(answer)
             answers.append(answer)

@@ -14,6 +14,7 @@ _MOST_NAMES = 200_000
 _LONGEST_PAUSE = 3600.0
 _PAUSE_PER_SECOND_LISTED = 20
 _LONGEST_REST = 60.0
+_REST_OF_A_FINISHED_RUN = 600.0
 _SECONDS_BETWEEN_MARKS = 60.0
 _REST_PER_SECOND_SEARCHED = 4
 
@@ -44,8 +45,10 @@ class Listing:
 @dataclass
 class Memory:
     position: int = 0  # the furthest that the log was seen to reach
+    first_position: int = 0  # where it stood when this collector first met it
     rewound: bool = False
     rests_until: float = 0.0
+    rests_at: int | None = None  # if given, the rest ends once the log is anywhere else
     next_high_water: float = 0.0
     listing: Listing = field(default_factory=Listing)
     member_counts: dict[str, int] = field(default_factory=dict)  # by pack; an index never changes
@@ -55,10 +58,17 @@ class Memory:
 
     def rest_after_search(self, seconds: float) -> None:
         """The search visits every key that only a checkpoint or the redo log holds, so it must not run all day."""
+        self.rests_at = None
         self.rests_until = time.monotonic() + min(seconds * _REST_PER_SECOND_SEARCHED, _LONGEST_REST)
 
-    def is_resting(self) -> bool:
-        return time.monotonic() < self.rests_until
+    def rest_while_unchanged(self, position: int) -> None:
+        """For a finished run with nothing to collect. One that ended lately may still get a fenced process's writes."""
+        self.rests_at, self.rests_until = position, time.monotonic() + _REST_OF_A_FINISHED_RUN
+        if position != self.first_position:
+            self.rests_until = min(self.rests_until, self.listing.next)
+
+    def is_resting(self, position: int) -> bool:
+        return time.monotonic() < self.rests_until and self.rests_at in (None, position)
 
     def high_water_is_due(self) -> bool:
         return time.monotonic() >= self.next_high_water

@@ -51,7 +51,10 @@ class Metrics:
         self._next_measure: dict[str, float] = {}
 
     def note_runs(self, records: list[RunRecord], error: LedgerError | None) -> None:
-        self._up.set(error is None or isinstance(error, UnknownRun))
+        self._up.set(answered := error is None or isinstance(error, UnknownRun))
+        if answered:
+            for run in self._causes.keys() - {record.name for record in records if record.mode == "live"}:
+                self._forget(run)
         for record in records:
             if record.mode == "live" and record.name not in self._causes:
                 self._causes[record.name] = set()
@@ -59,8 +62,7 @@ class Metrics:
 
     def note_pass(self, visit: Visit) -> None:
         run = visit.record.name
-        if visit.record.mode != "live":
-            self._forget(run)
+        if visit.record.mode != "live" or visit.report.skipped == "removing":
             return
         if not visit.report.interrupted and time.monotonic() >= self._next_measure.get(run, 0):
             self._measure(visit)
@@ -70,8 +72,9 @@ class Metrics:
         run = report.run
         self._freed_keys.labels(run).inc(0 if report.dry_run else report.keys_freed)
         self._freed_bytes.labels(run).inc(0 if report.dry_run else report.bytes_freed)
-        self._causes[run].update(report.problems)
-        for cause in self._causes[run]:
+        causes = self._causes.setdefault(run, set())
+        causes.update(report.problems)
+        for cause in causes:
             problem = report.problems.get(cause)
             self._problems.labels(run, cause).set(problem.count if problem else 0)
             self._errors.labels(run, cause).inc(problem is not None)
@@ -102,7 +105,7 @@ class Metrics:
         self._finished.labels(run).set(visit.record.finished)
 
     def _forget(self, run: str) -> None:
-        """An archived run's last figures would keep its alerts firing."""
+        """An archived or removed run's last figures would keep its alerts firing."""
         if (causes := self._causes.pop(run, None)) is None:
             return
         plain = (self._last_pass, self._backlog_keys, self._backlog_bytes, self._oldest, self._head_age)

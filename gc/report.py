@@ -33,7 +33,7 @@ class Report:
     problems: dict[str, Problem] = field(default_factory=dict)
     """By cause: terminal_missing, delete_failed, unexpected, or an error's code."""
     skipped: str | None = None
-    """Why the run was left alone: no_store, imported, archived."""
+    """Why the run was left alone: no_store, imported, archived, removing."""
     interrupted: bool = False
 
 

@@ -16,6 +16,7 @@ from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.packs import PACKS_AT_ONCE, Packs, is_over
 from prefix_ledger.gc.report import Report, add_kept, add_problem
 from prefix_ledger.postgres.queries.collector import NO_HORIZON, Candidate, CollectionQueries, Undeleted
+from prefix_ledger.postgres.queries.runs import ExactName
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.stores.pack import split_key
 from prefix_ledger.stores.run_folder import MARK, RunFolder, StoredObject
@@ -38,6 +39,7 @@ class Sweep:
         self,
         queries: CollectionQueries,
         journal: Journal,
+        run: ExactName,
         folder: RunFolder,
         high_water: HighWaterKeeper,
         memory: Memory,
@@ -47,7 +49,7 @@ class Sweep:
     ) -> None:
         self._queries, self._folder, self._memory, self._report = queries, folder, memory, report
         self._between_steps = between_steps
-        self._deleter = Deleter(journal, folder, high_water, memory, report)
+        self._deleter = Deleter(journal, run, folder, high_water, memory, report)
         self._packs = Packs(queries, folder, self._deleter, memory, report)
         self._horizon = queries.horizon(min_age)
         self._run_status = queries.run_status(self._horizon)

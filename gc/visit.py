@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
 
-from prefix_ledger.core.errors import DatabaseUnreachable, HistoryRewound, WrongStore
+from prefix_ledger.core.errors import DatabaseUnreachable, HistoryRewound, LedgerError, WrongStore
 from prefix_ledger.gc.high_water import HighWaterKeeper
 from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.report import Report, add_error
@@ -15,7 +15,7 @@ from prefix_ledger.gc.snapshots import remove_ended_snapshots
 from prefix_ledger.gc.sweep import Stopped, Sweep
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries.collector import CollectionQueries
-from prefix_ledger.postgres.queries.runs import RunRecord, note_store_marked
+from prefix_ledger.postgres.queries.runs import ExactName, RunRecord, find_run, note_store_marked
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.stores.registry import open_store
 from prefix_ledger.stores.run_folder import MARK, RunFolder
@@ -43,8 +43,10 @@ class Visit:
 
     def run(self) -> None:
         record, report = self.record, self.report
+        self._memory.first_position = self._memory.first_position or record.position
         if record.mode != "live":
             report.skipped = record.mode
+            self._memory.rest_while_unchanged(record.position)
             return
         try:
             if record.store is None:
@@ -54,10 +56,23 @@ class Visit:
         except Stopped:
             report.interrupted = True
         except Exception as error:
+            if not isinstance(error, DatabaseUnreachable) and self._was_removed():
+                report.skipped = "removing"
+                return
             self._memory.rewound |= isinstance(error, HistoryRewound)
             add_error(report, error)
         if not (report.dry_run or report.interrupted or DatabaseUnreachable.code in report.problems):
             self._note_pass()
+        if record.finished and not (report.problems or report.kept or report.keys_freed or report.interrupted):
+            self._memory.rest_while_unchanged(record.position)
+
+    def _was_removed(self) -> bool:
+        """Then whatever the pass met is no fault."""
+        try:
+            now = find_run(self._database, self.record.name)
+        except LedgerError:
+            return False
+        return now is None or now.uid != self.record.uid or now.mode == "removing"
 
     def _sweep(self, store: str) -> None:
         memory, options = self._memory, self._options
@@ -75,6 +90,7 @@ class Visit:
             sweep = Sweep(
                 self.queries,
                 self._journal,
+                ExactName.of(self.record.name, self.record.uid),
                 folder,
                 high_water,
                 memory,

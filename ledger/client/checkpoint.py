@@ -14,7 +14,6 @@ from prefix_ledger.client.results import CheckpointStatus, Contribution
 from prefix_ledger.client.sync_async import GRACE_SECONDS, OutOfTime, Steps, awaitable, blocking, offload, sleep, within
 from prefix_ledger.core import errors
 from prefix_ledger.core.rules.checkpoints import missing_fragments
-from prefix_ledger.postgres.queries.runs import get_run
 
 CheckpointT = TypeVar("CheckpointT")
 T = TypeVar("T")
@@ -168,7 +167,7 @@ class BaseCheckpoint(Generic[CheckpointT]):
 
     def _send_even_if_finished(self, op: str, **fields: Any) -> Steps[None]:
         """A finished run has no current launch to name. A trainer of an earlier launch stays fenced."""
-        record = yield from offload(get_run, self._run.link.database, self._run.name)
+        record = yield from offload(self._run.record)
         launch = None if record.finished and record.launch == self._run.launch else self._run.launch
         yield from self._run.send(op, checkpoint=self.number, launch=launch, **fields)
 

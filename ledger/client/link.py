@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 from weakref import finalize
 
@@ -18,7 +18,14 @@ from prefix_ledger.core.errors import PayloadError, StaleLaunch, UsageError, ref
 from prefix_ledger.core.rules import checks
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries.client import JobQueries
-from prefix_ledger.postgres.queries.runs import RunRecord, event_stamps, get_run, note_store_marked
+from prefix_ledger.postgres.queries.runs import (
+    ExactName,
+    RunRecord,
+    event_stamps,
+    find_run,
+    note_store_marked,
+    was_removed,
+)
 from prefix_ledger.postgres.urls import public_url
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.runtime.retry import Retry
@@ -83,12 +90,18 @@ class Link:
         """Lets go of connections and threads. A later use, by a handle that shares this link, opens new ones."""
         _release(self.database, self._by_pid)
 
+    def record(self, run: str, uid: str) -> RunRecord:
+        record = find_run(self.database, run)
+        if record is None or record.uid != uid:
+            raise was_removed(run)
+        return record
+
     def folder(self, run: str, uid: str) -> RunFolder:
         own = self._own()
         if uid not in own.folders:
             with own.opening.setdefault(uid, threading.Lock()):
                 if uid not in own.folders:
-                    own.folders[uid] = self._claim_folder(get_run(self.database, run))
+                    own.folders[uid] = self._claim_folder(self.record(run, uid))
         return own.folders[uid]
 
     def _claim_folder(self, run: RunRecord) -> RunFolder:
@@ -135,6 +148,14 @@ class RunLink:
     def queries(self) -> JobQueries:
         return JobQueries(self.link.database, self._id)
 
+    @cached_property
+    def exact_name(self) -> ExactName:
+        """For commands, which must not reach another run that has taken the name."""
+        return ExactName.of(self.name, self._uid)
+
+    def record(self) -> RunRecord:
+        return self.link.record(self.name, self._uid)
+
     def folder(self) -> RunFolder:
         return self.link.folder(self.name, self._uid)
 
@@ -144,7 +165,7 @@ class RunLink:
             raise checks.mismatch(StaleLaunch, "not the current launch", current, self.launch)
 
     def command(self, op: str, **fields: Any) -> Command:
-        return {"op": op, "run": self.name, "launch": self.launch, **fields}
+        return {"op": op, "run": self.exact_name, "launch": self.launch, **fields}
 
     def send(self, op: str, **fields: Any) -> Steps[Answer]:
         return (yield from self.link.send([self.command(op, **fields)]))[0]

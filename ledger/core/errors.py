@@ -112,6 +112,11 @@ class NotArchivable(LedgerError):
     advice = "No event was removed."
 
 
+class NotRemovable(LedgerError):
+    code = "not_removable"
+    advice = "Nothing was deleted."
+
+
 class Refusal(LedgerError):
     """The ledger refused a command, which changed nothing. There is one subclass per code of the protocol."""
 
@@ -324,7 +329,7 @@ class NotCondemned(Refusal):
 
 
 _KINDS = [kind for kind in list(globals().values()) if isinstance(kind, type) and issubclass(kind, LedgerError)]
-_OF_THE_COMMAND_LINE = (NameTaken, NotArchivable, NotRecorded)
+_OF_THE_COMMAND_LINE = (NameTaken, NotArchivable, NotRecorded, NotRemovable)
 
 REFUSALS = {kind.code: kind for kind in _KINDS if issubclass(kind, Refusal) and "code" in vars(kind)}
 

@@ -63,6 +63,9 @@ class Store(ABC):
     def create(self) -> None:  # noqa: B027
         """Make the run's folder, in a store where folders have to be made. It may exist already."""
 
+    def remove_if_empty(self) -> None:  # noqa: B027
+        """Undo `create`: remove the folders that hold nothing, the run's own included. Delete no object."""
+
     @abstractmethod
     def put(self, name: str, data: bytes) -> bool:
         """Store `data` durably, unless the name is taken. True if the name now holds exactly these bytes."""

@@ -47,6 +47,15 @@ class DirectoryStore(Store):
                 with _closing(os.open(folder.parent, os.O_RDONLY | os.O_DIRECTORY)) as parent:
                     sync_folder(parent)
 
+    def remove_if_empty(self) -> None:
+        with self._reporting("remove"), _unless_absent(), self._folder("") as top:
+            for _, folders, _, parent in os.fwalk(topdown=False, dir_fd=top):
+                for name in folders:
+                    with suppress(OSError):
+                        os.rmdir(name, dir_fd=parent)
+        with suppress(OSError):
+            self._path.rmdir()
+
     def put(self, name: str, data: bytes) -> bool:
         path, _, leaf = name.rpartition("/")
         with self._reporting("write to"), self._folder(_checked(name, path), make=True) as folder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from prefix_ledger.core.fields import may_hold_credential
 from prefix_ledger.stores.base import Store, stays_inside
 
 ENTRY_POINT_GROUP = "prefix_ledger.stores"
+STORE_MAP = "PREFIX_LEDGER_STORE_MAP"
 
 _S3 = ("prefix_ledger.stores.s3.store:S3Store", "s3")
 _BUILT_IN = {  # scheme: class, and the extra that it needs
@@ -65,11 +67,38 @@ def _file_url(path: str) -> str:
     return "file:///" + quote(os.fsencode(path.lstrip("/")))
 
 
+def located(url: str | os.PathLike[str]) -> str:
+    """Where this process finds the store that was recorded as `url`. The longest entry of the map decides."""
+    place, moves = _as_prefix(url), _store_map()
+    old = max(filter(place.startswith, moves), key=len, default=None)
+    return store_url(url if old is None else moves[old] + place.removeprefix(old))
+
+
+def _as_prefix(location: str | os.PathLike[str]) -> str:
+    """A path or another URL, ending in a slash. Unlike file:// URLs, neither has its characters quoted."""
+    url = store_url(location)
+    return (file_path(url) if url.startswith("file://") else url).removesuffix("/") + "/"
+
+
+def _store_map() -> dict[str, str]:
+    try:
+        moves = json.loads(os.environ.get(STORE_MAP) or "{}")
+    except ValueError:
+        moves = None
+    if not (isinstance(moves, dict) and all(map(_is_absolute, [*moves, *moves.values()]))):
+        raise UsageError(f'{STORE_MAP} must be a JSON object of absolute paths or URLs, such as {{"/old": "/new"}}')
+    return {_as_prefix(old): _as_prefix(new) for old, new in moves.items()}
+
+
+def _is_absolute(place: object) -> bool:
+    return isinstance(place, str) and (place.startswith("/") or "://" in place)
+
+
 def open_store(url: str | os.PathLike[str], run: str) -> Store:
     """The folder of `run` in the store at `url`. Opening creates nothing."""
     if "/" in run or not stays_inside(run):
         raise UsageError(f"{run!r} is not a run's name")
-    url = store_url(url)
+    url = located(url)
     return _store_class(url.partition(":")[0])(url, run)
 
 

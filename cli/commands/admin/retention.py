@@ -113,7 +113,7 @@ def accept_loss(run: RunName, yes: Yes = False, url: Url = None, as_json: AsJson
             if loss.snapshots:
                 note(f"The snapshots of these checkpoints will be deleted: {', '.join(map(str, loss.snapshots))}.")
             if not yes:
-                _ask()
+                ask()
             lost_history.accept_loss(database, record, loss)
     if as_json:
         say_json({"ok": True, "loss": loss and asdict(loss), "hold": loss and lost_history.HOLD})
@@ -144,7 +144,7 @@ def _free(url: str | None, run: str, planner: Callable[[RunViews], Preview], yes
         plan = read_run(database, run, planner)
         note(f"{plan.summary}. That frees {counted(plan.keys, 'key')}, {size(plan.bytes)}.")
         if not yes:
-            _ask()
+            ask()
         _send(database, plan.command)
     if as_json:
         say_json({"ok": True, "command": plan.command, "frees": {"keys": plan.keys, "bytes": plan.bytes}})
@@ -152,7 +152,7 @@ def _free(url: str | None, run: str, planner: Callable[[RunViews], Preview], yes
         say("Done.")
 
 
-def _ask() -> None:
+def ask() -> None:
     if not (sys.stdin and sys.stdin.isatty()):
         raise UsageError("nothing was changed: there is no terminal to ask on. Pass --yes to go ahead")
     print("Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)

@@ -55,7 +55,7 @@ def import_(
 def archive(run: RunName, output: Output, url: Url = None, as_json: AsJson = False) -> None:
     """Export a finished, fully collected run, verify the file, and then remove the run's events.
 
-    If it is killed, run it again. The view ledger.archives keeps the record, and the name is never used again.
+    If it is killed, run it again. The view ledger.archives keeps the record, and the name stays taken.
     """
     from prefix_ledger.audit.admin import archive as audit
     from prefix_ledger.postgres.database import Database

@@ -67,6 +67,8 @@ def examine(url: str | None) -> Iterator[Check]:
     with Database(url, Retry(timeout=0)) as database:
         away: dict[str, Check] = {}  # each try at a store that is away may take its whole timeout
         for run in all_runs(database):
+            if run["mode"] == "removing":
+                yield Check("store", "warning", "its removal has not ended: run `prefix-ledger rm` again", run["run"])
             if run["mode"] != "live" or run["store"] is None:
                 continue
             if run["store"] not in away:

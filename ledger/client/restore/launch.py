@@ -14,8 +14,9 @@ from prefix_ledger.client.sync_async import Steps, offload
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import DEFAULT_KEEP, Answer, Command
 from prefix_ledger.core.digests import fragment_digest
+from prefix_ledger.postgres.queries.removal import undo_start
 from prefix_ledger.postgres.queries.runs import RunRecord, find_run, get_run
-from prefix_ledger.stores.registry import open_store, store_url
+from prefix_ledger.stores.registry import located, open_store, store_url
 
 _log = logging.getLogger("prefix_ledger")
 _STAND_IN = "first-checkpoint"
@@ -36,13 +37,16 @@ def start_or_restore(link: Link, start: Command, asked: Restart) -> Steps[tuple[
         record = yield from offload(get_run, link.database, name)
         if started:
             run = RunLink(link, record, 1)
-            yield from offload(run.folder)
+            yield from offload(_claim_new_folder, run, record)
             yield from offload(snapshots.load, run, None)
             first = yield from _first_checkpoint(run, start["shards"], asked)
             yield from offload(high_water.mark_progress, run)
             return run, first
-    if start.get("store") and (record.store is None or store_url(record.store) != start["store"]):
-        raise errors.UsageError(f"run {name!r} keeps its payloads in {record.store}, and its store cannot change")
+    if start.get("store") and (record.store is None or located(record.store) != located(start["store"])):
+        raise errors.UsageError(
+            f"run {name!r} keeps its payloads in {record.store}, and its store cannot change. "
+            "If that store has moved, set PREFIX_LEDGER_STORE_MAP"
+        )
     _warn_of_another_keep(record, start["keep"])
     return (yield from _restore(link, record, start["shards"], asked))
 
@@ -81,6 +85,15 @@ def _start(link: Link, start: Command, asked: Restart) -> Steps[bool]:
         yield from link.send([{**start, "redo": asked.redo and not in_memory, "meta": meta}])
         return True
     return False
+
+
+def _claim_new_folder(run: RunLink, record: RunRecord) -> None:
+    """A run of the same name in another database may get it first. This one's store cannot change, so it must go."""
+    try:
+        run.folder()
+    except errors.WrongStore:
+        undo_start(run.link.database, record)
+        raise
 
 
 def _make_folder(url: str, run: str) -> tuple[bool, bool]:

@@ -10,7 +10,6 @@ from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.restore import high_water
 from prefix_ledger.core.commands import Command
 from prefix_ledger.core.errors import HistoryRewound, StoreUnreachable
-from prefix_ledger.postgres.queries.runs import get_run
 from prefix_ledger.runtime.retry import retrying
 from prefix_ledger.stores.base import Snapshots
 from prefix_ledger.stores.registry import open_store
@@ -30,7 +29,7 @@ def _opened(run: RunLink) -> Iterator[_Opened | None]:
         yield None
         return
     with closing(RunFolder(open_store(run.store, run.name))) as folder:
-        uid = get_run(run.link.database, run.name).uid
+        uid = run.record().uid
         snapshots = folder.store.snapshots(uid)
         yield None if snapshots is None else _Opened(folder, uid, snapshots)
 

@@ -51,7 +51,7 @@ class Sender:
     def command(self, op: str, rollout: RolloutState, **fields: Any) -> Command:
         return {
             "op": op,
-            "run": self.run.name,
+            "run": self.run.exact_name,
             "launch": self.run.launch,
             "incarnation": self.identity.incarnation,
             "rollout": rollout.name,
@@ -130,7 +130,7 @@ class Sender:
         """No command names these payloads, and the collector leaves a live writer's alone."""
         keys, self._unused_keys = self._unused_keys, []
         if keys:
-            self.send([{"op": "condemn", "run": self.run.name, "keys": keys}], lambda answers: None)
+            self.send([{"op": "condemn", "run": self.run.exact_name, "keys": keys}], lambda answers: None)
 
     def discard_unconfirmed(self) -> Task[None]:
         """A write that failed may have landed. Only those that did are condemned, or an outage would fill the log."""

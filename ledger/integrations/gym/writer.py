@@ -140,7 +140,7 @@ class RowWriter:
             if any(seal["call"] in begun for seal in seals):
                 commands.append(plan.supersede(carry=True, reason="a captured call could not be sealed"))
         if refused:
-            self._send([*commands, {"op": "condemn", "run": self._run.name, "keys": refused}])
+            self._send([*commands, {"op": "condemn", "run": self._run.exact_name, "keys": refused}])
 
     def _send(self, commands: list[Command]) -> list[Answer]:
         batcher = self._run.link.batcher

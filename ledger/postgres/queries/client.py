@@ -8,6 +8,7 @@ from typing import Any
 from sqlalchemy import ARRAY, BigInteger, ColumnElement, Connection, Text, any_, bindparam, func, literal, select
 from sqlalchemy.dialects.postgresql import insert
 
+from prefix_ledger.core.errors import StaleLaunch
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.tables import (
     captures,
@@ -165,6 +166,11 @@ class JobQueries:
     def _rows(self, query: Any, **parameters: object) -> Rows:
         return self._database.rows(query, {"run": self._run, **parameters})
 
+    def _own_row(self, query: Any, **parameters: object) -> Any:
+        if not (found := self._rows(query, **parameters)):
+            raise StaleLaunch("the run has been removed")
+        return found[0]
+
     def _in_one_snapshot(self, *queries: Any, **parameters: object) -> list[Rows]:
         def read(connection: Connection) -> list[Rows]:
             return [connection.execute(query, {"run": self._run, **parameters}).all() for query in queries]
@@ -214,7 +220,7 @@ class JobQueries:
 
     def shard_status(self, shard: str) -> Any:
         """The run's launch, the shard's latest incarnation, and the checkpoint that awaits its fragment, if any."""
-        return self._rows(_STANDING, shard=shard)[0]
+        return self._own_row(_STANDING, shard=shard)
 
     def note_contact(self, shard: str) -> None:
         row = insert(contacts).values(run=self._run, shard=shard, at=func.statement_timestamp())
@@ -228,7 +234,7 @@ class JobQueries:
         return self._rows(query)
 
     def launch(self) -> int:
-        return int(self._rows(_LAUNCH)[0][0])
+        return int(self._own_row(_LAUNCH)[0])
 
     def retired(self, names: Collection[str]) -> set[str]:
         lineage = select(runs.c.lineage).where(runs.c.id == _RUN).scalar_subquery()

@@ -215,7 +215,9 @@ class CollectionQueries:
         return int(self._rows(_HORIZON, seconds=min_age)[0][0]) if min_age else NO_HORIZON
 
     def run_status(self, horizon: int) -> RunStatus:
-        ((live, held, launch, launch_then, finished, incarnations),) = self._rows(_STANDING, horizon=horizon)
+        if not (found := self._rows(_STANDING, horizon=horizon)):  # the run has been removed
+            return RunStatus(False, False, 0, False, {})
+        ((live, held, launch, launch_then, finished, incarnations),) = found
         if launch_then != launch:
             return RunStatus(live, held, launch_then, False, {})
         return RunStatus(live, held, launch, finished, incarnations or {})

@@ -9,10 +9,22 @@ from difflib import get_close_matches
 from sqlalchemy import exists, func, select
 from sqlalchemy.dialects.postgresql import insert
 
-from prefix_ledger.core.errors import UnknownRun
+from prefix_ledger.core.errors import StaleLaunch, UnknownRun
 from prefix_ledger.core.rules.decisions import unknown_run
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.tables import events, keys, marked_stores, runs
+
+
+class ExactName(str):
+    """A run's name that means one run alone. A command with it is refused by a later run of the same name."""
+
+    uid: str
+
+    @classmethod
+    def of(cls, name: str, uid: str) -> ExactName:
+        exact = cls(name)
+        exact.uid = uid
+        return exact
 
 
 @dataclass(frozen=True)
@@ -65,6 +77,10 @@ def get_run(database: Database, name: str) -> RunRecord:
     if record is None:
         raise unknown_run_among(name, [known for (known,) in database.rows(select(runs.c.name))])
     return record
+
+
+def was_removed(name: str) -> StaleLaunch:
+    return StaleLaunch(f"run {name!r} has been removed", {"run": str(name)})
 
 
 def unknown_run_among(name: str, known: list[str]) -> UnknownRun:

@@ -31,6 +31,7 @@ class Submission:
     command: Command
     data: str  # for the log, or empty until that is written
     answer: Answer
+    uid: str | None = None  # of the only run that may take it
 
 
 def is_small(entries: Sequence[Submission]) -> bool:

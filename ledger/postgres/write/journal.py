@@ -9,12 +9,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import starmap
-from typing import Self
+from typing import Self, cast
 
 import psycopg
 
 from prefix_ledger.core import errors
-from prefix_ledger.core.commands import Answer
+from prefix_ledger.core.commands import Answer, Command
 from prefix_ledger.core.fields import MAX_BATCH
 from prefix_ledger.core.rules.decisions import unknown_run
 from prefix_ledger.core.validation import validate
@@ -23,6 +23,7 @@ from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.load.scope import Scope
 from prefix_ledger.postgres.projections import Row
 from prefix_ledger.postgres.queries.contacts import Contacts
+from prefix_ledger.postgres.queries.runs import ExactName, was_removed
 from prefix_ledger.postgres.write.append import Appender, Submission, is_small
 from prefix_ledger.postgres.write.pipeline import Wire
 from prefix_ledger.postgres.write.projector import LockedRun, Segment
@@ -191,8 +192,10 @@ class Journal:
     ) -> tuple[list[LockedRun], Statement | None]:
         """Gives the runs that took commands, and the query for a first event, if any was appended."""
         runs, first_event = [], None
-        for (name, entries), rows in zip(batch.items(), found, strict=False):
-            if run := _open(transaction, name, LockedRun.from_rows(name, rows), reached.get(name), entries):
+        for (name, sent), rows in zip(batch.items(), found, strict=False):
+            run = LockedRun.from_rows(name, rows)
+            entries = _meant_for(run, name, sent)
+            if entries and (run := _open(transaction, name, run, reached.get(name), entries)):
                 before, appender = run.position, Appender(transaction, run, writer, self._contacts)
                 if early and early.run == run.id:
                     appender.append_loaded(entries, early, found[1:])
@@ -211,6 +214,15 @@ def _early_segment(batch: _Batch, reached: _Reached) -> Segment | None:
     if others or (run := reached.get(name)) is None or not is_small(entries):
         return None
     return Segment(run.id, name, Scope.of([entry.command for entry in entries]), run.hints)
+
+
+def _meant_for(run: LockedRun | None, name: str, entries: list[Submission]) -> list[Submission]:
+    """Those that are for a removed run get their answer here, and leave no event in one that has its name now."""
+    accepted = (None, run and run.uid)
+    for entry in entries:
+        if entry.uid not in accepted:
+            entry.answer = errors.answer_from(was_removed(name))
+    return [entry for entry in entries if entry.uid in accepted]
 
 
 def _open(
@@ -247,7 +259,9 @@ def _entry_for(sent: object) -> Submission:
         command = validate(sent)
     except errors.Invalid as invalid:
         return Submission({}, "", errors.answer_from(invalid))
-    return Submission(command, "" if command["op"] == "cut" else log.data_of(command), {})
+    name = cast(Command, sent)["run"]
+    uid = name.uid if isinstance(name, ExactName) else None
+    return Submission(command, "" if command["op"] == "cut" else log.data_of(command), {}, uid)
 
 
 def _batches(entries: list[Submission]) -> Iterator[_Batch]:
