@@ -258,14 +258,20 @@ class WeightsRegressed(Refusal):
     advice = "Load the newer weights, or restore the checkpoint that goes with these."
 
 
+_IF_THE_CALL_HAS_CHANGED = (
+    "If a tool has changed the prompt, keep its result with rollout.once. "
+    'Or pass on_mismatch="restart" to start the call afresh.'
+)
+
+
 class TokenCountMismatch(Refusal):
     code = "token_count_mismatch"
-    advice = "Send the same tokens as before, or restart the call."
+    advice = f"Send the same tokens as before. {_IF_THE_CALL_HAS_CHANGED}"
 
 
 class AdmissionMismatch(Refusal):
     code = "admission_mismatch"
-    advice = "Ask with the same prompt and settings as before, or restart the call."
+    advice = f"Ask with the same prompt and settings as before. {_IF_THE_CALL_HAS_CHANGED}"
 
 
 class PrefixMismatch(Refusal):
