@@ -260,7 +260,7 @@ collectors = _of_a_run(
 )
 Index("checkpoints_by_end", checkpoints.c.run, checkpoints.c.ended, postgresql_where=text("ended IS NOT NULL"))
 
-# Records that only grow. The first lets `rebuild` make a lost row of `runs` again.
+# Records that go only with their run. The first lets `rebuild` make a lost row of `runs` again.
 identities = _of_a_run(
     "identities",
     Column("name", _NAME, nullable=False, unique=True),

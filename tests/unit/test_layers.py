@@ -62,7 +62,8 @@ def test_the_core_has_no_io_clock_or_randomness():
 
 def test_every_error_has_one_home_and_those_of_the_python_api_are_exported():
     kinds = {name for name, kind in vars(core_errors).items() if isinstance(kind, type) and issubclass(kind, Exception)}
-    assert kinds - set(errors.__all__) == {"NameTaken", "NotArchivable", "NotRecorded"}  # of the command line alone
+    of_the_command_line = {"NameTaken", "NotArchivable", "NotRecorded", "NotRemovable"}
+    assert kinds - set(errors.__all__) == of_the_command_line
     homes = {
         path.relative_to(ROOT).as_posix()
         for folder in ("ledger", "gc", "cli")
