@@ -93,7 +93,7 @@ def test_media_are_in_the_admission_and_not_in_the_settings_or_the_log(job):
     shard, rollout = job.start()
     generate(ask(rollout, media=[b"CANARY"]), 1)
     _, rollout = job.crash(shard)
-    with pytest.raises(errors.AdmissionMismatch, match="media differ"):
+    with pytest.raises(errors.AdmissionMismatch, match=r"media differ.*rollout\.once.*on_mismatch"):
         ask(rollout, media=[b"other"])
     call = ask(rollout, media=[b"CANARY"])
     assert (call.ids, call.sampling) == ([1], {})
