@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -142,9 +142,11 @@ class Batch:
         fresh = functools.cache(lambda: encode(generate(), "the output of generation"))
         result = f"{name}-{digest(prompts)}"
         stored = not rows or result in self.rollouts[rows[0]].results()
-        if self._must_generate(not stored) or not rows:
+        if self._must_generate(not stored):
             fresh()
-        output: dict[str, Any] = json.loads(self.once(result, rows[:1], lambda _: fresh())[0] if rows else fresh())
+        if not rows:  # only other processes have tool calls left
+            return defaultdict(list)
+        output: dict[str, Any] = json.loads(self.once(result, rows[:1], lambda _: fresh())[0])
         completions, prompt_ids = output["completion_ids"], output.get("prompt_ids", prompts)
         if not len(completions) == len(prompt_ids) == len(rows):
             raise UsageError(f"{len(rows)} prompts got {len(completions)} completions")

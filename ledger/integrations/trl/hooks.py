@@ -166,7 +166,9 @@ class Hooks(TrainerCallback):
         return (ids, logprobs if self._trainer.use_vllm else None, None)[:width]
 
     def _rollout_func(self, batch: Batch, stock: Stock, prompts: Any, *_: Any) -> dict[str, Any]:
-        return batch.whole_turn(prompts, stock)
+        """It may use the trainer's own generation, whose output is then part of its own."""
+        with patch.object(self, "_batch", None):
+            return batch.whole_turn(prompts, stock)
 
     def _tool_loop(self, batch: Batch, stock: Stock, *_: Any, **__: Any) -> Any:
         self._tools = Tools(self._trainer, batch)

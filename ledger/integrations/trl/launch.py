@@ -55,6 +55,10 @@ def from_all(value: T) -> list[T]:
     return values
 
 
+def _barrier() -> None:
+    PartialState().wait_for_everyone()
+
+
 class Launch:
     """Every process must call each method at the same point."""
 
@@ -67,9 +71,11 @@ class Launch:
         """The block makes the weights loadable. If the commit is all that a kill prevents, the next launch makes it."""
         checkpoint = self.run.prepare(weights.step, label=weights.label) if self._leads else None
         self.shard.contribute(from_main(lambda: checkpoint.number if checkpoint else 0))
-        from_all(None)
+        _barrier()
         yield
-        from_main(lambda: checkpoint and len(checkpoint.commit()))
+        if checkpoint:
+            checkpoint.commit()
+        _barrier()
 
     def retire(self, names: list[str]) -> None:
         batch = [name for part in from_all(names) for name in part]
@@ -82,11 +88,11 @@ class Launch:
             live = self.run.live()
             _log.warning("run %s: %s, so the %d rollouts from here on start again", self.run.name, reason, len(live))
             self.run.supersede(live, carry=False, reason=reason)
-        from_all(None)
+        _barrier()
 
     def finish(self) -> None:
         self.shard.close()
-        from_all(None)
+        _barrier()
         if self._leads:
             self.run.finish()
 

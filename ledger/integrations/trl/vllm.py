@@ -17,7 +17,7 @@ import torch
 from prefix_ledger import CallResult
 from prefix_ledger.engines.servers.endpoint import Endpoint, Patience, StreamInterrupted
 from prefix_ledger.errors import EngineUnreachable
-from prefix_ledger.integrations.trl.launch import from_all, from_main
+from prefix_ledger.integrations.trl.launch import from_main
 from prefix_ledger.integrations.trl.randomness import seed_of
 from prefix_ledger.integrations.trl.turn import CONTINUES, Backend, Row, Sigterm
 
@@ -148,7 +148,7 @@ class _Served(_Vllm):
         if trainer._last_loaded_step != trainer.state.global_step:
             self._vllm.sync_weights()
             trainer._last_loaded_step = trainer.state.global_step
-            from_all(None)
+            trainer.accelerator.wait_for_everyone()
         with ThreadPoolExecutor(len(rows) or 1, "prefix-ledger-vllm") as threads, closing(Server(self._url)) as server:
             streams = {threads.submit(server.stream, row, lambda: {"model": self._model}) for row in rows}
             while streams:

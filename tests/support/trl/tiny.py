@@ -108,9 +108,11 @@ class Tally:
 
 def own_rollouts(prompts, trainer):
     note("rollout_func")
-    completions = [torch.randint(256, (random.randrange(3, 9),)).tolist() for _ in prompts]
+    prompt_ids = trainer.processing_class(prompts)["input_ids"]
+    generated = trainer._generate_single_turn(prompt_ids, None, {}, 1)[0]
+    completions = [[*ids, random.randrange(256), 0] for ids in generated]
     return {
-        "prompt_ids": trainer.processing_class(prompts)["input_ids"],
+        "prompt_ids": prompt_ids,
         "completion_ids": completions,
         "logprobs": [[-1.0] * len(ids) for ids in completions],
         "env_mask": [[1] * (len(ids) - 1) + [0] for ids in completions],
