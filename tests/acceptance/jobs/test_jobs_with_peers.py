@@ -13,6 +13,7 @@ from tests.support.jobs.generate_jobs import ThreadPool, read_lines, write_promp
 from tests.support.processes import ROOT, spawn_cli, wait_until
 from tests.support.services.llama_server import LlamaServer
 from tests.support.services.seaweed import Seaweed
+from tests.support.services.stand_in_servers import SglangStandIn
 
 pytestmark = pytest.mark.peers
 
@@ -58,6 +59,15 @@ def test_a_killed_job_continues_its_prefixes_on_llama_server(cli, url, sql, tmp_
     assert [each["token_ids"] for each in resumed] == [each["token_ids"] for each in unbroken]
     recovered, restarted = sql.execute("SELECT tokens_recovered, calls_restarted FROM ledger.recoveries").fetchone()
     assert (recovered > 0, restarted) == (True, 0)
+
+
+def test_the_drill_passes_on_a_server(cli, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['torch'] = None")  # it is slow to import
+    with SglangStandIn(tmp_path, pace=0.3) as server:
+        prompts = write_prompts(tmp_path / "p.jsonl", 6)
+        command = ["drill", "--model", server.model, "--endpoint", server.url, "--prompts", prompts]
+        done = cli(*command, env={"PYTHONPATH": tmp_path}, timeout=500)
+    assert (done.returncode, "PASSED" in done.stdout) == (0, True), done.stdout + done.stderr
 
 
 def test_the_drill_passes_on_seaweedfs_restarted_in_mid_run(url, sql, tmp_path):
