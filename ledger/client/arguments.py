@@ -187,7 +187,8 @@ def names(given: str | Iterable[str]) -> list[str]:
     require("names", given, Iterable, "text, or a list of text")
     listed = [given] if isinstance(given, str) else list(given)
     for name in listed:
-        if not isinstance(name, str) or not _fits_a_query(name):
+        require("each name", name, str, "text")
+        if not _fits_a_query(name):
             raise UsageError("a name must be text without control characters")
     return listed
 

@@ -14,7 +14,7 @@ from contextlib import (
     suppress,
 )
 from functools import wraps
-from typing import Any, Generic, Literal, ParamSpec, Self, TypeVar
+from typing import Any, Generic, Literal, NoReturn, ParamSpec, Self, TypeVar
 
 from prefix_ledger.client import arguments
 from prefix_ledger.client.checkpoint import AsyncCheckpoint, BaseCheckpoint, Checkpoint
@@ -101,7 +101,12 @@ class BaseJob(Generic[RunT, ShardT, RolloutT]):
         It goes forward where it can: every rollout since those weights is there again, to be learned from in the same
         order. `forward=False`, or a `fingerprint` other than the last launch's, rolls back to the weights instead.
         `from_scratch` gives up all rollouts. `collect` deletes what the run no longer needs, in the background.
+
+        `url` is the database, by default PREFIX_LEDGER_URL or else the embedded server. `store` is a folder or a URL
+        for the tokens, by default in PREFIX_LEDGER_HOME. `keep` is how many checkpoints to retain. Running calls are
+        saved every `flush_seconds`, and "auto" is about a second for a small job.
         """
+        arguments.require("name", name, str, "text")
         version = arguments.number("weight_version", weight_version)
         arguments.flush_seconds(flush_seconds)  # before the last launch is fenced
         arguments.require("collect", collect, bool, "True or False")
@@ -145,6 +150,8 @@ class BaseJob(Generic[RunT, ShardT, RolloutT]):
         names, writer = attempts_of(rollouts), self.shard._writer
         if writer.has_unflushed_tokens(names):
             yield from self.shard._flush()  # a redo must find the very tokens that were learned from
+        if self.run._redo_order is not None and not writer.may_be_redoing:
+            self.run._redo_order.over = True  # the shard has ended it
         yield from self.run._retire_attempts(names, outcome, meta)
         with suppress(errors.LedgerError):  # they are retired, whatever has become of the shard
             yield from writer.do(upkeep.note_retired, list(names))
@@ -253,6 +260,12 @@ class _Opening:
 
     def __await__(self) -> Generator[Any, None, AsyncJob]:
         return self._opening.__await__()
+
+    def __enter__(self) -> NoReturn:
+        self._opening.close()
+        raise errors.UsageError("open_async_job needs `async with` or `await`. For a plain `with`, use open_job")
+
+    def __exit__(self, *exception: object) -> None: ...
 
     async def __aenter__(self) -> AsyncJob:
         self._job = await self._opening

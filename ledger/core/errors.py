@@ -255,7 +255,10 @@ class OverBudget(Refusal):
 
 class WeightsRegressed(Refusal):
     code = "weights_regressed"
-    advice = "Load the newer weights, or restore the checkpoint that goes with these."
+    advice = (
+        "Use the newer weights. After a restart, first learn again from the earlier batches in their order; if you "
+        "cannot, restart with forward=False, or ask for the call with on_mismatch='restart'."
+    )
 
 
 _IF_THE_CALL_HAS_CHANGED = (

@@ -171,14 +171,15 @@ def _forward_or_back(previous: RunLink, asked: Restart, restore: Command, in_mem
             if reason is None:
                 return answer
         except errors.ForwardUnavailable as refusal:
-            reason = refusal.message
+            is_older = refusal.details["why"] == "not_head"
+            reason = "these are not the weights that it last saved or started from" if is_older else refusal.message
     if restore.keys() & {"checkpoint", "label", "from_scratch"}:
         answer = yield from _send_restore(previous, restore, None, in_memory)
     else:
         answer = yield from _restore_head_or_scratch(previous, restore, in_memory)
     if reason:
         place = "its start" if answer["checkpoint"] is None else f"weight version {answer['weight_version']}"
-        _log.warning("run %s rolls back to %s and gives up the later work, because %s", previous.name, place, reason)
+        _log.warning("run %s rolls back to %s and keeps no later work, because %s", previous.name, place, reason)
     return answer
 
 

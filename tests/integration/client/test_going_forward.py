@@ -146,7 +146,7 @@ def test_older_weights_roll_back_and_unknown_ones_are_refused(loop, caplog):
         assert (job.went_forward, job.run.live()) == (False, [])
         loop.train(job, 2)
         job.finish()
-    assert "is not the head" in caplog.text
+    assert "not the weights that it last saved" in caplog.text
     with loop.open(2) as job:
         assert not job.went_forward
     assert "it had finished" in caplog.text
@@ -187,6 +187,15 @@ def test_the_order_after_a_departure_is_the_one_that_made_the_newest_weights(job
     assert run.completed() == ["b", "late"]
     run = pickle.loads(pickle.dumps(job.launch(redo=True)))
     assert (run.redo(), run.completed()) == ([("trained", ["a"]), ("dropped", ["late"]), ("trained", ["c"])], ["b"])
+
+
+def test_skipping_a_batch_is_refused_with_the_ways_out_and_ends_the_redo_once(loop, caplog):
+    loop.crash_in_step(3)
+    with loop.open() as again:
+        with pytest.raises(errors.WeightsRegressed, match=r"forward=False.*on_mismatch"):
+            loop.batch(again, 1, weight_version=0)
+        again.retire(loop.batch(again, 1, weight_version=0, on_mismatch="restart"))
+    assert caplog.text.count("ends its redo") == 1
 
 
 def test_a_trainer_can_end_the_redo_itself(loop, job):
@@ -332,6 +341,8 @@ def test_an_async_job(loop):
 
 def test_bad_arguments_fence_nothing(loop):
     with loop.open() as job:
+        with pytest.raises(errors.UsageError, match="async with"), open_async_job("job", **loop.options):
+            pass
         for options in [{"weight_version": -1}, {"flush_seconds": 0}, {"fingerprint": object()}, {"forward": "no"}]:
             with pytest.raises(errors.UsageError):
                 loop.open(**options)
