@@ -15,7 +15,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _compare(bench: Bench, engine: str) -> None:
-    streams, tokens, rounds = bench.size((16, 32, 3), (2, 4, 1))
+    streams, tokens, rounds = bench.size((16, 64, 5), (2, 4, 1))
     with gateway(bench, engine) as ours:
         times = in_turn(rounds, *(lambda url=url: stream(url, streams, tokens)[0] for url in (ours.url, engine)))
     report_speed(f"{streams} chats on vLLM through the gateway, against direct", *times, streams * tokens)
