@@ -27,7 +27,7 @@ SELECT 'function ' || proname || '(' || pg_get_function_arguments(oid) || ') ' |
 FROM pg_proc WHERE pronamespace = 'ledger'::regnamespace
 """
 # Made by the library and never by a user, so how they are constructed is no promise.
-_HANDED_OUT = ("Ledger", "Run", "Checkpoint", "Shard", "Rollout", "Call", "CallResult", "State", "Event")
+_HANDED_OUT = ("Job", "Ledger", "Run", "Checkpoint", "Shard", "Rollout", "Call", "CallResult", "State", "Event")
 
 
 def _parameters(name, function):
