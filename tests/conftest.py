@@ -27,7 +27,6 @@ _LONGEST_FILES = [
     "trl",
     "transferqueue",
     "vllm",
-    "trl",
     "train",
     "jobs_with_peers",
     "ray",

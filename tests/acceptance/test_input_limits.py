@@ -133,8 +133,8 @@ def test_payloads_and_packs_whose_headers_lie(tmp_path):
     (tmp_path / "run/.packs").mkdir(parents=True)
     for name, (data, _) in zip(causes, lies, strict=True):
         (tmp_path / name).write_bytes(data)
-    imports = "from prefix_ledger.stores import chains, folder, registry"
-    store = "folder.RunFolder(registry.open_store(path.parents[2], 'run'))"
+    imports = "from prefix_ledger.stores import chains, registry, run_folder"
+    store = "run_folder.RunFolder(registry.open_store(path.parents[2], 'run'))"
     assert_refused(256, tmp_path, causes, imports, f"chains.decoded(key := path.name + '#0', {store}.read([key]))")
 
 

@@ -84,15 +84,18 @@ def test_completion_during_a_checkpoints_cut(job, unbroken, point):
     shard.wait_until_paused()
     shard.in_background("finish_those_in_hand")
     wait_until(lambda: (ROLLOUTS[0], 1) in job.work("sealing"))
-    assert job.calls(1) == everywhere(("running", 20 if point == "after cut" else 0))
+    first, *others = ROLLOUTS
+    assert job.calls(1).items() >= everywhere(("running", 20 if point == "after cut" else 0), others).items()
     shard.release()
     shard.background_results()
     assert job.trainer.read() == unbroken
     job.trainer.commit()
     job.crash_and_restore()
-    assert job.calls(1) == everywhere(("offered", 20))
+    # A seal does not wait for another call's upload, so it may reach the ledger before the fragment or after it.
+    sealed = {first: ("sealed", engine.kind_of(first).tokens)} if job.calls(1)[first][0] == "sealed" else {}
+    assert job.calls(1) == everywhere(("offered", 20)) | sealed
     assert job.finish() == unbroken
-    assert job.regenerated() == in_every_call(1, 20)
+    assert job.regenerated() == in_every_call(1, 20, rollouts=others if sealed else ROLLOUTS)
     assert job.refusals() == []
 
 
