@@ -247,8 +247,6 @@ class CollectionQueries(_Queries):
         return [key for key in self._state.keys.values() if not self._state.is_protected(key)]
 
     def _redo_from(self, horizon):
-        if horizon >= self._state.position:
-            return self._state.redo_from
         committed = False
         for event in map(self._log.event, range(horizon, 0, -1)):
             committed |= event.type == "commit"
@@ -258,7 +256,8 @@ class CollectionQueries(_Queries):
 
     def _is_old(self, key, horizon):
         lately = (each for each in self._state.checkpoints.values() if (each.ended or 0) > horizon)
-        if self._state.redo and key.ground == "retired" and key.died > self._redo_from(horizon):
+        is_past = horizon < self._state.position  # else the rule itself has said whether the redo log holds the key
+        if is_past and self._state.redo and key.ground == "retired" and key.died > self._redo_from(horizon):
             return False
         return key.died <= horizon and not any(
             each.prepared <= key.died and (each.committed or each.ended) >= key.recorded for each in lately
