@@ -8,8 +8,8 @@ import sys
 
 from benchmarks.harness import Bench, in_turn, report_speed
 from benchmarks.jobs._serving import gateway, stand_in, stream
+from tests.support.engines.vllm_server import Vllm
 from tests.support.services.ray_cluster import IS_ISOLATED, isolated
-from tests.support.services.vllm_server import Vllm
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prefix_ledger.client.link import RunLink
-from prefix_ledger.client.once_format import StoredResult, result_name
 from prefix_ledger.client.results import CallResult, Trajectory
 from prefix_ledger.client.sync_async import Steps, offload
 from prefix_ledger.core import errors
+from prefix_ledger.core.once_format import StoredResult, result_name
 from prefix_ledger.core.resume import Ending
 from prefix_ledger.stores import chains
 

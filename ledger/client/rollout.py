@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from prefix_ledger.client import arguments
 from prefix_ledger.client.call import AsyncCall, BaseCall, Call
-from prefix_ledger.client.once_format import result_name
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking
 from prefix_ledger.client.worker.operations import attempts, complete, find, once
 from prefix_ledger.client.worker.operations.open_calls import Opening, open_calls
 from prefix_ledger.client.worker.state import CallState, RolloutState
 from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core.errors import UsageError
+from prefix_ledger.core.once_format import result_name
 from prefix_ledger.core.resume import FindEnding, OnMismatch, Policy, Terms
 from prefix_ledger.runtime.cycle_collector import no_cycle_search
 from prefix_ledger.stores.payload import TokenDigest

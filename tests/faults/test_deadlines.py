@@ -136,6 +136,7 @@ def plain():
             run.admit("b", "w0")
 
 async def in_asyncio():
+    asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, print)  # so that any signal wakes an idle loop
     async with await AsyncLedger.connect(url, retry=Retry(timeout=3600)) as ledger:
         run = await ledger.start_or_restore(name, ["w0"], store)
         async with await ledger.join(name, "w0") as shard:

@@ -6,8 +6,8 @@ import logging
 import sys
 from collections import Counter
 
-from prefix_ledger.client.once_format import result_name
 from prefix_ledger.core.errors import LedgerError, PayloadError
+from prefix_ledger.core.once_format import result_name
 from prefix_ledger.stores.pack import decode_index, member_keys, split_key
 from prefix_ledger.stores.pack_reader import PACKS
 from prefix_ledger.stores.payload import decode_payload

@@ -13,10 +13,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from prefix_ledger.client.once_format import StoredResult, result_name
 from prefix_ledger.client.results import CallResult
 from prefix_ledger.client.worker.token_buffer import TokenBuffer
 from prefix_ledger.core.errors import LedgerError, RolloutComplete, StaleAttempt
+from prefix_ledger.core.once_format import StoredResult, result_name
 from prefix_ledger.core.resume import Ending, Terms
 from prefix_ledger.stores.chains import Expected, Pieces, TerminalRow
 from prefix_ledger.stores.payload import Payload, PromptPart, TokenDigest

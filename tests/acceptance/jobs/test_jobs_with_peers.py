@@ -9,11 +9,11 @@ import pytest
 from prefix_ledger.jobs.generate.lifecycle import generate
 from prefix_ledger.jobs.generate.meter import METER_VARIABLE, Meter
 from prefix_ledger.jobs.generate.settings import Job
+from tests.support.engines.llama_server import LlamaServer
+from tests.support.engines.stand_in_servers import SglangStandIn
 from tests.support.jobs.generate_jobs import ThreadPool, read_lines, write_prompts
 from tests.support.processes import ROOT, spawn_cli, wait_until
-from tests.support.services.llama_server import LlamaServer
 from tests.support.services.seaweed import Seaweed
-from tests.support.services.stand_in_servers import SglangStandIn
 
 pytestmark = pytest.mark.peers
 

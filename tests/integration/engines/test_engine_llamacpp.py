@@ -7,8 +7,8 @@ import pytest
 
 from prefix_ledger.core.errors import Unreachable, UsageError
 from prefix_ledger.engines import Request, open_engine
+from tests.support.engines.llama_server import CONTEXT, END_OF_TURN, EOS, FIRST_BYTE, LlamaServer, write_model
 from tests.support.jobs.engine_loop import Result, assert_continues, drive, resumed, run
-from tests.support.services.llama_server import CONTEXT, END_OF_TURN, EOS, FIRST_BYTE, LlamaServer, write_model
 
 pytestmark = pytest.mark.peers
 

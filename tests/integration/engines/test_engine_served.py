@@ -10,10 +10,7 @@ import pytest
 
 from prefix_ledger.core.errors import EngineFault, LedgerError, Unreachable, UsageError
 from prefix_ledger.engines import Request, open_engine, open_tokenizer
-from tests.support.jobs.engine_loop import Result, assert_continues, drive, resumed, run
-from tests.support.processes import free_port, wait_until
-from tests.support.processes import run as run_process
-from tests.support.services.stand_in_servers import (
+from tests.support.engines.stand_in_servers import (
     CONTEXT,
     EOS,
     IncrementalSglangStandIn,
@@ -21,6 +18,9 @@ from tests.support.services.stand_in_servers import (
     VllmStandIn,
     continuation,
 )
+from tests.support.jobs.engine_loop import Result, assert_continues, drive, resumed, run
+from tests.support.processes import free_port, wait_until
+from tests.support.processes import run as run_process
 
 pytestmark = pytest.mark.peers
 

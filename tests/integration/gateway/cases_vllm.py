@@ -10,12 +10,12 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from prefix_ledger.engines import Request, open_engine
+from tests.support.engines.scripted_model import ANSWER, TOOL_CALL, write_scripted_model
+from tests.support.engines.vllm_server import Vllm
 from tests.support.jobs.engine_loop import assert_continues, resumed, run
 from tests.support.processes import kill_group, spawn, wait_until
 from tests.support.services.gateway import joined
-from tests.support.services.scripted_model import ANSWER, TOOL_CALL, write_scripted_model
 from tests.support.services.valve import Valve
-from tests.support.services.vllm_server import Vllm
 
 MESSAGES = [{"role": "user", "content": "hi"}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]

@@ -3,8 +3,8 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.engines.stand_in_vllm import StandInVllm
 from tests.support.services.gateway import Gateway
-from tests.support.services.stand_in_vllm import StandInVllm
 
 
 @pytest.fixture

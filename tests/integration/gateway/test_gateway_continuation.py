@@ -5,9 +5,9 @@ import itertools
 import httpx
 import pytest
 
+from tests.support.engines.stand_in_vllm import CHAT, COMPLETIONS, GENERATE, StandInVllm, greedy
 from tests.support.processes import wait_until
 from tests.support.services.gateway import joined
-from tests.support.services.stand_in_vllm import CHAT, COMPLETIONS, GENERATE, StandInVllm, greedy
 
 GREEDY = {"temperature": 0, "max_tokens": 60}
 BODIES = {

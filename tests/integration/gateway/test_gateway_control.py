@@ -1,7 +1,7 @@
 """A trainer's control routes, and what bounds the store."""
 
+from tests.support.engines.stand_in_vllm import COMPLETIONS
 from tests.support.processes import wait_until
-from tests.support.services.stand_in_vllm import COMPLETIONS
 
 BODY = {"prompt": "Once", "max_tokens": 30, "return_token_ids": True}
 PROTECTED = "SELECT count(*) FROM ledger.protection WHERE state = 'protected'"

@@ -4,10 +4,10 @@ import socket
 
 from prefix_ledger import Ledger
 from prefix_ledger.postgres import schema
+from tests.support.engines.stand_in_vllm import CHAT, COMPLETIONS, GENERATE
 from tests.support.processes import wait_until
 from tests.support.services.gateway import Gateway, joined
 from tests.support.services.servers import own_server
-from tests.support.services.stand_in_vllm import CHAT, COMPLETIONS, GENERATE
 
 BODY = {"prompt": "Once", "max_tokens": 30}
 TOKEN = {"PREFIX_LEDGER_SERVE_TOKEN": "gateway-secret"}

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 
+from tests.support.engines.stand_in_vllm import CHAT, COMPLETIONS, greedy
 from tests.support.processes import ROOT, kill_group, spawn_cli, wait_until
 from tests.support.services.gateway import joined
-from tests.support.services.stand_in_vllm import CHAT, COMPLETIONS, greedy
 
 BODY = {"prompt": "Once", "max_tokens": 30}
 

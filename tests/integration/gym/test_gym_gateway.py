@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import httpx
 
+from tests.support.engines.stand_in_vllm import StandInVllm, greedy
 from tests.support.processes import ROOT, free_port, spawn_cli, wait_until
-from tests.support.services.stand_in_vllm import StandInVllm, greedy
 
 REQUEST = {"input": [{"role": "user", "content": "hi"}], "temperature": 0, "max_output_tokens": 60}
 

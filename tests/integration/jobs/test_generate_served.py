@@ -8,8 +8,8 @@ import pytest
 from prefix_ledger import errors
 from prefix_ledger.jobs.generate.lifecycle import generate
 from prefix_ledger.jobs.generate.settings import Job
+from tests.support.engines.stand_in_servers import SglangStandIn
 from tests.support.jobs.generate_jobs import ThreadPool, read_lines, write_prompts
-from tests.support.services.stand_in_servers import SglangStandIn
 
 pytestmark = pytest.mark.peers
 

@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 
 from prefix_ledger import AsyncCall, AsyncLedger
 from prefix_ledger.integrations import trl as plug_in
-from tests.support.services.vllm_server import Vllm
+from tests.support.engines.vllm_server import Vllm
 from tests.support.trl import tiny
 from tests.support.trl.launches import FORKS, PATIENCE, Kill
 

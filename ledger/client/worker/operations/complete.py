@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from prefix_ledger.client.once_format import call_name
 from prefix_ledger.client.results import CallResult
 from prefix_ledger.client.sync_async import Steps
 from prefix_ledger.client.worker.operations import attempts
@@ -17,6 +16,7 @@ from prefix_ledger.client.worker.state import CallState, RolloutState
 from prefix_ledger.client.worker.writer import ShardWriter, raise_first
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer, Command
+from prefix_ledger.core.once_format import call_name
 from prefix_ledger.core.resume import Ending
 from prefix_ledger.stores import chains
 from prefix_ledger.stores.payload import PromptPart, encode_payload

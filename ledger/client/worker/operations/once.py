@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from prefix_ledger.client import arguments
-from prefix_ledger.client.once_format import MAX_NAME_BYTES, StoredResult, call_name, result_name
 from prefix_ledger.client.sync_async import Steps
 from prefix_ledger.client.worker.operations import attempts, end_redo, find
 from prefix_ledger.client.worker.sender import Sender, Task
@@ -20,6 +19,7 @@ from prefix_ledger.client.worker.writer import ShardWriter, raise_first
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer, Command
 from prefix_ledger.core.digests import canonical_json
+from prefix_ledger.core.once_format import MAX_NAME_BYTES, StoredResult, call_name, result_name
 from prefix_ledger.stores import chains
 from prefix_ledger.stores.payload import Payload, PromptPart, TokenDigest, encode_payload
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from prefix_ledger.client.link import RunLink
-from prefix_ledger.client.once_format import call_name
 from prefix_ledger.client.sync_async import Steps, offload
 from prefix_ledger.client.worker.operations import attempts, end_redo, find, seal
 from prefix_ledger.client.worker.sender import Sender
@@ -15,6 +14,7 @@ from prefix_ledger.client.worker.token_buffer import TokenBuffer
 from prefix_ledger.client.worker.writer import ShardWriter, raise_first
 from prefix_ledger.core import errors, resume
 from prefix_ledger.core.commands import Answer
+from prefix_ledger.core.once_format import call_name
 from prefix_ledger.core.resume import Ending, Left, Policy, Restart
 from prefix_ledger.stores import chains
 from prefix_ledger.stores.payload import Payload, TokenDigest
