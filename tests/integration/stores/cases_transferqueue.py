@@ -95,21 +95,6 @@ def collect_cleanly(url):
     return report
 
 
-def test_a_job_keeps_no_redo_log_and_says_that_it_rolls_back(url, store_location, caplog):
-    with open_job("job", url=url, store=store_location, collect=False) as job:
-        job.rollout("saved").once("reward", lambda: 1)
-        with job.checkpoint(1):
-            pass
-        job.rollout("later").once("reward", lambda: 2)
-        job.retire(["saved", "later"])
-        assert set(states(url).values()) == {"protected", "collectable"}
-    assert "will roll back to its last checkpoint after a crash: its store is memory" in caplog.text
-    lose_the_queue()
-    with open_job("job", url=url, store=store_location, collect=False, weight_version=1) as job:
-        assert (job.went_forward, job.run.live(), job.rollout("saved").results()) == (False, ["saved"], {"reward": 1})
-    assert "rolls back to weight version 1 and keeps no later work, because its store is memory" in caplog.text
-
-
 def test_parity_after_the_whole_cluster_is_killed_twice(twice_killed, cluster, module_url, tmp_path):
     store, (first, second) = twice_killed
     assert (first["problems"], second["problems"]) == ([], [])
@@ -148,6 +133,21 @@ class TestContract(StoreContract):
     @pytest.fixture
     def store_location(self, store_location):
         return store_location
+
+
+def test_a_job_keeps_no_redo_log_and_says_that_it_rolls_back(url, store_location, caplog):
+    with open_job("job", url=url, store=store_location, collect=False) as job:
+        job.rollout("saved").once("reward", lambda: 1)
+        with job.checkpoint(1):
+            pass
+        job.rollout("later").once("reward", lambda: 2)
+        job.retire(["saved", "later"])
+        assert set(states(url).values()) == {"protected", "collectable"}
+    assert "will roll back to its last checkpoint after a crash: its store is memory" in caplog.text
+    lose_the_queue()
+    with open_job("job", url=url, store=store_location, collect=False, weight_version=1) as job:
+        assert (job.went_forward, job.run.live(), job.rollout("saved").results()) == (False, ["saved"], {"reward": 1})
+    assert "rolls back to weight version 1 and keeps no later work, because its store is memory" in caplog.text
 
 
 def test_a_short_read_names_each_missing_key(store_location):
