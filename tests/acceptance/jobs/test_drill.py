@@ -74,7 +74,7 @@ def test_it_passes_under_the_least_roles_and_its_figures_match_the_log(small, ro
 def test_it_fails_when_the_collector_ignores_protection(cli, small, tmp_path):
     done = cli(*small, "--max-tokens", 32, env=patched(tmp_path, IGNORES_PROTECTION))
     assert done.returncode == 1, done.stdout + done.stderr
-    assert "FAILED: the resumed job exited with 1: error (payload_missing)" in done.stdout
+    assert "calls started again from the prompt, although they had a prefix" in done.stdout
     assert "PASSED" not in done.stdout
     assert "-o report.html" in done.stdout
 
