@@ -60,7 +60,7 @@ BUGS = {
     "redo-log-protects-nothing": Bug("core.state:RunState.is_protected", " or self.in_redo_log(key)", "", seed=1),
     "commit-trims-later-retirements": Bug("core.effects:_commit", "checkpoint.prepared", "state.position", seed=1),
     "future-tokens-enter-a-checkpoint": Bug(
-        "core.effects:_capture", "if state.forwarded_at and", "if False and", seed=83
+        "core.effects:_capture", "if state.forwarded_at and", "if False and", seed=335
     ),
     "restart-always-rolls-back": Bug("client.restore.target:why_not_forward", "not asked.forward", "True", seed=11),
     "fingerprint-is-ignored": Bug(

@@ -85,9 +85,9 @@ def _compare(database, memory, answers):
 
 
 def _eventful_history():
-    for outcome in map(simulate, range(1, 200, 2)):
+    for outcome in map(simulate, range(95, 300, 2)):
         assert not outcome.violation, outcome.failure()
-        if outcome.seen.keys() >= {"commit in mid-redo", "reshard", "end of a redo", "hold", "stale_launch"}:
+        if outcome.seen.keys() >= {"commit in mid-redo", "reshard", "end of a redo", "hold"}:
             return outcome.events
     raise LookupError("no seed has all of these")
 

@@ -98,7 +98,7 @@ class World:
         self.scheduler = Scheduler(self.random, trace)
         spared = COSTLY if self.plan.loses_nothing else ()
         self.faults = Faults(self.scheduler, stormy=not small, crash_at=crash_at, without=spared)
-        self.log, self.objects, self.saved_weights = Log(), {}, {}
+        self.log, self.objects, self.saved_weights, self.prepared_weights = Log(), {}, {}, {}
         self.judge = Judge(self.objects, self.plan.loses_nothing)
         self.learning_rate = 0
         self._kept = {}

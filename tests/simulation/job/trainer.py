@@ -47,11 +47,14 @@ class Trainer:
         if self.run and self._faults.strikes("restore with other shards"):
             shards = self._some_shards()
         asked = RUN, shards, "/simulated"
+        target = {}
         try:
-            self.run = ledger.start_or_restore(*asked, **self._settings(), **self._target())
+            self.run = ledger.start_or_restore(*asked, **self._settings(), **(target := self._target()))
         except errors.CheckpointUnavailable:
             self.run = ledger.start_or_restore(*asked, **self._settings())
         if (restored := self.run.restored) and restored.meta:  # the empty first checkpoint has none
+            if "weight_version" in target:  # whichever checkpoint has that version, the trainer has its weights
+                self._disk.setdefault(restored.label, self._world.prepared_weights[restored.label])
             if restored.label not in self._disk:
                 if self._judge.is_current(self.run.launch):
                     fail("needed payload missing", f"{restored} was restored after its weights were let go")
@@ -141,6 +144,7 @@ class Trainer:
         """Training goes on while the weights are being saved."""
         label = f"step-{self.weights.version}-{self._random.getrandbits(32):x}"
         last = self._faults.strikes("preemption")
+        self._world.prepared_weights[label] = self.weights
         checkpoint = self.run.prepare(self.weights.version, label=label, meta={"admitted": self._admitted}, last=last)
         self._open = checkpoint, self.weights
         if last:

@@ -213,8 +213,12 @@ def _records(lines: Iterator[Line], delimiter: str, is_spaced: bool) -> Iterator
 
 def name_the_field(names: Collection[str]) -> str:
     """Only what looks like a name is shown: in a file without a header, these are prompts."""
-    shown = [f"`{name}`" for name in islice(names, 20) if re.fullmatch(r"[\w.-]{1,40}( [\w.-]{1,20})?", name)]
-    return f"Give --prompt-field with one of {', '.join(shown)}" if shown else "Add a header that says `prompt`"
+    shown = [f"`{name}`" for name in islice(names, 20) if re.fullmatch(r"[\w.-]{1,40}", name)]
+    return (
+        f"Give --prompt-field with one of {', '.join(shown)}"
+        if shown
+        else "Give --prompt-field, or add a header that says `prompt`"
+    )
 
 
 def _parquet_rows(file: IO[bytes]) -> Iterator[Row]:
