@@ -57,13 +57,14 @@ class Bench:
         return self.folder / "stores" / self.new_name()
 
     @contextmanager
-    def database(self) -> Iterator[str]:
+    def database(self, *, migrated: bool = True) -> Iterator[str]:
         """A fresh ledger, which is dropped afterwards so that its upkeep slows no later benchmark."""
         name = self.new_name()
         with psycopg.connect(self.server.url(), autocommit=True) as admin:
             admin.execute(f"CREATE DATABASE {name}")
             try:
-                schema.migrate(self.server.url(name))
+                if migrated:
+                    schema.migrate(self.server.url(name))
                 yield self.server.url(name)
             finally:
                 admin.execute(f"DROP DATABASE {name} WITH (FORCE)")

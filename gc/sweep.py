@@ -23,6 +23,8 @@ from prefix_ledger.stores.run_folder import MARK, RunFolder, StoredObject
 
 T = TypeVar("T")
 
+_PAGES_BEFORE_DELETING = 32  # a pack's members are spread over many, and it is quickest to settle when all are listed
+
 
 class Stopped(Exception):
     """The collector was asked to stop."""
@@ -95,25 +97,26 @@ class Sweep:
         self._deleter.delete_keys({key: size for key, size in sizes.items() if key in listed})
 
     def candidates(self) -> Iterator[Sequence[Candidate]]:
-        """Pages of the keys that look collectable, in order of key."""
-        after: str | None = ""
+        """Pages of the keys that look collectable. A rollout's come together, so that they share a row of tombstones."""
+        page: Sequence[Candidate] = ()
         searched = 0.0
-        while after is not None:
+        while True:
             started = time.monotonic()
-            page = self._queries.collectable(self._horizon, after, PAGE)
+            page = self._queries.collectable(self._horizon, page[-1] if page else None, PAGE)
             searched += time.monotonic() - started
-            after = page[-1].key if len(page) == PAGE else None
             if page:
                 yield page
+            if len(page) < PAGE:
+                break
         self._memory.rest_after_search(searched)
 
     def _collect_candidates(self) -> None:
         packs: defaultdict[str, set[str]] = defaultdict(set)
-        after = ""
-        for page in self.candidates():
+        after = None
+        for number, page in enumerate(self.candidates(), 1):
             self._step()
             sizes = {candidate.key: candidate.bytes for candidate in self._with_terminal_rows(page, after)}
-            after = page[-1].key
+            after = page[-1]
             listed = self._deleter.condemn(sizes)
             plain: dict[str, int | None] = {}
             for key in filter(listed.__contains__, sizes):
@@ -122,11 +125,12 @@ class Sweep:
                 else:
                     plain[key] = sizes[key]
             self._deleter.delete_keys(plain)
-            unfinished = page[-1].key.rpartition("#")[0]  # the next page may have more of this pack
-            self._settle({pack: packs.pop(pack) for pack in list(packs) if pack != unfinished})
+            if number % _PAGES_BEFORE_DELETING == 0:
+                self._settle(packs)
+                packs.clear()
         self._settle(packs)
 
-    def _with_terminal_rows(self, page: Sequence[Candidate], after: str) -> Sequence[Candidate]:
+    def _with_terminal_rows(self, page: Sequence[Candidate], after: Candidate | None) -> Sequence[Candidate]:
         """Leaves out the chunks that are all that the store has left of a live call."""
         terminals = {candidate.terminal for candidate in page if candidate.terminal is not None}
         missing = terminals - self._folder.present(terminals) if terminals else set()

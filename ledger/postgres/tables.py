@@ -19,6 +19,7 @@ from sqlalchemy import (
     Integer,
     LargeBinary,
     MetaData,
+    SmallInteger,
     Table,
     Text,
     Uuid,
@@ -92,8 +93,12 @@ events = _of_a_run(
     Column("rollout", _NAME),
     Column("call", _NAME),
     Column("id", _NAME),
-    _required("data", _JSON),  # the command's other fields
-    _required("answer", _JSON),
+    Column("data", _JSON),  # the command's other fields
+    Column("answer", _JSON),
+    # A cut of a flush has these in place of the last three. The view `whole_events` gives those back.
+    Column("cut_digest", LargeBinary()),
+    Column("cut_nth", SmallInteger()),
+    *(Column(f"cut_{name}", Integer()) for name in ("attempt", "offset", "tokens", "bytes", "weights")),
     Index("events_by_id", "run", "id", unique=True, postgresql_where=text("id IS NOT NULL")),
     Index("events_by_rollout", "run", "rollout", postgresql_where=text("rollout IS NOT NULL")),
     Index(
@@ -107,6 +112,19 @@ events = _of_a_run(
         ),
     ),
     Index("events_refused", "run", "position", postgresql_where=text("code IS NOT NULL")),
+)
+
+flushes = _of_a_run(
+    "flushes",
+    _required("cuts", Integer()),
+    _key("position", _NUMBER),
+    Column("incarnation", _NUMBER),
+    _required("first_member", _NUMBER),
+    _required("pack", _NAME),
+    Column("first_id", _NAME),
+    Column("last_id", _NAME),
+    Index("flushes_by_key", "run", "pack", "first_member"),
+    Index("flushes_by_id", "run", "last_id", postgresql_where=text("last_id IS NOT NULL")),
 )
 
 shards = _of_a_run(
@@ -182,7 +200,9 @@ keys = _of_a_run(
     Column("ground", _TEXT),
     Column("earlier", _NUMBERS),
     Index("keys_by_call", "run", "rollout", "call", "recorded"),
-    Index("keys_let_go", "run", "key", postgresql_where=text("died IS NOT NULL")),
+    Index(
+        "keys_let_go", "run", text("COALESCE(rollout, ''::text)"), "recorded", postgresql_where=text("died IS NOT NULL")
+    ),
 )
 
 tombstones = _of_a_run(
@@ -198,6 +218,16 @@ tombstones = _of_a_run(
     Column("recorded", _NUMBER),
     Column("died", _NUMBER),
     Index("tombstones_by_rollout", "run", "rollout", postgresql_where=text("rollout IS NOT NULL")),
+)
+
+# A shorter form of many tombstones. The view `all_tombstones` has the rows of both tables.
+chunk_tombstones = _of_a_run(
+    "chunk_tombstones",
+    _key("rollout", _NAME),
+    _required("ground", _TEXT),
+    _key("condemned", _NUMBER),
+    _key("died", _NUMBER),
+    _required("recorded", _NUMBERS),
 )
 
 # Sets of keys, as in `core.key_sets`. With these a deleted pack costs one row, and no tombstone is ever rewritten.

@@ -53,6 +53,23 @@ class CommandSource:
             self.with_ids.append(command)
         return command
 
+    def flush(self):
+        """Cuts whose keys and ids count up, as a shard's do, with a flaw now and then. Each must be sent before the next."""
+        self.count += 1
+        c, pack, member = Commands(self.run, self.oracle.launch), f"f{self.count}", self.pick([0, 254])
+        with_ids, signed_by_shard = self.chance(0.8), self.chance(0.5)
+        calls = [(name, which) for name, each in self.oracle.rollouts.items() for which in running_calls(each)]
+        for n, (name, which) in enumerate(calls * 2):
+            rollout = self.oracle.rollouts[name]
+            fields = {"call": which, "attempt": rollout.attempt, "weight_version": self.version}
+            fields["incarnation"] = self.oracle.incarnations.get(rollout.shard) if signed_by_shard else None
+            size = self.pick([None, 7, 7, 7, 2**31 - 1, 2**31] if self.chance(0.3) else [7])
+            cut = c.cut(name, f"{pack}#{member + n}", end_of(rollout.calls[which])[0], 1, bytes=size, **fields)
+            if with_ids:
+                cut["id"] = f"{self.pick(['i', 'é'] if self.chance(0.1) else ['i'])}.{64 * self.count + n:08x}"
+                self.with_ids.append(cut)
+            yield self._spoiled(cut) if self.chance(0.05) else cut
+
     def chance(self, probability):
         return self.random.random() < probability
 

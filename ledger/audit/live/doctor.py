@@ -23,9 +23,9 @@ from prefix_ledger.stores.run_folder import MARK, RunFolder
 
 _GUARDS = ["append_only", "only_archiving_deletes", "only_the_archived_run"]
 _GUARDS_OFF = """
-SELECT unnest(%s::text[]) EXCEPT
-SELECT tgname FROM pg_trigger AS t JOIN pg_class AS c ON c.oid = t.tgrelid
-WHERE c.relnamespace = 'ledger_state'::regnamespace AND c.relname = 'events' AND t.tgenabled = 'A'
+SELECT * FROM unnest('{events, flushes}'::text[]), unnest(%s::text[]) AS guard EXCEPT
+SELECT relname, tgname FROM pg_trigger AS t JOIN pg_class AS c ON c.oid = t.tgrelid
+WHERE c.relnamespace = 'ledger_state'::regnamespace AND t.tgenabled = 'A'
 """
 
 
@@ -93,8 +93,8 @@ def _schema(connection: Connection) -> Finding:
 
 
 def _append_only(connection: Connection) -> Finding:
-    if off := sorted(name for (name,) in connection.execute(_GUARDS_OFF, [_GUARDS])):
-        return "fault", f"triggers on ledger_state.events are missing or not ENABLE ALWAYS: {', '.join(off)}"
+    if off := sorted(f"{name} on ledger_state.{table}" for table, name in connection.execute(_GUARDS_OFF, [_GUARDS])):
+        return "fault", f"triggers are missing or not ENABLE ALWAYS: {', '.join(off)}"
     return "ok", "triggers refuse any change to an event"
 
 

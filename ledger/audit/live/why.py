@@ -28,7 +28,7 @@ _PACK_FATES = {
     "condemned": "The collector has yet to delete the file.",
     "deleted": "The collector has deleted the file.",
 }
-_KEY = "SELECT key, kind, bytes, state, reason, rollout, call FROM ledger.protection WHERE run = :run AND key = :name"
+_KEY = "SELECT key, kind, bytes, state, reason, rollout, call FROM ledger.find_keys(:run, :name) WHERE key = :name"
 _HOLDERS = """
 SELECT h.holder, h.rollout, h.call, h.checkpoint, c.state AS checkpoint_state, c.label, c.pinned, h.keys, h.bytes
 FROM (
@@ -41,10 +41,11 @@ LEFT JOIN LATERAL (
 ) AS c ON true
 ORDER BY h.holder, h.call, h.checkpoint
 """
+# Most deleted keys are indexed only by their rollout.
 _DELETION = """
 SELECT ground, ground_position, ground_event, ground_at, condemned_position, condemned_at, deleted_position, deleted_at,
     role, host, pid
-FROM ledger.deletions WHERE run = :run AND key = :name
+FROM ledger.deletions WHERE run = :run AND key = :name AND {of_rollout}
 """
 _LIVE = "SELECT shard, attempt, complete FROM ledger.rollouts WHERE run = :run AND rollout = :name"
 _CALLS = "SELECT call, state, tokens FROM ledger.calls WHERE run = :run AND rollout = :name ORDER BY call"
@@ -56,10 +57,8 @@ _KEY_LIST = """
 SELECT key, kind, call, state, reason, bytes FROM ledger.protection
 WHERE run = :run AND rollout = :name ORDER BY call, key
 """
-# A pack's keys are its name, '#' and a number, and '$' is the character after '#'.
 _IN_PACK = """
-SELECT key, kind, rollout, call, state, reason, bytes FROM ledger.protection
-WHERE run = :run AND key >= :name || '#' AND key < :name || '$' ORDER BY length(key), key
+SELECT key, kind, rollout, call, state, reason, bytes FROM ledger.find_keys(:run, :name) ORDER BY length(key), key
 """
 _CAME_BACK = "SELECT outcome FROM ledger.redo WHERE run = :run AND rollout = :name"
 _NEXT_ENDING = """
@@ -101,7 +100,10 @@ def _of_key(views: RunViews, name: str) -> Row | None:
         return None
     key["holders"] = views.rows(_HOLDERS.format(column="key"), name=name)
     key["holds"] = [hold["name"] for hold in views.holds()]
-    key["deletion"] = views.first(_DELETION, name=name)
+    key["deletion"] = None
+    if key["state"] in ("condemned", "deleted"):
+        query = _DELETION.format(of_rollout="rollout IS NULL" if key["rollout"] is None else "rollout = :rollout")
+        key["deletion"] = views.first(query, name=name, rollout=key["rollout"])
     return {**key, "explanation": _explain_key(key)}
 
 

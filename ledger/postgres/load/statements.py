@@ -24,9 +24,13 @@ def _beside(query: str, alias: str) -> str:
 _THIS_ROLLOUT = by_index("t.rollout", "w.name")
 _NEWEST_ONLY = "ORDER BY t.recorded DESC LIMIT 1"
 
-EVENTS_BY_ID = _for_each_name(
-    f"SELECT {', '.join(log.EVENT_COLUMNS)} FROM ledger_state.events WHERE run = %(run)s AND {by_index('id', 'w.name')}"
-)
+EVENTS_BY_ID = _for_each_name(f"""
+SELECT {", ".join(log.EVENT_COLUMNS)} FROM ledger_state.whole_events WHERE run = %(run)s AND position = coalesce(
+    (SELECT position FROM ledger_state.events WHERE run = %(run)s AND {by_index("id", "w.name")}),
+    (SELECT position + ledger_state.id_number(w.name) - ledger_state.id_number(first_id) FROM (
+        SELECT position, first_id FROM ledger_state.flushes
+        WHERE run = %(run)s AND last_id >= w.name ORDER BY last_id LIMIT 1) AS next WHERE first_id <= w.name))
+""")
 ALL_ROLLOUTS = _select(p.ROLLOUTS)
 ROLLOUTS = _for_each_name(_select(p.ROLLOUTS, _THIS_ROLLOUT))
 ROLLOUTS_OF_SHARDS = _for_each_name(_select(p.ROLLOUTS, by_index("t.shard", "w.name")))
@@ -34,7 +38,7 @@ RETIRED = _for_each_name(_select(p.RETIRED, "t.rollout = w.name"))
 CLAIMS_OF_ROLLOUTS = _for_each_name(_select(p.CLAIMS, "t.rollout = w.name"))
 KEYS_OF_ROLLOUTS = _for_each_name(_select(p.KEYS, f"t.died IS NULL AND {_THIS_ROLLOUT}"))
 KEYS = _for_each_name(_select(p.KEYS, by_index("t.key", "w.name")))
-TOMBSTONES = _for_each_name(_select(p.TOMBSTONES, "t.key = w.name"))
+TOMBSTONES = _for_each_name(f"SELECT {p.TOMBSTONES.columns('t')} FROM ledger_state.find_condemned(%(run)s::integer, w.name) AS t")
 UNDELETED = _for_each_name(_select(p.UNDELETED, "t.stem = w.name"))
 CAPTURES = _for_each_name(_select(p.CAPTURES, _THIS_ROLLOUT))
 HOLDS = _select(p.HOLDS)

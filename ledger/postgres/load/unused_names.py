@@ -6,29 +6,34 @@ from collections import defaultdict
 from collections.abc import Collection
 
 from prefix_ledger.postgres.arrays import array_literal
+from prefix_ledger.postgres.lookups import by_index
 from prefix_ledger.postgres.write.transaction import Statement
 
 _FEW = 16
 
 
-def _in_one_range(table: str, column: str) -> str:
-    return f"(SELECT true {_first_between(table, column, f'%(least_{column})s', f'%(most_{column})s')}) IS TRUE"
+def _in_table(table: str, column: str) -> str:
+    within = f"{column} BETWEEN w.least AND w.most ORDER BY {column} LIMIT 1"
+    return f"(SELECT true FROM ledger_state.{table} WHERE run = %(run)s AND {within})"
 
 
-def _in_any_range(table: str, column: str) -> str:
-    ranges = f"SELECT unnest(%(least_{column})s::text[]) AS least, unnest(%(most_{column})s::text[]) AS most"
-    first = _first_between(table, column, "w.least", "w.most")
-    return f"EXISTS (SELECT FROM ({ranges}) AS w, LATERAL (SELECT {first}) AS t)"
-
-
-def _first_between(table: str, column: str, least: str, most: str) -> str:
-    within = f"{column} BETWEEN {least} AND {most} ORDER BY {column} LIMIT 1"
-    return f"FROM ledger_state.{table} WHERE run = %(run)s AND {within}"
-
-
+# The ids of two flushes never interleave, and all keys of a range that a flush can have begin with one pack's name.
+_ID_IN_A_FLUSH = """(
+    SELECT first_id <= w.most FROM ledger_state.flushes
+    WHERE run = %(run)s AND last_id >= w.least ORDER BY last_id LIMIT 1)"""
+_KEY_IN_A_FLUSH = f"""(
+    SELECT true FROM ledger_state.flushes WHERE run = %(run)s AND {by_index("pack", "split_part(w.least, '#', 1)")} LIMIT 1)"""
+_USED = {
+    "id": f"{_in_table('events', 'id')} OR {_ID_IN_A_FLUSH}",
+    "key": f"{_in_table('keys', 'key')} OR {_in_table('tombstones', 'key')} OR {_KEY_IN_A_FLUSH}",
+}
 _ONE_RANGE_EACH, _ANY_RANGES = (
-    f"SELECT {used('events', 'id')}, {used('keys', 'key')} OR {used('tombstones', 'key')}"
-    for used in (_in_one_range, _in_any_range)
+    "SELECT "
+    + ", ".join(
+        f"EXISTS (SELECT FROM (SELECT {bounds.format(f'least_{name}')} AS least, {bounds.format(f'most_{name}')} AS most) AS w WHERE {used})"
+        for name, used in _USED.items()
+    )
+    for bounds in ("%({})s::text", "unnest(%({})s::text[])")
 )
 
 
@@ -45,11 +50,11 @@ def _ranges(names: Collection[str], separator: str) -> tuple[list[str], list[str
     """A client's ids count up after a dot, and a pack's keys after a `#`. Any other name is a range of its own."""
     if len(names) <= _FEW:
         return list(names), list(names)
-    groups = grouped(names, separator)
+    groups = _grouped(names, separator)
     return list(map(min, groups)), list(map(max, groups))
 
 
-def grouped(names: Collection[str], separator: str) -> Collection[Collection[str]]:
+def _grouped(names: Collection[str], separator: str) -> Collection[Collection[str]]:
     """By what comes before the last separator. If the least and the greatest share that, all go together."""
     if (stem := min(names, default="").rpartition(separator)[0]) and max(names).startswith(stem + separator):
         return [names]

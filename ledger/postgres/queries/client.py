@@ -144,7 +144,7 @@ _NEWEST_VERSION_USED = f"""
 SELECT coalesce(greatest(
     (SELECT weight_version FROM ledger_state.checkpoints WHERE run = r.id AND checkpoint = r.head),
     (SELECT max(c.weight_version) FROM {_LIVE_CALLS} WHERE o.run = r.id AND o.rollout = ANY (CAST(:names AS text[]))),
-    (SELECT max(CAST(data ->> 'weight_version' AS bigint)) FROM ledger_state.events
+    (SELECT max(coalesce(cut_weights, CAST(data ->> 'weight_version' AS bigint))) FROM ledger_state.events
         WHERE run = r.id AND position > r.forwarded_at AND op IN ('consume', 'cut', 'seal') AND code IS NULL)
 ), 0) FROM ledger_state.runs AS r WHERE id = :run
 """

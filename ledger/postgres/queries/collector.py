@@ -13,7 +13,6 @@ from sqlalchemy.dialects.postgresql import insert
 from prefix_ledger.core import key_sets
 from prefix_ledger.postgres.arrays import array_literal
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.lookups import by_index
 from prefix_ledger.postgres.tables import collectors
 from prefix_ledger.postgres.write.bulk_condemn import is_collectable
 
@@ -24,7 +23,7 @@ SELECT set_config('enable_seqscan', 'off', true), set_config('enable_bitmapscan'
 """
 # Captures go when their checkpoint ends. What is left to tell is that it was open at some time in the key's life.
 _COULD_HAVE_HELD = "c.prepared <= k.died AND coalesce(c.committed, c.ended) >= k.recorded"
-_IS_COLLECTABLE = is_collectable(":run")
+_IS_COLLECTABLE = f"k.run = :run AND k.died IS NOT NULL AND {is_collectable(':run')}"
 
 
 def _nearest(ops: str, side: str, position: str) -> str:
@@ -61,10 +60,11 @@ _COLLECTABLE = f"""{_ENDED_LATELY}
 SELECT k.key, k.bytes, CASE WHEN k.ground = 'sealed' THEN (
     SELECT t.key FROM ledger_state.keys AS t
     WHERE t.run = k.run AND t.rollout = k.rollout AND t.call = k.call AND t.recorded = k.died AND t.died IS NULL
-      AND t.attempt = (SELECT attempt FROM ledger_state.rollouts WHERE run = k.run AND rollout = k.rollout)) END
+      AND t.attempt = (SELECT attempt FROM ledger_state.rollouts WHERE run = k.run AND rollout = k.rollout)) END,
+    coalesce(k.rollout, ''), k.recorded
 FROM ledger_state.judged_keys AS k
-WHERE {_IS_COLLECTABLE} AND {_IS_OLD} AND k.key > :after
-ORDER BY k.key LIMIT :limit
+WHERE {_IS_COLLECTABLE} AND {_IS_OLD} AND (coalesce(k.rollout, ''), k.recorded) > (:rollout, :recorded)
+ORDER BY coalesce(k.rollout, ''), k.recorded LIMIT :limit
 """
 # ':' follows '9'. The range alone would also take in a plain key that only begins like a member.
 _IN_PACK, _STEM_IN_PACK = (
@@ -72,7 +72,7 @@ _IN_PACK, _STEM_IN_PACK = (
     for name in ("key", "stem")
 )
 _UNDELETED = f"""
-SELECT w.stem, w.bitmap, (SELECT bytes FROM ledger_state.tombstones WHERE run = :run AND {by_index("key", "w.stem")}),
+SELECT w.stem, w.bitmap, (SELECT bytes FROM ledger_state.find_condemned(CAST(:run AS integer), w.stem)),
     EXISTS (SELECT FROM ledger_state.keys AS t WHERE {_IN_PACK} OFFSET 0)
 FROM (
     SELECT stem, bitmap, split_part(stem, '#', 1) AS pack FROM ledger_state.undeleted
@@ -95,11 +95,10 @@ SELECT w.pack FROM {_EACH_PACK}
 WHERE NOT EXISTS (SELECT FROM ledger_state.keys AS t WHERE {_IN_PACK} OFFSET 0)
   AND NOT EXISTS (SELECT FROM ledger_state.undeleted AS t WHERE {_STEM_IN_PACK} OFFSET 0)
 """
-_UNTRACKED_KEYS = f"""
+_UNTRACKED_KEYS = """
 SELECT w.key, t.deleted IS NOT NULL
-FROM unnest(CAST(:names AS text[])) AS w (key) LEFT JOIN LATERAL (
-    SELECT key, deleted FROM ledger_state.condemned_keys WHERE run = :run AND {by_index("key", "w.key")} OFFSET 0
-) AS t ON true
+FROM unnest(CAST(:names AS text[])) AS w (key)
+LEFT JOIN LATERAL (SELECT key, deleted FROM ledger_state.find_condemned(CAST(:run AS integer), w.key) OFFSET 0) AS t ON true
 WHERE (t.key IS NULL OR t.deleted IS NOT NULL)
   AND NOT EXISTS (SELECT FROM ledger_state.keys WHERE run = :run AND key = w.key OFFSET 0)
 """
@@ -162,6 +161,8 @@ class Candidate(NamedTuple):
     key: str
     bytes: int | None
     terminal: str | None = None  # the terminal row that is the only ground for letting this chunk go
+    rollout: str = ""  # empty for a shard's state
+    recorded: int = 0
 
 
 class Undeleted(NamedTuple):
@@ -222,9 +223,10 @@ class CollectionQueries:
             return RunStatus(live, held, launch_then, False, {})
         return RunStatus(live, held, launch, finished, incarnations or {})
 
-    def collectable(self, horizon: int, after: str, limit: int) -> list[Candidate]:
-        """A page, in order of key, of those that were already collectable at the horizon."""
-        return list(map(Candidate._make, self._rows(_COLLECTABLE, horizon=horizon, after=after, limit=limit)))
+    def collectable(self, horizon: int, after: Candidate | None, limit: int) -> list[Candidate]:
+        """A page of those that were already collectable at the horizon, by rollout and then by position."""
+        place = {"rollout": after.rollout, "recorded": after.recorded} if after else {"rollout": "", "recorded": 0}
+        return list(map(Candidate._make, self._rows(_COLLECTABLE, horizon=horizon, limit=limit, **place)))
 
     def count_collectable(self) -> int:
         return int(self._rows(_COUNT_COLLECTABLE)[0][0])

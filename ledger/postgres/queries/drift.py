@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from prefix_ledger.core.state import RunState
+from prefix_ledger.core.state import RunState, Tombstone
+from prefix_ledger.postgres.arrays import array_literal
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.projections import RUN_COLUMNS, Projection, Row, run_row
+from prefix_ledger.postgres.projections import RUN_COLUMNS, TOMBSTONES, Projection, Row, run_row
 from prefix_ledger.postgres.queries.log_pages import Fetch
 from prefix_ledger.postgres.write.transaction import Transaction
 
@@ -16,6 +17,12 @@ _PAGE_ROWS = 8192
 _SELECT_RUN = f"SELECT {', '.join(RUN_COLUMNS)} FROM ledger_state.runs WHERE id = %(run)s"
 _UPDATE_RUN = f"""
 UPDATE ledger_state.runs SET {", ".join(f"{column} = %({column})s" for column in RUN_COLUMNS)} WHERE id = %(run)s
+"""
+# Gives each tombstone of these rollouts a row of its own, which can then be changed or deleted.
+_UNGROUP_TOMBSTONES = f"""
+WITH gone AS (DELETE FROM ledger_state.chunk_tombstones WHERE run = %(run)s AND rollout = ANY (%(rollouts)s::text[]))
+INSERT INTO ledger_state.tombstones SELECT run, {TOMBSTONES.columns("t")} FROM ledger_state.all_tombstones AS t
+WHERE grouped AND run = %(run)s AND rollout = ANY (%(rollouts)s::text[]) AND key IS NOT NULL ON CONFLICT DO NOTHING
 """
 _LOST_IDENTITY = """
 SELECT i.run, i.name, i.uid,
@@ -61,15 +68,14 @@ def write_run_row(transaction: Transaction, run: int, state: RunState) -> None:
 
 
 def _stored_rows(fetch: Fetch, run: int, projection: Projection) -> Iterator[Row]:
-    key = projection.names[: len(projection.table.primary_key) - 1]
-    select = f"SELECT {projection.columns('t')} FROM {projection.table} AS t WHERE run = %(run)s"
-    order = f"ORDER BY {', '.join(key)} LIMIT {_PAGE_ROWS}"
-    beyond = f"AND ({', '.join(key)}) > ({', '.join(f'%({name})s' for name in key)})"
-    rows = fetch(f"{select} {order}", {"run": run})
-    yield from rows
-    while len(rows) == _PAGE_ROWS:
-        rows = fetch(f"{select} {beyond} {order}", {"run": run, **dict(zip(key, rows[-1], strict=False))})
+    """Through a cursor, which sorts only once, and does not see what `correct` writes meanwhile."""
+    source = "ledger_state.all_tombstones" if projection is TOMBSTONES else projection.table
+    key = ", ".join(projection.names[: len(projection.table.primary_key) - 1])
+    select = f"SELECT {projection.columns('t')} FROM {source} AS t WHERE run = {run:d} ORDER BY {key}"
+    fetch(f"DECLARE stored NO SCROLL CURSOR FOR {select}", None)
+    while rows := fetch(f"FETCH {_PAGE_ROWS} FROM stored", None):
         yield from rows
+    fetch("CLOSE stored", None)
 
 
 def differences(fetch: Fetch, run: int, projection: Projection, expected: Iterable[Row]) -> Iterator[Difference]:
@@ -95,10 +101,12 @@ def differences(fetch: Fetch, run: int, projection: Projection, expected: Iterab
 
 
 def correct(transaction: Transaction, run: int, found: Sequence[Difference]) -> None:
-    """Safe while `differences` goes on, since that has read past every row that this writes."""
+    """Safe while `differences` goes on."""
     by_projection: defaultdict[Projection, list[Difference]] = defaultdict(list)
     for difference in found:
         by_projection[difference.projection].append(difference)
+    if rollouts := {Tombstone(*each.actual).rollout for each in by_projection.get(TOMBSTONES, ()) if each.actual}:
+        transaction.run([(_UNGROUP_TOMBSTONES, {"run": run, "rollouts": array_literal(list(rollouts))})])
     for projection, wrong in by_projection.items():
         before = {projection.identity(each.actual): each.actual for each in wrong if each.actual is not None}
         after = _holding(projection, [each.expected for each in wrong if each.expected is not None])

@@ -16,7 +16,7 @@ from prefix_ledger.postgres.projections import Row
 from prefix_ledger.postgres.queries.runs import unknown_run_among
 from prefix_ledger.postgres.write.transaction import Transaction
 
-Fetch = Callable[[str, Mapping[str, Any]], list[Row]]
+Fetch = Callable[[str, Mapping[str, Any] | None], list[Row]]
 
 PAGE_EVENTS = 4096
 _PAGE_STORED_BYTES = 4 * 2**20  # as compressed by the server, which knows that size without reading the value
@@ -43,12 +43,15 @@ class RawEvent(NamedTuple):
 
 raw_event: Callable[[Row], RawEvent] = partial(tuple.__new__, RawEvent)  # `_make`, with no call into Python
 
+# OFFSET 0, or the server would build a cut's JSON again for each use.
 _PAGE = """
 SELECT position, version, launch, op, code, rollout, call, id, at, role, host, pid, data::text, answer::text
 FROM (
     SELECT *, sum(pg_column_size(data) + pg_column_size(answer)) OVER (ORDER BY position ROWS UNBOUNDED PRECEDING)
         - pg_column_size(data) - pg_column_size(answer) AS before
-    FROM ledger.raw_events WHERE run = %(run)s AND position > %(after)s AND position <= %(until)s
+    FROM (
+        SELECT * FROM ledger.raw_events WHERE run = %(run)s AND position > %(after)s AND position <= %(until)s OFFSET 0
+    ) AS once
 ) AS page
 WHERE before < %(bytes)s ORDER BY position
 """
@@ -68,7 +71,12 @@ SELECT %(run)s, * FROM unnest(
 def fetch_in_snapshot(snapshot: sqlalchemy.Connection) -> Fetch:
     """Goes straight to the driver, since these readers take every row of a run."""
     connection = cast(Connection, snapshot.connection.dbapi_connection)
-    return lambda query, parameters: connection.execute(query, parameters, binary=True).fetchall()
+
+    def fetch(query: str, parameters: Mapping[str, Any] | None) -> list[Row]:
+        cursor = connection.execute(query, parameters, binary=True)
+        return cursor.fetchall() if cursor.description else []
+
+    return fetch
 
 
 def fetch_under_lock(transaction: Transaction) -> Fetch:

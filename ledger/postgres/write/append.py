@@ -10,11 +10,11 @@ from operator import attrgetter
 from prefix_ledger.core.commands import Answer, Command
 from prefix_ledger.core.events import Event
 from prefix_ledger.core.rules.decisions import submit
-from prefix_ledger.postgres import log
 from prefix_ledger.postgres.load.scope import Scope
 from prefix_ledger.postgres.load.unused_names import screen
 from prefix_ledger.postgres.projections import Row
 from prefix_ledger.postgres.queries.contacts import Contacts, senders
+from prefix_ledger.postgres.write import log_rows
 from prefix_ledger.postgres.write.projector import LockedRun, Segment, split_into_segments
 from prefix_ledger.postgres.write.transaction import Transaction
 from prefix_ledger.runtime.cycle_collector import no_cycle_search
@@ -99,9 +99,9 @@ class Appender:
             entry.answer, event = submit(state, entry.command, by_id)
             if event is not None:
                 events.append(event)
-                data.append(entry.data or log.data_of(entry.command))
+                data.append(entry.data)
         if events:
-            transaction.start([log.append(run.id, self._writer, events, data)])
+            transaction.start(log_rows.append(run.id, self._writer, events, data))
             for statement in segment.writes(run, events):
                 transaction.send(statement)
             for statement in self._contacts.note(run.id, senders(state, events)):

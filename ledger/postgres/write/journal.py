@@ -252,7 +252,7 @@ def _refuse_if_rewound(run: LockedRun, reached: LockedRun) -> None:
 
 
 def _entry_for(sent: object) -> Submission:
-    """Validates and serialises before any lock is taken. Cuts are small, and are serialised while the server works."""
+    """Validates and serialises before any lock is taken. Cuts are small, and most need no JSON."""
     if isinstance(sent, errors.Invalid):
         return Submission({}, "", errors.answer_from(sent))
     try:

@@ -145,7 +145,7 @@ class Segment:
     def writes(self, run: LockedRun, events: Sequence[Event]) -> Iterator[Statement]:
         state, loaded = self.state, self._loader.loaded
         if self._collectable:
-            yield from bulk_condemn.move_condemned(events[0], self._collectable)
+            yield from bulk_condemn.move_condemned(run.id, events[0], self._collectable)
         for projection in _DEAREST_FIRST:
             yield from projection.changes(run.id, loaded[projection], state)
         ended = [

@@ -16,7 +16,7 @@ from prefix_ledger.core.errors import REFUSALS
 from prefix_ledger.core.state import RunState
 from prefix_ledger.postgres import log
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.projections import PROJECTIONS, RUN_COLUMNS, run_row
+from prefix_ledger.postgres.projections import PROJECTIONS, RUN_COLUMNS, TOMBSTONES, run_row
 from prefix_ledger.postgres.write import bulk_condemn
 from prefix_ledger.postgres.write.append import Appender
 from prefix_ledger.postgres.write.journal import Journal
@@ -27,6 +27,7 @@ from tests.support.oracle import Oracle, keys_of, payloads_of
 EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", "16"))
 STEPS = 40
 RIGHTWARDS = ("protected", "collectable", "condemned", "deleted")
+FIND_EACH_KEY = "SELECT f.* FROM ledger.protection AS p, ledger.find_keys(%s, p.key) AS f WHERE p.run = %s"
 PUBLIC_COLUMNS = {
     "protection": ("key", "kind", "bytes", "state"),
     "rollouts": ("rollout", "shard", "attempt", "complete"),
@@ -57,7 +58,7 @@ class Run:
             self.states_only_move_right()
 
     def replay_new_events(self):
-        query, name = self.select(log.EVENT_COLUMNS, "ledger_state.events")
+        query, name = self.select(log.EVENT_COLUMNS, "ledger_state.whole_events")
         for row in self.sql.execute(f"{query} AND position > {self.replayed.position} ORDER BY position", name):
             event = log.event_from(self.name, row)
             assert event.position == self.replayed.position + 1
@@ -69,7 +70,8 @@ class Run:
         own_row = f"SELECT {', '.join(RUN_COLUMNS)} FROM ledger_state.runs WHERE name = %s"
         assert self.sql.execute(own_row, [self.name]).fetchone() == run_row(self.replayed)
         for projection in PROJECTIONS:
-            stored = sorted(self.rows(projection.names, str(projection.table)), key=projection.identity)
+            source = "ledger_state.all_tombstones" if projection is TOMBSTONES else str(projection.table)
+            stored = sorted(self.rows(projection.names, source), key=projection.identity)
             assert stored == sorted(projection.rows(self.replayed), key=projection.identity), projection.table
 
     def views_equal_the_oracle_and_the_replay(self):
@@ -79,6 +81,8 @@ class Run:
             shown = self.rows(columns, f"ledger.{view}")
             assert Counter(row[: len(public)] for row in shown) == Counter(expected), view
             assert set(shown) == {tuple(map(row.get, columns)) for row in views.VIEWS[view](self.replayed)}, view
+        found = self.sql.execute(FIND_EACH_KEY, [self.name, self.name]).fetchall()
+        assert Counter(found) == Counter(self.rows(["*"], "ledger.protection"))
         came_back = Counter(self.rows(["rollout", "position", "outcome", "batch"], "ledger.redo"))
         assert came_back == Counter(self.oracle.redo_view())
         assert came_back == Counter(tuple(row.values()) for row in views.redo(self.replayed))
@@ -100,7 +104,7 @@ class Machine:
         self.runs = [Run(f"run{seed}.{n}", sql, self.random, redo=n == seed % 2) for n in range(2)]
 
     def play(self):
-        kinds = [self.batch, self.batch, self.batch_on_rollouts, self.batch_of_saves_and_crashes]
+        kinds = [self.batch, self.batch, self.batch_on_rollouts, self.batch_of_saves_and_crashes, self.flush]
         for step in self.random.choices(kinds, k=STEPS):
             step()
         self.ending = True
@@ -123,6 +127,10 @@ class Machine:
         size = self.random.choice([3, 9, 16])
         run, kinds = self.runs[0], ["work", "admit", "supersede", "complete", "retire"]
         self.send((run, run.source.next(kinds)) for _ in range(size))
+
+    def flush(self):
+        run = self.random.choice(self.runs)
+        self.send((run, command) for command in run.source.flush())
 
     def batch_of_saves_and_crashes(self):
         size = self.random.choice([4, 12, 25])
@@ -218,9 +226,11 @@ def test_postgres_agrees_with_the_oracle_and_with_replay(url, monkeypatch, as_if
         sql.execute("SET jit = off")
         for seed in range(EXAMPLES):
             Machine(journal, sql, seed, reached).play()
+        for table in ("flushes", "chunk_tombstones"):
+            [(reached[table],)] = sql.execute(f"SELECT count(*) FROM ledger_state.{table}")
     print(dict(reached))
     hard_cases = ["commit", "rollback", "revived keys", "released by keep", "moves", "condemn", "kept", "retried"]
-    hard_cases += ["came back", "came back twice", "trimmed", "too new to capture"]
+    hard_cases += ["came back", "came back twice", "trimmed", "too new to capture", "flushes", "chunk_tombstones"]
     hard_cases += ["slices", "keys moved by the server"] * as_if_large
     assert {case: reached[case] for case in hard_cases if reached[case] < 5} == {}
     # A few rare codes may not come up. Each has a test of its own as well.

@@ -287,8 +287,10 @@ class CollectionQueries(_Queries):
 
     @_round_trip
     def collectable(self, horizon, after, limit):
-        keys = (key for key in self._collectable() if key.key > after and self._is_old(key, horizon))
-        return sorted(Candidate(key.key, key.bytes, self._only_ground(key)) for key in keys)[:limit]
+        keys = (key for key in self._collectable() if self._is_old(key, horizon))
+        found = (Candidate(key.key, key.bytes, self._only_ground(key), key.rollout or "", key.recorded) for key in keys)
+        place = attrgetter("rollout", "recorded")
+        return sorted((each for each in found if not after or place(each) > place(after)), key=place)[:limit]
 
     @_round_trip
     def count_collectable(self):

@@ -109,7 +109,7 @@ LANGUAGE sql STABLE AS $$
             ledger_state.next_after(e.position, ends.endings),
             (SELECT clearings FROM sorted)[width_bucket(e.position, (SELECT clearings FROM sorted)) + 1]) AS died
         FROM (
-            SELECT position, rollout, call, data ->> 'key' AS key FROM ledger_state.events
+            SELECT position, rollout, call, data ->> 'key' AS key FROM ledger_state.whole_events
             WHERE run = run_id AND code IS NULL AND op IN ('cut', 'seal') OFFSET 0
         ) AS e
         JOIN condemnations AS c ON c.key = e.key COLLATE "C"

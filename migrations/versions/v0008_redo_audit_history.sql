@@ -35,7 +35,7 @@ BEGIN
     SELECT min(position), max(position) INTO first_event, last_event
     FROM (SELECT position FROM ledger_state.events WHERE run = run_id AND rollout = of_rollout OFFSET 0) AS own;
     FOR e IN
-        SELECT position, op, call, data::jsonb, answer::jsonb FROM ledger_state.events
+        SELECT position, op, call, data::jsonb, answer::jsonb FROM ledger_state.whole_events
         WHERE run = run_id AND rollout = of_rollout AND code IS NULL AND op <> 'consume'
         UNION ALL
         SELECT position, op, NULL, data::jsonb, answer::jsonb FROM ledger_state.events
@@ -181,7 +181,7 @@ LANGUAGE sql STABLE AS $$
     ), suspects AS (
         SELECT DISTINCT rollout FROM ledger_state.events
         WHERE EXISTS (SELECT FROM prepares) AND run = run_id AND code IS NULL AND op IN ('cut', 'seal')
-          AND (data ->> 'weight_version')::bigint
+          AND coalesce(cut_weights, (data ->> 'weight_version')::bigint)
               > (SELECT oldest FROM sorted)[width_bucket(position, (SELECT positions FROM sorted)) + 1]
     )
     SELECT rollout, checkpoint, calls, tokens FROM suspects, ledger_state.follow(run_id, rollout, NULL)
@@ -199,7 +199,7 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET j
             FROM ledger_state.keys WHERE run = r.id AND key = $2
             UNION ALL
             SELECT run, rollout, call, checkpoint, recorded, condemned, deleted, ground
-            FROM ledger_state.condemned_keys WHERE run = r.id AND key = $2
+            FROM ledger_state.find_condemned(r.id, $2)
             LIMIT 1
         ) AS found
         WHERE r.name = $1

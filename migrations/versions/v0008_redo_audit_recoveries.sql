@@ -110,7 +110,7 @@ CREATE FUNCTION ledger_state.work_in(run_id integer, spans int8multirange, OUT c
 LANGUAGE sql STABLE AS $$
     SELECT count(DISTINCT (e.rollout, e.call)), coalesce(sum(e.tokens), 0) FROM unnest(spans) AS span
     CROSS JOIN LATERAL (
-        SELECT rollout, call, ledger_state.tokens_added(data) AS tokens FROM ledger_state.events
+        SELECT rollout, call, coalesce(cut_tokens, ledger_state.tokens_added(data)) AS tokens FROM ledger_state.events
         WHERE run = run_id AND position >= lower(span) AND position < upper(span)
           AND op IN ('begin', 'cut', 'seal') AND code IS NULL AND NOT ledger_state.is_result(call) OFFSET 0
     ) AS e
@@ -144,11 +144,11 @@ CREATE FUNCTION ledger_state.takeovers(run_id integer, opened bigint, closed big
 RETURNS TABLE (recovery bigint, outcome text, calls bigint, tokens numeric)
 LANGUAGE sql STABLE SET enable_nestloop = off AS $$
     WITH steps AS (
-        SELECT position, rollout, op, data, answer, lag(position) OVER of_call AS previous,
-            CASE WHEN lead(data ->> 'attempt') OVER of_call = data ->> 'attempt' THEN lead(op) OVER of_call END AS next,
-            lag(data ->> 'attempt') OVER of_call IS DISTINCT FROM data ->> 'attempt' AS first_of_attempt,
+        SELECT position, rollout, op, answer, lag(position) OVER of_call AS previous,
+            CASE WHEN lead(attempt) OVER of_call = attempt THEN lead(op) OVER of_call END AS next,
+            lag(attempt) OVER of_call IS DISTINCT FROM attempt AS first_of_attempt,
             min(position) FILTER (WHERE call IS NULL) OVER (PARTITION BY rollout ORDER BY position DESC) AS attempt_over
-        FROM ledger_state.events
+        FROM (SELECT *, coalesce(cut_attempt::text, data ->> 'attempt') AS attempt FROM ledger_state.events) AS e
         WHERE run = run_id AND position > opened AND position < closed AND code IS NULL
           AND op IN ('begin', 'consume', 'cut', 'seal', 'supersede', 'complete', 'retire') AND NOT ledger_state.is_result(call)
         WINDOW of_call AS (PARTITION BY rollout, call ORDER BY position)
@@ -229,7 +229,7 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET j
     ), own AS MATERIALIZED (
         SELECT e.*, c.advanced FROM carried_on AS c
         CROSS JOIN LATERAL (
-            SELECT rollout, call, position, op, at, data FROM ledger_state.events
+            SELECT rollout, call, position, op, at, data, cut_tokens, cut_weights FROM ledger_state.events
             WHERE run = run_id AND rollout = c.rollout AND code IS NULL OFFSET 0
         ) AS e
         WHERE e.position < closed
@@ -257,14 +257,14 @@ LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET j
         -- A rollback to a checkpoint of older weights than one of its payloads leaves a rollout empty, and not complete.
         SELECT *, completed > coalesce(superseded, 0) AND NOT bool_or(EXISTS (
                 SELECT FROM line, generate_subscripts(rollbacks, 1) AS n
-                WHERE rollbacks[n][1] > position AND rollbacks[n][2] < (data ->> 'weight_version')::bigint
+                WHERE rollbacks[n][1] > position AND rollbacks[n][2] < coalesce(cut_weights, (data ->> 'weight_version')::bigint)
             )) OVER (PARTITION BY rollout) AS complete
         FROM steps
         WHERE op IN ('cut', 'seal') AND position < opened AND position > greatest(begun, emptied) AND NOT EXISTS (
             SELECT FROM jsonb_array_elements(trajectories) AS t WHERE (t ->> 'at')::bigint > position AND NOT t -> 'calls' ? call)
     ), reused AS (
         SELECT rollout, position, tokens, tstzrange(least(began, at), at) AS during
-        FROM held, ledger_state.tokens_added(data) AS tokens
+        FROM held, coalesce(cut_tokens, ledger_state.tokens_added(data)) AS tokens
         WHERE (consumed OR complete) AND tokens > 0
     )
     SELECT count(DISTINCT rollout), coalesce(sum(tokens), 0), coalesce(sum(tokens) FILTER (WHERE position > saved), 0),

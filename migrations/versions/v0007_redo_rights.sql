@@ -1,4 +1,4 @@
--- As before, with the redo log's table and columns for the writer.
+-- As before, with the tables and columns of flushes and of the redo log.
 CREATE OR REPLACE VIEW ledger.missing_grants AS
 WITH everyone (role) AS (
     VALUES ('auditor'), ('writer'), ('collector')
@@ -11,11 +11,13 @@ WITH everyone (role) AS (
 ), changes (role, privilege, tables) AS (
     VALUES
     ('writer', 'INSERT', '{runs, writers, events, shards, rollouts, retired, claims, keys, tombstones, undeleted,
-        deletions, checkpoints, fragments, captures, holds, contacts, marked_stores, collectors, redo_entries}'::text[]),
+        deletions, checkpoints, fragments, captures, holds, contacts, marked_stores, collectors, redo_entries, flushes,
+        chunk_tombstones}'::text[]),
     ('writer', 'UPDATE', '{shards, rollouts, claims, keys, undeleted, checkpoints, fragments, holds, contacts,
         collectors}'),
     ('writer', 'DELETE', '{shards, rollouts, claims, keys, undeleted, captures, holds}'),
-    ('collector', 'INSERT', '{writers, events, tombstones, undeleted, deletions, marked_stores, collectors}'),
+    ('collector', 'INSERT', '{writers, events, tombstones, undeleted, deletions, marked_stores, collectors,
+        chunk_tombstones}'),
     ('collector', 'UPDATE', '{undeleted, collectors}'),
     ('collector', 'DELETE', '{keys, undeleted}')
 ), wanted (role, kind, privilege, field, oid, object) AS (

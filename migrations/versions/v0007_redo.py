@@ -1,4 +1,4 @@
-"""Going forward in the views that read the log, and what each launch reused."""
+"""The redo log."""
 
 from prefix_ledger.migrations.scripts import run_script_beside
 from prefix_ledger.migrations.versions import v0005_roles
@@ -8,6 +8,6 @@ down_revision = "0006"
 
 
 def upgrade() -> None:
-    for part in ("history", "recoveries", "violations"):
+    for part in ("tables", "views", "rights"):
         run_script_beside(__file__, part)
     run_script_beside(v0005_roles.__file__, "setup")

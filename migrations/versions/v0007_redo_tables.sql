@@ -18,7 +18,7 @@ CREATE TABLE ledger_state.redo_entries (
 );
 ALTER TABLE ledger_state.redo_entries ALTER COLUMN run SET STATISTICS 0;
 
--- As before, but it erases the new table's rows too.
+-- As before, but it erases the rows of the newer tables too.
 CREATE OR REPLACE FUNCTION ledger_state.archive_run(run_id integer, host text, file text, exported bigint, hash text) RETURNS void
 LANGUAGE plpgsql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -46,10 +46,11 @@ BEGIN
     INSERT INTO ledger_state.archives (run, host, file, events, hash, erasing)
     VALUES (run_id, host, file, exported, hash, pg_current_xact_id()::text);
     DELETE FROM ledger_state.events WHERE run = run_id AND position <= exported;
+    DELETE FROM ledger_state.flushes WHERE run = run_id AND position <= exported;
     UPDATE ledger_state.archives SET erasing = NULL WHERE run = run_id;
     FOREACH projection IN ARRAY ARRAY[
-        'shards', 'retired', 'redo_entries', 'tombstones', 'deletions', 'checkpoints', 'fragments', 'contacts',
-        'collectors'
+        'shards', 'retired', 'redo_entries', 'tombstones', 'chunk_tombstones', 'deletions', 'checkpoints', 'fragments',
+        'contacts', 'collectors'
     ] LOOP
         EXECUTE format('DELETE FROM ledger_state.%I WHERE run = $1', projection) USING run_id;
     END LOOP;

@@ -87,7 +87,7 @@ FROM ledger_state.runs AS r
 CROSS JOIN LATERAL (
     SELECT kind, sum(sign) AS keys, coalesce(sum(sign * bytes), 0) AS bytes
     FROM (
-        SELECT kind, bytes, 1 AS sign FROM ledger_state.tombstones WHERE run = r.id
+        SELECT kind, bytes, 1 AS sign FROM ledger_state.all_tombstones WHERE run = r.id
         UNION ALL
         SELECT kind, bytes, -1 FROM ledger_state.undeleted_keys WHERE run = r.id
     ) AS all_but_undeleted

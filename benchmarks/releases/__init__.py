@@ -1,0 +1,1 @@
+"""This code beside the first release, in one run."""

@@ -1,0 +1,115 @@
+-- One row for the chunks of a rollout that were let go together and condemned together, if flushes cut them. The log has
+-- the rest of each one's tombstone, at its position in `recorded`.
+CREATE TABLE ledger_state.chunk_tombstones (
+    run integer NOT NULL,
+    rollout text COLLATE "C" NOT NULL,
+    ground text NOT NULL,
+    condemned bigint NOT NULL,
+    died bigint NOT NULL,
+    recorded bigint[] NOT NULL,
+    PRIMARY KEY (run, rollout, condemned, died)
+);
+ALTER TABLE ledger_state.chunk_tombstones ALTER COLUMN run SET STATISTICS 0;
+
+-- The collector takes keys in this order, so that a rollout's are condemned together.
+DROP INDEX ledger_state.keys_let_go;
+CREATE INDEX keys_let_go ON ledger_state.keys (run, coalesce(rollout, ''), recorded) WHERE died IS NOT NULL;
+
+-- No index has the keys of the second branch. A condition on `grouped` removes either branch from the plan.
+CREATE VIEW ledger_state.all_tombstones AS
+SELECT run, key, kind, ground, condemned, rollout, call, checkpoint, bytes, recorded, died, false AS grouped
+FROM ledger_state.tombstones
+UNION ALL
+SELECT t.run, (
+        SELECT pack || '#' || first_member + e.cut_nth FROM ledger_state.flushes
+        WHERE run = t.run AND position = cut.position - e.cut_nth),
+    'chunk', t.ground, t.condemned, t.rollout, e.call, NULL, e.cut_bytes, cut.position, t.died, true
+FROM ledger_state.chunk_tombstones AS t
+CROSS JOIN unnest(t.recorded) AS cut (position)
+CROSS JOIN LATERAL (
+    SELECT call, cut_nth, cut_bytes FROM ledger_state.events WHERE run = t.run AND position = cut.position OFFSET 0
+) AS e;
+
+CREATE OR REPLACE VIEW ledger_state.condemned_keys AS
+SELECT t.run, t.key, t.kind, t.ground, t.condemned, t.rollout, t.call, t.checkpoint, t.bytes, t.recorded, t.died,
+    d.deleted, t.grouped
+FROM ledger_state.all_tombstones AS t
+LEFT JOIN LATERAL (
+    SELECT position AS deleted FROM (
+        SELECT * FROM ledger_state.deletions WHERE run = t.run AND stem = (SELECT ledger_state.stem_of(t.key)) OFFSET 0
+    ) AS of_stem
+    WHERE ledger_state.has_key(stem, bitmap, t.key) LIMIT 1
+) AS d ON true;
+
+-- The cut that recorded this key, if a flush did.
+CREATE FUNCTION ledger_state.flushed_cut(run_id integer, of_key text)
+RETURNS TABLE (recorded bigint, rollout text, bytes bigint)
+LANGUAGE sql STABLE ROWS 1 AS $$
+    SELECT e.position, e.rollout, e.cut_bytes::bigint
+    FROM (
+        SELECT split_part(of_key, '#', 1) AS pack,
+            CASE WHEN ledger_state.is_numbered(of_key) THEN split_part(of_key, '#', -1)::bigint END AS member OFFSET 0
+    ) AS w
+    CROSS JOIN LATERAL (
+        SELECT position, first_member, cuts FROM ledger_state.flushes
+        WHERE run = run_id AND pack = w.pack AND first_member <= w.member ORDER BY first_member DESC LIMIT 1
+    ) AS f
+    CROSS JOIN LATERAL (
+        SELECT position, rollout, cut_bytes FROM ledger_state.events
+        WHERE run = run_id AND position = f.position + w.member - f.first_member OFFSET 0
+    ) AS e
+    WHERE w.member < f.first_member + f.cuts AND of_key = w.pack || '#' || w.member
+$$;
+
+-- One row of `condemned_keys`, through indexes.
+CREATE FUNCTION ledger_state.find_condemned(run_id integer, of_key text) RETURNS SETOF ledger_state.condemned_keys
+LANGUAGE sql STABLE ROWS 1 AS $$
+    SELECT * FROM ledger_state.condemned_keys WHERE NOT grouped AND run = run_id AND key = of_key
+    UNION ALL
+    SELECT t.* FROM ledger_state.flushed_cut(run_id, of_key) AS cut
+    CROSS JOIN LATERAL (
+        SELECT * FROM ledger_state.condemned_keys
+        WHERE grouped AND run = run_id AND rollout = cut.rollout AND recorded = cut.recorded OFFSET 0
+    ) AS t
+$$;
+
+CREATE OR REPLACE VIEW ledger_state.undeleted_keys AS
+SELECT u.run, w.key, t.kind, t.bytes
+FROM ledger_state.undeleted AS u
+CROSS JOIN LATERAL (
+    SELECT ledger_state.key_after(u.stem, n) AS key FROM generate_series(0, 8 * length(u.bitmap) - 1) AS n
+    WHERE get_bit(u.bitmap, n) = 1 OFFSET 0
+) AS w
+CROSS JOIN LATERAL (
+    (SELECT kind, bytes FROM ledger_state.tombstones WHERE run = u.run AND key BETWEEN w.key AND w.key ORDER BY key)
+    UNION ALL
+    SELECT 'chunk', bytes FROM ledger_state.flushed_cut(u.run, w.key)
+    LIMIT 1
+) AS t;
+
+CREATE FUNCTION ledger.find_keys(run text, name text) RETURNS SETOF ledger.protection
+LANGUAGE sql STABLE SECURITY DEFINER SET search_path = pg_catalog, pg_temp SET jit = off ROWS 1 AS $$
+    SELECT found.* FROM ledger_state.runs AS r
+    CROSS JOIN LATERAL (
+        -- A pack's keys are its name, `#` and a number, and `$` is the character after `#`.
+        SELECT $2 COLLATE "C" AS key
+        UNION
+        SELECT key FROM ledger_state.keys WHERE run = r.id AND key >= $2 || '#' AND key < $2 || '$'
+        UNION
+        SELECT key FROM ledger_state.tombstones WHERE run = r.id AND key >= $2 || '#' AND key < $2 || '$'
+        UNION
+        SELECT pack || '#' || generate_series(first_member, first_member + cuts - 1) FROM ledger_state.flushes
+        WHERE run = r.id AND pack = $2
+    ) AS w
+    CROSS JOIN LATERAL (
+        SELECT * FROM ledger.protection WHERE state IN ('protected', 'collectable') AND run = $1 AND key = w.key
+        UNION ALL
+        SELECT r.name, key, kind, bytes, CASE WHEN deleted IS NULL THEN 'condemned' ELSE 'deleted' END, ground,
+            rollout, call
+        FROM ledger_state.find_condemned(r.id, w.key)
+        LIMIT 1
+    ) AS found
+    WHERE r.name = $1
+$$;
+COMMENT ON FUNCTION ledger.find_keys IS
+    'The rows of ledger.protection for one key, or for the keys of one pack. It stays quick however many keys are deleted.';
