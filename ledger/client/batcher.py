@@ -12,6 +12,7 @@ from typing import NamedTuple
 from prefix_ledger.core.commands import Answer
 from prefix_ledger.core.errors import LedgerError, Unreachable
 from prefix_ledger.core.fields import MAX_BATCH
+from prefix_ledger.postgres.write.flush import Flush
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.runtime.batching import Batching
 from prefix_ledger.runtime.retry import on_each_failure
@@ -37,6 +38,10 @@ class Batcher:
     def new_id(self) -> str:
         return f"{self._id_prefix}.{next(self._id_numbers):08x}"
 
+    def new_id_name(self) -> str:
+        """For the ids of one flush."""
+        return f"{self._id_prefix}-{next(self._id_numbers):08x}"
+
     def submit(self, commands: Sequence[object]) -> Future[list[Answer]]:
         """A group that fits a batch is never split over two. Groups for one run are sent in the order given."""
         run = _only_run(commands)
@@ -51,7 +56,10 @@ class Batcher:
 
 def _only_run(commands: Sequence[object]) -> str | None:
     """Commands are not validated yet."""
-    runs = [command.get("run") if isinstance(command, dict) else None for command in commands]
+    runs = [
+        each.get("run") if isinstance(each, dict) else each.run if isinstance(each, Flush) else None
+        for each in commands
+    ]
     return runs[0] if runs and isinstance(runs[0], str) and runs.count(runs[0]) == len(runs) else None
 
 

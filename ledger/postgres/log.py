@@ -1,4 +1,4 @@
-"""An event's columns in the log."""
+"""Events as rows of the log."""
 
 from __future__ import annotations
 
@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from prefix_ledger.core.commands import Command
-from prefix_ledger.core.events import Event, require_readable
+from prefix_ledger.core.events import EVENT_VERSION, Event, require_readable
 from prefix_ledger.postgres.arrays import json_text
+from prefix_ledger.postgres.write.inserts import insert
+from prefix_ledger.postgres.write.transaction import Statement
 
 EVENT_COLUMNS = ("position", "version", "launch", "op", "rollout", "call", "id", "data", "answer")
 
@@ -20,6 +22,19 @@ def data_of(command: Command) -> str:
     for name in _OWN_COLUMN:
         data.pop(name, None)
     return json_text(data)
+
+
+def append(run: int, writer: int, events: Sequence[Event], data: Sequence[str]) -> Statement:
+    commands, answers = [event.command for event in events], [event.answer for event in events]
+    columns: list[tuple[str, str, Sequence[object]]] = [
+        ("position", "bigint", [event.position for event in events]),
+        ("launch", "bigint", [event.launch for event in events]),
+        ("code", "text", [answer.get("code") for answer in answers]),
+        ("data", "json", data),
+        ("answer", "json", list(map(json_text, answers))),
+        *((name, "text", [command.get(name) for command in commands]) for name in ("op", "rollout", "call", "id")),
+    ]
+    return insert("ledger_state.events", {"run": run, "version": EVENT_VERSION, "writer": writer}, columns)
 
 
 def event_from(run: str, row: Sequence[Any]) -> Event:

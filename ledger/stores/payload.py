@@ -123,6 +123,14 @@ def encode_payload(payload: Payload) -> bytes:
     return body + _U32.pack(crc32(body))
 
 
+def encode_tokens(offset: int, ids: array[int], logprobs: array[float], weight_version: int) -> bytes:
+    """As `encode_payload`, for the usual chunk: one span, and no arrays."""
+    tokens = len(ids)
+    header = _HEADER.pack(_MAGIC, _VERSION, 0, 0, offset, tokens, 1)
+    body = b"".join((header, logprobs, ids, _SPAN.pack(offset, offset + tokens, weight_version)))
+    return body + _U32.pack(crc32(body))
+
+
 def _spans_fit(spans: Sequence[Span], offset: int, tokens: int) -> bool:
     reached = offset
     for start, end, _ in spans:

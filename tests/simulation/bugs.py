@@ -38,7 +38,9 @@ BUGS = {
         "commands, settle = self._unanswered[0]",
         "commands, settle = self._unanswered.popleft(); self._unanswered.appendleft(([], lambda _: None))",
     ),
-    "commands-have-no-id": Bug("client.worker.sender:Sender.send_next", 'command["id"] = new_id()', "pass"),
+    "commands-have-no-id": Bug(
+        "client.worker.sender:Sender.send_next", "for command in commands:", "for command in ():"
+    ),
     "fragment-does-not-cut": Bug("client.worker.operations.fragment:_count_tokens", "sender.state.unflushed()", "{}"),
     "calls-begin-during-a-save": Bug("client.worker.writer:ShardWriter._may_run", "self._closed_gates()", "False"),
     "resumed-logprobs-are-out-of-order": Bug(

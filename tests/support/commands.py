@@ -145,3 +145,8 @@ def refused(journal, code, command):
     assert (answer["ok"], answer.get("code")) == (False, code), answer
     assert answer["message"]
     return answer["details"]
+
+
+def single_commands(sent):
+    """What a journal was sent, with each flush as its cuts."""
+    return [command for each in sent for command in (each.commands() if isinstance(each, Flush) else [each])]

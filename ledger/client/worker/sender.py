@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from prefix_ledger.client.worker.state import CallState, RolloutState, WorkerSta
 from prefix_ledger.client.worker.uploads import Upload, upload
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer, Command
+from prefix_ledger.postgres.write.flush import Cuts, Flush
 from prefix_ledger.runtime.threads import Future, in_background
 from prefix_ledger.stores.pack import PackKind, Writer, member_keys
 
@@ -32,7 +33,7 @@ class Sender:
     def __init__(self, run: RunLink, identity: Writer, poller: Poller) -> None:
         self.run, self.identity, self.poller = run, identity, poller
         self.state = WorkerState()
-        self._unanswered: deque[tuple[list[Command], Settle]] = deque()
+        self._unanswered: deque[tuple[Sequence[Command | Flush], Settle]] = deque()
         self._unused_keys: list[str] = []
         self._unconfirmed: deque[tuple[str, int]] = deque(maxlen=_MOST_UNCONFIRMED)
         self._must_poll = False
@@ -59,6 +60,10 @@ class Sender:
             **fields,
         }
 
+    def flush(self, first_key: str, cuts: Cuts) -> Flush:
+        pack, _, member = first_key.rpartition("#")
+        return Flush(self.run.exact_name, self.run.launch, self.identity.incarnation, pack, int(member), cuts)
+
     def begin(self, call: CallState, restart: str | None) -> Command:
         terms = call.terms
         asked = {"admission": terms.admission, "prompt_tokens": terms.prompt_tokens, "max_tokens": terms.max_tokens}
@@ -68,18 +73,21 @@ class Sender:
         asked = {"admission": call.terms.admission, "prompt_tokens": call.terms.prompt_tokens}
         return self.command("consume", call.rollout, call=call.name, **asked, weight_version=weight_version)
 
-    def send(self, commands: list[Command], settle: Settle) -> None:
+    def send(self, commands: Sequence[Command | Flush], settle: Settle) -> None:
         """`settle` gets the answers: now, or else from the `resend` that first gets through."""
         if commands:
             self.send_next(commands, settle)
             self.resend()
 
-    def send_next(self, commands: list[Command], settle: Settle) -> None:
+    def send_next(self, commands: Sequence[Command | Flush], settle: Settle) -> None:
         """For a `settle` whose answers call for more commands, ahead of any other work."""
         if commands:
-            new_id = self.run.link.batcher.new_id
+            batcher = self.run.link.batcher
             for command in commands:
-                command["id"] = new_id()
+                if isinstance(command, Flush):
+                    command.id_name = batcher.new_id_name()
+                else:
+                    command["id"] = batcher.new_id()
             self._unanswered.append((commands, settle))
 
     def resend(self) -> None:
@@ -107,9 +115,9 @@ class Sender:
         self._must_poll |= isinstance(refusal, errors.StaleAttempt | errors.CheckpointDue)
         return refusal
 
-    def upload(self, kind: PackKind, members: Iterable[bytes]) -> Task[Upload]:
-        """Another thread goes through `members`. Each key must then be named in a command, or discarded."""
-        uploading = in_background(partial(upload, self.run, self.identity, kind, members))
+    def upload(self, kind: PackKind, *groups: Iterable[bytes]) -> Task[Upload]:
+        """Another thread goes through the groups, which share no pack. Each key must then be named in a command, or discarded."""
+        uploading = in_background(partial(upload, self.run, self.identity, kind, groups))
         failure: Exception | None = None
         try:
             yield uploading

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from prefix_ledger.core.errors import UsageError
-from prefix_ledger.stores.payload import Payload, Span
+from prefix_ledger.stores.payload import Payload, Span, encode_payload, encode_tokens
 
 if TYPE_CHECKING:
     import numpy as np
@@ -110,6 +110,8 @@ class TokenBuffer:
     def spans(self, start: int, end: int) -> list[Span]:
         """The runs of tokens that have one weight version each."""
         starts = self._starts.copy()
+        if starts and starts[-1][0] <= start < end:
+            return [Span(start, end, starts[-1][1])]
         ends = [*(first for first, _ in starts[1:]), end]
         spans = (
             Span(max(first, start), min(last, end), version)
@@ -121,6 +123,18 @@ class TokenBuffer:
         """A copy."""
         ids, logprobs = self.ids[start:end], self.logprobs[start:end]
         return Payload(start, ids, logprobs, self.spans(start, end), self._rows(start, end), None, prompt_arrays)
+
+    def encode_chunk(self, start: int, end: int, version: int, prompt_arrays: Arrays | None) -> bytes:
+        """Of tokens that all have this version."""
+        if self._columns or prompt_arrays:
+            return encode_payload(self.payload(start, end, prompt_arrays))
+        return encode_tokens(start, self.ids[start:end], self.logprobs[start:end], version)
+
+    def has_bad_logprob(self, start: int, end: int) -> bool:
+        """NaN or plus infinity. Minus infinity is a probability of 0. A glance at the exponents nearly always tells."""
+        logprobs = self.logprobs[start:end]
+        exponents = logprobs.tobytes()[7::8]
+        return (0x7F in exponents or 0xFF in exponents) and not sum(logprobs) < math.inf
 
     def _rows(self, start: int, end: int) -> Arrays:
         if not (self._columns and end):

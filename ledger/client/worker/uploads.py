@@ -25,11 +25,12 @@ class Upload:
             raise self.error
 
 
-def upload(run: RunLink, identity: Writer, kind: PackKind, members: Iterable[bytes]) -> Upload:
+def upload(run: RunLink, identity: Writer, kind: PackKind, groups: Iterable[Iterable[bytes]]) -> Upload:
     """Takes a pack's worth of members at a time. What was stored before a failure can still be recorded."""
     done = Upload()
     try:
-        _write(run, identity, kind, members, done)
+        for members in groups:
+            _write(run, identity, kind, members, done)
     except Exception as error:
         forget_variables(error)
         done.error = error

@@ -113,12 +113,11 @@ class Loader:
 
     def _ask_for_rollouts_and_calls(self) -> None:
         needs = self._needs
-        # Whole rollouts go before whole calls, and those before ends: see `_add_ends`.
         whole_calls, ends = needs.whole_calls, needs.call_ends - needs.whole_calls
         if whole := needs.whole_rollouts:
             whole_calls, ends = ({call for call in calls if call[0] not in whole} for calls in (whole_calls, ends))
         self._ask_by_call(statements.WHOLE_CALLS, whole_calls, self._add_calls)
-        self._ask_by_call(statements.ENDS_OF_CALLS, ends, self._add_ends)
+        self._ask_by_call(statements.ENDS_OF_CALLS, ends, self._add_calls)
         if others := needs.rollouts - self.state.rollouts.keys():
             others.difference_update([call[0] for calls in (whole_calls, ends) for call in calls])
             self._ask_by_name(statements.ROLLOUTS, others, self._add_rollouts)
@@ -225,23 +224,6 @@ class Loader:
         self._add_rollouts([row[:_CLAIM_AT] for row in rows])
         self._add_claims([row[_CLAIM_AT:_KEY_AT] for row in rows if row[_CLAIM_AT] is not None])
         self._add_keys([row[_KEY_AT:] for row in rows if row[_KEY_AT] is not None])
-
-    def _add_ends(self, rows: list[Row]) -> None:
-        """Only an attempt that holds a call can cut it, and a seal would have let the chunk go. So these need no claim.
-
-        The row made up here has no `consumed`. It is never written, and no rule reads that field of it, because
-        `Scope` asks for the whole call for each command that could.
-        """
-        self._add_calls(rows)
-        rollouts, keys = self.state.rollouts, self.state.keys
-        last = [keys[row[_KEY_AT]] for row in rows if row[_CLAIM_AT] is None and row[_KEY_AT] is not None]
-        self._add_claims(
-            [
-                (key.rollout, key.call, key.admission, key.prompt_tokens, key.max_tokens, key.attempt, None, True)
-                for key in last
-                if key.kind == "chunk" and key.attempt == rollouts[key.rollout or ""].attempt
-            ]
-        )
 
     def _add_running_calls(self, rows: list[Row]) -> None:
         self._add_calls(rows)

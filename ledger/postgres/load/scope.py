@@ -58,7 +58,7 @@ class Scope:
         self.rollouts.add(rollout)
         if "key" in command:
             self.new_keys.add(command["key"])
-        # Only a command that neither reads `consumed` nor changes an existing call's claim can do with the call's end.
+        # These neither let a call's keys go nor hand them out.
         if op == "cut" or (op == "begin" and "restart" not in command):
             self.call_ends.add((rollout, command["call"]))
         elif "call" in command:

@@ -38,7 +38,9 @@ RETIRED = _for_each_name(_select(p.RETIRED, "t.rollout = w.name"))
 CLAIMS_OF_ROLLOUTS = _for_each_name(_select(p.CLAIMS, "t.rollout = w.name"))
 KEYS_OF_ROLLOUTS = _for_each_name(_select(p.KEYS, f"t.died IS NULL AND {_THIS_ROLLOUT}"))
 KEYS = _for_each_name(_select(p.KEYS, by_index("t.key", "w.name")))
-TOMBSTONES = _for_each_name(f"SELECT {p.TOMBSTONES.columns('t')} FROM ledger_state.find_condemned(%(run)s::integer, w.name) AS t")
+TOMBSTONES = _for_each_name(
+    f"SELECT {p.TOMBSTONES.columns('t')} FROM ledger_state.find_condemned(%(run)s::integer, w.name) AS t"
+)
 UNDELETED = _for_each_name(_select(p.UNDELETED, "t.stem = w.name"))
 CAPTURES = _for_each_name(_select(p.CAPTURES, _THIS_ROLLOUT))
 HOLDS = _select(p.HOLDS)
@@ -62,21 +64,40 @@ CALLS_TOO_NEW_TO_CAPTURE = _calls_with_newer_weights(ROLLOUTS_OF_SHARDS, "true")
 
 
 # The rows of the next three have a rollout's columns, then a claim's, then a live key's, with nulls for what is absent.
-def _calls(which_keys: str, claim_is_needed: str) -> str:
+def _calls(which_keys: str) -> str:
     this_call = "t.rollout = w.rollout AND t.call = w.call"
     return f"""
 SELECT o.*, c.*, k.* FROM (SELECT unnest(%(rollouts)s::text[]) AS rollout, unnest(%(calls)s::text[]) AS call) AS w
 CROSS JOIN LATERAL ({_select(p.ROLLOUTS, by_index("t.rollout", "w.rollout"))} OFFSET 0) AS o
 {_beside(_select(p.KEYS, f"{this_call} AND t.died IS NULL {which_keys}"), "k")}
-{_beside(_select(p.CLAIMS, f"{this_call} AND {claim_is_needed}"), "c")}
+{_beside(_select(p.CLAIMS, this_call), "c")}
 """
 
 
-WHOLE_CALLS = _calls("ORDER BY t.recorded", "true")
-# A chunk that the current attempt cut stands for its claim: see `Loader._add_ends`.
-ENDS_OF_CALLS = _calls(_NEWEST_ONLY, "(k.kind = 'chunk' AND k.attempt = o.attempt) IS NOT TRUE")
+WHOLE_CALLS = _calls("ORDER BY t.recorded")
+ENDS_OF_CALLS = _calls(_NEWEST_ONLY)
 ENDS_OF_RUNNING_CALLS = f"""
 SELECT o.*, c.*, k.* FROM ({ROLLOUTS_OF_SHARDS}) AS o
 {_beside(_select(p.CLAIMS, "t.rollout = o.rollout AND t.unsealed AND t.holder = o.attempt"), "c")}
 {_beside(_select(p.KEYS, f"t.rollout = c.rollout AND t.call = c.call AND t.died IS NULL {_NEWEST_ONLY}"), "k")}
+"""
+
+# What the rule for `cut` reads, for each call of a flush in turn. Only an attempt that holds a call can cut it, and a
+# seal would have let the chunk go. So a live chunk of the current attempt stands for the claim, and saves a look-up.
+ENDS_TO_CUT = f"""
+SELECT o.shard, o.attempt, o.admitted, o.completed, CASE WHEN k.own THEN o.attempt ELSE c.holder END,
+    k.own OR c.unsealed, k.tokens, k.weight_version, coalesce(c.admission, k.admission),
+    coalesce(c.prompt_tokens, k.prompt_tokens), coalesce(c.max_tokens, k.max_tokens)
+FROM unnest(string_to_array(%(rollout)s, E'\\n'), string_to_array(%(call)s, E'\\n')) WITH ORDINALITY AS w (rollout, call, nth)
+CROSS JOIN LATERAL (
+    SELECT shard, attempt, admitted, completed FROM ledger_state.rollouts
+    WHERE run = %(run)s AND {by_index("rollout", "w.rollout")} OFFSET 0) AS o
+LEFT JOIN LATERAL (
+    SELECT kind = 'chunk' AND attempt = o.attempt AS own, tokens, weight_version, admission, prompt_tokens, max_tokens
+    FROM ledger_state.keys AS t
+    WHERE run = %(run)s AND rollout = w.rollout AND call = w.call AND died IS NULL {_NEWEST_ONLY}) AS k ON true
+LEFT JOIN LATERAL (
+    SELECT holder, unsealed, admission, prompt_tokens, max_tokens FROM ledger_state.claims
+    WHERE k.own IS NOT TRUE AND run = %(run)s AND rollout = w.rollout AND call = w.call OFFSET 0) AS c ON true
+ORDER BY w.nth
 """

@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from prefix_ledger.postgres.arrays import array_literal
 from prefix_ledger.postgres.lookups import by_index
+from prefix_ledger.postgres.write.flush import Flush
 from prefix_ledger.postgres.write.transaction import Statement
 
 _FEW = 16
@@ -35,6 +36,26 @@ _ONE_RANGE_EACH, _ANY_RANGES = (
     )
     for bounds in ("%({})s::text", "unnest(%({})s::text[])")
 )
+
+# A pack's other members may be recorded, and sort among these. Only then is each key looked up.
+_IN_PACK = "run = %(run)s AND key >= %(pack)s || '#' AND key < %(pack)s || '$'"
+_OF_A_FLUSH = f"""
+SELECT EXISTS (SELECT FROM (SELECT %(first_id)s::text AS least, %(last_id)s::text AS most) AS w WHERE {_USED["id"]})
+    OR (SELECT first_member + cuts > %(first)s FROM ledger_state.flushes
+        WHERE run = %(run)s AND pack = %(pack)s AND first_member <= %(last)s ORDER BY first_member DESC LIMIT 1)
+    OR """ + " OR ".join(
+    f"""((SELECT true FROM ledger_state.{table} WHERE {_IN_PACK} ORDER BY key LIMIT 1) IS TRUE AND EXISTS (
+    SELECT FROM (SELECT %(pack)s || '#' || generate_series(%(first)s, %(last)s) AS key) AS w, LATERAL (
+        SELECT FROM ledger_state.{table} WHERE run = %(run)s AND {by_index("key", "w.key")} OFFSET 0) AS found))"""
+    for table in ("keys", "tombstones")
+)
+
+
+def screen_flush(run: int, flush: Flush) -> Statement:
+    """Gives true if some id or key of the flush may have been used before."""
+    last = len(flush) - 1
+    keys = {"pack": flush.pack, "first": flush.first_member, "last": flush.first_member + last}
+    return _OF_A_FLUSH, {"run": run, "first_id": flush.id(0), "last_id": flush.id(last), **keys}
 
 
 def screen(run: int, ids: Collection[str], keys: Collection[str]) -> Statement:

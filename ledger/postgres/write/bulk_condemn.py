@@ -24,12 +24,11 @@ def is_collectable(run: str) -> str:
     WHEN k.died < coalesce(({oldest}), ledger_state.never()) THEN true ELSE NOT k.protected END"""
 
 
-# Only the primary key gives this order: see `lookups`.
 _FIND = f"""
 SELECT string_agg(key, E'\\n'), string_agg(place::text, E'\\n') FROM (
-    SELECT k.key, k.place FROM ledger_state.judged_keys AS k
-    WHERE k.run = %(run)s AND k.key = ANY (string_to_array(%(keys)s, E'\\n')) AND {is_collectable("%(run)s")}
-    ORDER BY k.key) AS found
+    SELECT found.* FROM string_to_table(%(keys)s, E'\\n') AS w (key), LATERAL (
+        SELECT k.key, k.place FROM ledger_state.judged_keys AS k
+        WHERE k.run = %(run)s AND k.key = w.key AND {is_collectable("%(run)s")} OFFSET 0) AS found) AS found
 """
 _MOVE = """
 WITH gone AS (

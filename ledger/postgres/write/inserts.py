@@ -12,7 +12,7 @@ from prefix_ledger.postgres.write.transaction import Statement
 _MANY_ROWS = 256  # fewer keep to a handful of forms, each of which is prepared
 
 
-def insert(table: str, same: Mapping[str, int | str], columns: Iterable[tuple[str, str, Sequence[Any]]]) -> Statement:
+def insert(table: str, same: Mapping[str, int], columns: Iterable[tuple[str, str, Sequence[Any]]]) -> Statement:
     """`same` is what all rows share. Each column has its name, its SQL type and its values, and no row comes twice."""
     parameters: dict[str, Any] = dict(same)
     shape = []
@@ -23,7 +23,7 @@ def insert(table: str, same: Mapping[str, int | str], columns: Iterable[tuple[st
             continue
         if rows == 1 or (alike and rows >= _MANY_ROWS):
             form, parameters[name] = "one", first
-        elif kind in ("text", "json", "hex") and (lines := _as_lines(values)):
+        elif kind in ("text", "json") and (lines := _as_lines(values)):
             form, parameters[name] = "lines", lines
         else:
             form, parameters[name] = "array", array_literal(values)
@@ -48,8 +48,6 @@ def _query(table: str, same: tuple[str, ...], shape: tuple[tuple[str, str, str],
 
 
 def _value(name: str, kind: str, form: str) -> str:
-    if kind == "hex":
-        return f"decode({_value(name, 'text', form)}, 'hex')"
     if form == "one":
         return f"%({name})s::{kind}"
     if form == "lines":

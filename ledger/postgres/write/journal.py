@@ -8,7 +8,8 @@ import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from itertools import starmap
+from itertools import groupby, starmap
+from operator import attrgetter
 from typing import Self, cast
 
 import psycopg
@@ -20,13 +21,13 @@ from prefix_ledger.core.rules.decisions import unknown_run
 from prefix_ledger.core.validation import validate
 from prefix_ledger.postgres import log
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.load.scope import Scope
 from prefix_ledger.postgres.projections import Row
 from prefix_ledger.postgres.queries.contacts import Contacts
 from prefix_ledger.postgres.queries.runs import ExactName, was_removed
-from prefix_ledger.postgres.write.append import Appender, Submission, is_small
+from prefix_ledger.postgres.write.append import Appender, EarlyReads, Submission
+from prefix_ledger.postgres.write.flush import Flush, flush_at
 from prefix_ledger.postgres.write.pipeline import Wire
-from prefix_ledger.postgres.write.projector import LockedRun, Segment
+from prefix_ledger.postgres.write.projector import LockedRun
 from prefix_ledger.postgres.write.transaction import COMMIT, Statement, Transaction
 from prefix_ledger.runtime.cycle_collector import no_cycle_search
 from prefix_ledger.runtime.retry import retrying
@@ -94,7 +95,8 @@ class Journal:
             free.append(writer)
 
     def apply(self, commands: Sequence[object]) -> list[Answer]:
-        """An answer for each command, in order. An `Invalid` may stand for a line that could not be parsed.
+        """An answer for each command, in order. An `Invalid` may stand for a line that could not be parsed, and
+        a `Flush` for many cuts.
 
         A lost connection is retried, and repeats nothing. After `DatabaseUnreachable` a batch may or may not have been
         committed, and only commands with an `id` are safe to send again.
@@ -132,6 +134,13 @@ class Journal:
             line.wire.leave()
 
     def _commit(self, batch: _Batch, writer: int) -> None:
+        gathered: list[tuple[Submission, Flush, list[Submission]]] = []
+        self._commit_gathered({name: list(_as_flushes(own, gathered)) for name, own in batch.items()}, writer)
+        for whole, flush, cuts in gathered:
+            for cut, answer in zip(cuts, flush.answers(whole.answer), strict=True):
+                cut.answer = answer
+
+    def _commit_gathered(self, batch: _Batch, writer: int) -> None:
         in_doubt: Statement | None = None  # finds the first event of a try whose COMMIT had no answer
         runs: list[LockedRun] = []
         reached = {name: self._reached[name] for name in batch if name in self._reached}
@@ -164,15 +173,16 @@ class Journal:
 
     def _lock(
         self, transaction: Transaction, batch: _Batch, reached: _Reached, *, may_split: bool
-    ) -> tuple[list[list[Row]], Segment | None]:
-        """Gives each run's own row, and after those the rows of an early segment's first reads."""
-        early: Segment | None = None
+    ) -> tuple[list[list[Row]], EarlyReads | None]:
+        """Gives each run's own row, and after those the rows of any early reads."""
+        early: EarlyReads | None = None
 
         def reads() -> list[Statement]:
             nonlocal early
-            early = _early_segment(batch, reached)
+            [(first, entries), *others] = batch.items()
+            early = EarlyReads.of(reached[first], entries) if first in reached and not others else None
             positions = {name: reached[name].position if name in reached else 0 for name in batch}
-            return [*starmap(LockedRun.query, positions.items()), *(early.first_reads if early else ())]
+            return [*starmap(LockedRun.query, positions.items()), *(early.statements if early else ())]
 
         try:
             return transaction.lock(batch, 0 if may_split else self.patience, then=reads), early
@@ -188,7 +198,7 @@ class Journal:
         reached: _Reached,
         writer: int,
         found: list[list[Row]],
-        early: Segment | None,
+        early: EarlyReads | None,
     ) -> tuple[list[LockedRun], Statement | None]:
         """Gives the runs that took commands, and the query for a first event, if any was appended."""
         runs, first_event = [], None
@@ -197,7 +207,7 @@ class Journal:
             entries = _meant_for(run, name, sent)
             if entries and (run := _open(transaction, name, run, reached.get(name), entries)):
                 before, appender = run.position, Appender(transaction, run, writer, self._contacts)
-                if early and early.run == run.id:
+                if early and early.part.run == run.id:
                     appender.append_loaded(entries, early, found[1:])
                 else:
                     appender.append(entries)
@@ -208,12 +218,20 @@ class Journal:
         return runs, first_event
 
 
-def _early_segment(batch: _Batch, reached: _Reached) -> Segment | None:
-    """A small batch for a known run reads in the round trip that takes the lock, and so holds that for one."""
-    [(name, entries), *others] = batch.items()
-    if others or (run := reached.get(name)) is None or not is_small(entries):
-        return None
-    return Segment(run.id, name, Scope.of([entry.command for entry in entries]), run.hints)
+def _as_flushes(
+    entries: list[Submission], gathered: list[tuple[Submission, Flush, list[Submission]]]
+) -> Iterator[Submission]:
+    """Cuts that were sent singly are gathered too, and noted with the one that stands for them."""
+    for _, group in groupby(entries, attrgetter("uid")):
+        own, start = list(group), 0
+        commands = [entry.command for entry in own]
+        while start < len(own):
+            entry, flush = own[start], flush_at(commands, start)
+            if flush:
+                entry = Submission({"op": "flush", "run": flush.run}, "", {}, entry.uid, flush)
+                gathered.append((entry, flush, own[start : start + len(flush)]))
+            yield entry
+            start += len(flush) if flush else 1
 
 
 def _meant_for(run: LockedRun | None, name: str, entries: list[Submission]) -> list[Submission]:
@@ -255,29 +273,30 @@ def _entry_for(sent: object) -> Submission:
     """Validates and serialises before any lock is taken. Cuts are small, and most need no JSON."""
     if isinstance(sent, errors.Invalid):
         return Submission({}, "", errors.answer_from(sent))
+    if isinstance(sent, Flush):
+        return Submission({"op": "flush", "run": str(sent.run)}, "", {}, _uid_in(sent.run), sent)
     try:
         command = validate(sent)
     except errors.Invalid as invalid:
         return Submission({}, "", errors.answer_from(invalid))
-    name = cast(Command, sent)["run"]
-    uid = name.uid if isinstance(name, ExactName) else None
-    return Submission(command, "" if command["op"] == "cut" else log.data_of(command), {}, uid)
+    data = "" if command["op"] == "cut" else log.data_of(command)
+    return Submission(command, data, {}, _uid_in(cast(Command, sent)["run"]))
+
+
+def _uid_in(name: str) -> str | None:
+    return name.uid if isinstance(name, ExactName) else None
 
 
 def _batches(entries: list[Submission]) -> Iterator[_Batch]:
     """Each fits one transaction. Runs are independent, so only the order within a run matters."""
-    runs, sizes = {entry.command["run"] for entry in entries}, [len(entry.data) for entry in entries]
-    if len(runs) == 1 and len(entries) <= MAX_BATCH and sum(sizes) <= _MAX_BATCH_BYTES:
-        yield {runs.pop(): entries}
-        return
     batch: _Batch = {}
     count = size = 0
     for entry in entries:
         run = entry.command["run"]
-        if count == MAX_BATCH or size > _MAX_BATCH_BYTES or (len(batch) == _MAX_BATCH_RUNS and run not in batch):
+        if count >= MAX_BATCH or size > _MAX_BATCH_BYTES or (len(batch) == _MAX_BATCH_RUNS and run not in batch):
             yield batch
             batch, count, size = {}, 0, 0
         batch.setdefault(run, []).append(entry)
-        count, size = count + 1, size + len(entry.data)
+        count, size = count + (len(entry.flush) if entry.flush else 1), size + len(entry.data)
     if batch:
         yield batch

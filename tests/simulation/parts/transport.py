@@ -1,11 +1,15 @@
 """The database as one whole `RunState` in memory, behind round trips that fail."""
 
+from itertools import islice
+
 from prefix_ledger.core import errors
 from prefix_ledger.core.rules.decisions import submit
 from prefix_ledger.core.state import RunState
 from prefix_ledger.core.validation import validate
+from prefix_ledger.postgres.write.flush import Flush
 from prefix_ledger.runtime.retry import Retry, retrying
 from tests.simulation.parts.primitives import Lock, sleep
+from tests.support.commands import single_commands
 
 RUN = "job"
 
@@ -67,6 +71,15 @@ class SimulatedJournal:
         pass
 
     def apply(self, commands):
+        answers = iter(self._apply(single_commands(commands)))
+        return [
+            {"ok": True, "decided": dict(enumerate(islice(answers, len(each))))}
+            if isinstance(each, Flush)
+            else next(answers)
+            for each in commands
+        ]
+
+    def _apply(self, commands):
         batch, faults = [self._validated(command) for command in commands], self._world.faults
 
         def deliver():

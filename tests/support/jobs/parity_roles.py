@@ -171,7 +171,7 @@ class Shard(Role):
 
         def altering(journal, commands):
             for command in commands:
-                if command["op"] == "fragment":
+                if isinstance(command, dict) and command["op"] == "fragment":
                     Journal.apply = apply
                     _alter(command, alteration)
             return apply(journal, commands)

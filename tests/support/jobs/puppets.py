@@ -14,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from prefix_ledger import LedgerError
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.stores.run_folder import RunFolder
+from tests.support.commands import single_commands
 from tests.support.processes import run, wait_until
 
 PATIENCE = 120
@@ -55,10 +56,10 @@ def _wrap_the_product():
     apply, write, os_write, writing = Journal.apply, RunFolder.write, os.write, threading.local()
 
     def applying(journal, commands):
-        for command in commands:
+        for command in single_commands(commands):
             reach(f"before {command['op']}")
         answers = apply(journal, commands)
-        for command in commands:
+        for command in single_commands(commands):
             reach(f"after {command['op']}")
         return answers
 
