@@ -8,15 +8,15 @@ import re
 import select
 import sys
 import threading
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice
 from typing import Any
 
 from prefix_ledger.core.errors import Invalid, UsageError
 from prefix_ledger.core.fields import MAX_BATCH, MAX_LINE_BYTES
 from prefix_ledger.core.validation import parse_line
 from prefix_ledger.jobs.text_files import Line, fault, read_document, read_lines
-from prefix_ledger.runtime.cycle_collector import no_cycle_search
 
 _BATCH_CHARACTERS = 2**24
 _OPENS_ARRAY = re.compile(r"\s*+\[\s*+(\{|\]|$)")
@@ -38,31 +38,41 @@ def open_commands(name: str) -> io.BufferedReader[Any]:
     return file
 
 
-def read_batches(file: io.BufferedReader[Any]) -> Iterator[tuple[Sequence[int], list[object]]]:
+def read_batches(
+    file: io.BufferedReader[Any], prepare: Callable[[object], object] = lambda value: value
+) -> Iterator[tuple[Sequence[int], list[object]]]:
     """Line numbers and what the lines hold, with an `Invalid` for a bad one. Blank lines are passed over.
 
-    An array's commands have their places in it, from 1, as their numbers.
+    An array's commands have their places in it, from 1, as their numbers. A line's value goes through `prepare` on the
+    thread that reads ahead.
     """
-    batches = _arrivals(_command_lines(file))
-    first = next(batches, [])
+    lines = _command_lines(file)
+    first = list(islice(lines, 1))
     if first and _OPENS_ARRAY.match(opening := first[0][1] or ""):
         commands = _parsed(opening)
-        if isinstance(commands, list):
-            del first[0]
-        else:  # it is read to its end, so that none of it is applied unless all of it can be
-            commands, first = read_document(map(_sound, chain(first, chain.from_iterable(batches)))), []
+        if not isinstance(
+            commands, list
+        ):  # it is read to its end, so that none of it is applied unless all of it can be
+            commands = read_document(map(_sound, chain(first, lines)))
+        first = []
         for start in range(0, len(commands), MAX_BATCH):
             yield range(1, len(commands) + 1)[start : start + MAX_BATCH], commands[start : start + MAX_BATCH]
-    for batch in filter(None, chain([first], batches)):
-        with no_cycle_search(len(batch)):
-            values = [_parsed(line) for _, line in batch]
-        yield [number for number, _ in batch], values
+    for batch in _arrivals((number, prepare(_parsed(line)), len(line or "")) for number, line in chain(first, lines)):
+        yield [number for number, _ in batch], [value for _, value in batch]
+
+
+@contextmanager
+def _explaining_failure() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(f"cannot read the commands: {error.strerror}") from None
 
 
 def _command_lines(file: io.BufferedReader[Any]) -> _Lines:
     """To JSON a bare CR is also a space, so it ends a line only after the brace that may close a command."""
     begun, first = io.StringIO(), 0
-    with file:
+    with file, _explaining_failure():
         for number, line in read_lines(file, MAX_LINE_BYTES):
             if line and first:
                 begun.write(line)
@@ -98,10 +108,10 @@ def _parsed(line: str | None) -> object:
         return Invalid(invalid.message + hint, invalid.details)
 
 
-def _arrivals(lines: _Lines) -> Iterator[list[tuple[int, str | None]]]:
+def _arrivals(lines: Iterator[tuple[int, object, int]]) -> Iterator[list[tuple[int, object]]]:
     """All the lines that have arrived. A thread reads ahead, so the next batch gathers while this one commits."""
     changed = threading.Condition()
-    batch: list[tuple[int, str | None]] = []
+    batch: list[tuple[int, object]] = []
     characters = 0
     ending: list[Exception | None] = []
 
@@ -109,18 +119,16 @@ def _arrivals(lines: _Lines) -> Iterator[list[tuple[int, str | None]]]:
         nonlocal characters
         error = None
         try:
-            for line in lines:
+            for number, value, length in lines:
                 with changed:
                     while len(batch) >= MAX_BATCH or characters >= _BATCH_CHARACTERS:
                         changed.wait()
-                    batch.append(line)
-                    characters += len(line[1] or "")
+                    batch.append((number, value))
+                    characters += length
                     if len(batch) == 1:
                         changed.notify()
         except Exception as raised:
-            error = (
-                UsageError(f"cannot read the commands: {raised.strerror}") if isinstance(raised, OSError) else raised
-            )
+            error = raised
         with changed:
             ending.append(error)
             changed.notify()

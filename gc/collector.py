@@ -6,7 +6,7 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Self
 
@@ -24,6 +24,7 @@ _RETRY = Retry(timeout=3.0)  # enough for a dropped connection; the next pass is
 _HEAD_START = 0.25  # seconds that a run has to itself before the next one's pass starts beside it
 _GRACE = 2.0  # seconds that passes have to reach their next step after a stop
 _GLANCE = 0.1
+_SECONDS_BETWEEN_CENSUSES = 60.0
 
 
 class Collector:
@@ -112,15 +113,23 @@ class Collector:
                         on_report(visit.report)
 
             log.started(run, interval, min_age, dry_run)
+            resting: list[
+                RunRecord
+            ] = []  # not read again while their logs stand still, so that they cost next to nothing
+            next_census = 0.0
             while not stop.is_set():
                 busy = self._busy()  # first, so that each other run is read after its last pass ended
+                if time.monotonic() >= next_census:  # which finds a resting run that has been removed
+                    resting, next_census = [], time.monotonic() + _SECONDS_BETWEEN_CENSUSES
                 try:
-                    records, error = self._records(run), None
+                    records, error = self._records(run, resting), None
                 except (Unreachable, DatabaseRefused, UnknownRun) as raised:
                     records, error = [], raised
                 log.asked_for_runs(error)
                 if metrics:
-                    metrics.note_runs(records, error)
+                    awake = {record.id for record in records}
+                    metrics.note_runs([*records, *(each for each in resting if each.id not in awake)], error)
+                resting = self._resting(resting, [record for record in records if record.uid not in busy])
                 due = [r for r in records if r.uid not in busy and not self._memories[r.uid].is_resting(r.position)]
                 self._start_passes(due, options, passed)
                 stop.wait(min(interval, threading.TIMEOUT_MAX))
@@ -133,12 +142,21 @@ class Collector:
             self._connected = database, Journal(database)
         return self._connected
 
-    def _records(self, run: str | None) -> list[RunRecord]:
+    def _records(self, run: str | None, resting: Iterable[RunRecord] = ()) -> list[RunRecord]:
         database, _ = self._connect()
-        return all_runs(database) if run is None else [get_run(database, run)]
+        if run is not None:
+            return [get_run(database, run)]
+        return all_runs(database, {record.id: record.position for record in resting})
+
+    def _resting(self, before: list[RunRecord], read: list[RunRecord]) -> list[RunRecord]:
+        """Those that will need no pass before the next census, unless their logs grow."""
+        ids, later = {record.id for record in read}, time.monotonic() + _SECONDS_BETWEEN_CENSUSES
+        newly = [record for record in read if self._memories[record.uid].is_resting(record.position, until=later)]
+        return [*(record for record in before if record.id not in ids), *newly]
 
     def _busy(self) -> set[str]:
-        return {uid for uid, thread in self._passes.items() if thread.is_alive()}
+        self._passes = {uid: thread for uid, thread in self._passes.items() if thread.is_alive()}
+        return set(self._passes)
 
     def _start_passes(
         self, records: list[RunRecord], options: PassOptions, passed: Callable[[Visit], None]

@@ -45,12 +45,12 @@ class Deleter:
         """Those of the keys that the ledger allows to be deleted."""
         if self._report.dry_run:
             return set(keys)
-        return {key for answer in self._send("condemn", keys) for key in answer["condemned"]}
+        return set().union(*(answer["condemned"] for answer in self._send("condemn", keys)))
 
     def condemn(self, keys: Collection[str], *, again: Collection[str] = ()) -> set[str]:
         """What is authorised of `keys`, and of `again`, which were condemned before."""
         listed = self.authorised([*keys, *again])
-        condemned = len(listed.intersection(keys))
+        condemned = len(listed) - len(listed.intersection(again))
         self._report.keys_condemned += condemned
         add_kept(self._report, "protected", len(keys) - condemned)
         return listed

@@ -14,7 +14,7 @@ _MOST_NAMES = 200_000
 _LONGEST_PAUSE = 3600.0
 _PAUSE_PER_SECOND_LISTED = 20
 _LONGEST_REST = 60.0
-_REST_OF_A_FINISHED_RUN = 600.0
+_REST_OF_A_FINISHED_RUN = 6 * 3600.0
 _SECONDS_BETWEEN_MARKS = 60.0
 _REST_PER_SECOND_SEARCHED = 4
 
@@ -67,8 +67,8 @@ class Memory:
         if position != self.first_position:
             self.rests_until = min(self.rests_until, self.listing.next)
 
-    def is_resting(self, position: int) -> bool:
-        return time.monotonic() < self.rests_until and self.rests_at in (None, position)
+    def is_resting(self, position: int, until: float | None = None) -> bool:
+        return (until or time.monotonic()) < self.rests_until and self.rests_at in (None, position)
 
     def high_water_is_due(self) -> bool:
         return time.monotonic() >= self.next_high_water

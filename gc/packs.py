@@ -34,18 +34,18 @@ class Packs:
         self._queries, self._folder, self._deleter = queries, folder, deleter
         self._memory, self._report = memory, report
 
-    def settle(self, listed: Mapping[str, Set[str]], run_status: RunStatus) -> None:
+    def settle(self, listed: Mapping[str, set[str]], run_status: RunStatus) -> None:
         """Deletes those of the packs that can go. Each comes with the members that `condemn` has just listed."""
         counts = self._member_counts(list(listed))
-        whole = [
-            pack
+        whole = {
+            pack: members if len(listed[pack]) == count else sorted(listed[pack])
             for pack, count in counts.items()
-            if count and len(listed[pack]) >= count and listed[pack] >= set(member_keys(pack, count))
-        ]
-        self._deleter.delete_packs({pack: sorted(listed[pack]) for pack in whole})
+            if count and len(listed[pack]) >= count and listed[pack].issuperset(members := member_keys(pack, count))
+        }
+        self._deleter.delete_packs(whole)
         unused = {
             pack: counts[pack]
-            for pack, recorded in self._queries.uncondemned_members(counts.keys() - whole).items()
+            for pack, recorded in self._queries.uncondemned_members(counts.keys() - whole.keys()).items()
             if recorded <= (len(listed[pack]) if self._report.dry_run else 0)
         }
         for group in _groups(unused):

@@ -15,10 +15,10 @@ from prefix_ledger.gc.high_water import HighWaterKeeper
 from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.packs import PACKS_AT_ONCE, Packs, is_over
 from prefix_ledger.gc.report import Report, add_kept, add_problem
-from prefix_ledger.postgres.queries.collector import NO_HORIZON, Candidate, CollectionQueries, Undeleted
+from prefix_ledger.postgres.queries.collector import NO_HORIZON, START, Candidates, CollectionQueries, Place, Undeleted
 from prefix_ledger.postgres.queries.runs import ExactName
 from prefix_ledger.postgres.write.journal import Journal
-from prefix_ledger.stores.pack import split_key
+from prefix_ledger.stores.pack import by_pack, split_key
 from prefix_ledger.stores.run_folder import MARK, RunFolder, StoredObject
 
 T = TypeVar("T")
@@ -96,53 +96,49 @@ class Sweep:
         listed = stuck | self._deleter.authorised([key for key in sizes if key not in stuck])
         self._deleter.delete_keys({key: size for key, size in sizes.items() if key in listed})
 
-    def candidates(self) -> Iterator[Sequence[Candidate]]:
-        """Pages of the keys that look collectable. A rollout's come together, so that they share a row of tombstones."""
-        page: Sequence[Candidate] = ()
-        searched = 0.0
+    def candidates(self) -> Iterator[Candidates]:
+        """In pages. A rollout's keys come together, so that they share a row of tombstones."""
+        after, searched = START, 0.0
         while True:
             started = time.monotonic()
-            page = self._queries.collectable(self._horizon, page[-1] if page else None, PAGE)
+            page = self._queries.collectable(self._horizon, after, PAGE)
             searched += time.monotonic() - started
-            if page:
+            if page.sizes:
                 yield page
-            if len(page) < PAGE:
+            if len(page.sizes) < PAGE:
                 break
+            after = page.last
         self._memory.rest_after_search(searched)
 
     def _collect_candidates(self) -> None:
         packs: defaultdict[str, set[str]] = defaultdict(set)
-        after = None
+        after = START
         for number, page in enumerate(self.candidates(), 1):
             self._step()
-            sizes = {candidate.key: candidate.bytes for candidate in self._with_terminal_rows(page, after)}
-            after = page[-1]
+            sizes, after = self._with_terminal_rows(page, after), page.last
             listed = self._deleter.condemn(sizes)
-            plain: dict[str, int | None] = {}
-            for key in filter(listed.__contains__, sizes):
-                if member := split_key(key):
-                    packs[member[0]].add(key)
-                else:
-                    plain[key] = sizes[key]
-            self._deleter.delete_keys(plain)
+            members, plain = by_pack(sizes if listed == sizes.keys() else filter(listed.__contains__, sizes))
+            for pack, keys in members.items():
+                packs[pack].update(keys)
+            self._deleter.delete_keys({key: sizes[key] for key in plain})
             if number % _PAGES_BEFORE_DELETING == 0:
                 self._settle(packs)
                 packs.clear()
         self._settle(packs)
 
-    def _with_terminal_rows(self, page: Sequence[Candidate], after: Candidate | None) -> Sequence[Candidate]:
+    def _with_terminal_rows(self, page: Candidates, after: Place) -> dict[str, int | None]:
         """Leaves out the chunks that are all that the store has left of a live call."""
-        terminals = {candidate.terminal for candidate in page if candidate.terminal is not None}
+        terminals = set(page.terminals.values())
         missing = terminals - self._folder.present(terminals) if terminals else set()
         if not missing:
-            return page
+            return page.sizes
         # Since the page was read, a rollout may have ended and another collector taken its rows. That is no loss.
         again = self._queries.collectable(self._horizon, after, PAGE)
-        if lost := [row for candidate in again if (row := candidate.terminal) is not None and row in missing]:
+        if lost := [row for row in again.terminals.values() if row in missing]:
             message = f"the store lacks the terminal row {min(lost)!r}, so the chunks that it replaced are kept"
             add_problem(self._report, "terminal_missing", message, len(lost))
             add_kept(self._report, "terminal_missing", len(lost))
-        return [candidate for candidate in page if candidate.terminal not in missing]
+        return {key: size for key, size in page.sizes.items() if page.terminals.get(key) not in missing}
 
     def _collect_orphans_if_due(self, always_list: bool) -> None:
         listing, report, run_status = self._memory.listing, self._report, self._run_status

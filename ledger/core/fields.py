@@ -19,6 +19,7 @@ MAX_LINE_BYTES = 256 * 2**20
 MAX_META_BYTES = 64 * 1024
 MAX_META_DEPTH = 32
 
+_MAX_KEY_BYTES = 512
 _TOO_MANY_DIGITS = 10**4000  # a little further, and Python could not read the event back
 _COMPACT = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False)
 _CONTROL = r"\x00-\x1f\x7f-\x9f"
@@ -76,6 +77,13 @@ def no_repeats(items: list[Any]) -> list[Any]:
     if len(set(items)) != len(items):
         raise ValueError("must not list anything twice")
     return items
+
+
+def _short_keys(keys: list[str]) -> list[str]:
+    """For all at once, since a call into Python for each would be most of what a collector's command costs to check."""
+    if keys and max(map(len, map(str.encode, keys))) > _MAX_KEY_BYTES:
+        raise ValueError(f"must each be at most {_MAX_KEY_BYTES} bytes")
+    return keys
 
 
 def _text_or_token(value: object) -> str | int:
@@ -145,7 +153,7 @@ def _meta(value: object) -> dict[str, Any]:
 
 Identifier = Annotated[str, StringConstraints(pattern=_IDENTIFIER)]
 Name = Annotated[str, StringConstraints(pattern=_NAME), _at_most_bytes(256)]
-KeyName = Annotated[str, StringConstraints(pattern=_KEY), _at_most_bytes(512)]
+KeyName = Annotated[str, StringConstraints(pattern=_KEY), _at_most_bytes(_MAX_KEY_BYTES)]
 Text = Annotated[str, StringConstraints(pattern=_TEXT), _at_most_bytes(4096)]
 StoreUrl = Annotated[Text, AfterValidator(_without_credential)]
 Digest = Annotated[str, StringConstraints(pattern=_DIGEST)]
@@ -160,7 +168,12 @@ Shards = Annotated[
 ]
 Names = Annotated[list[Name], LONG_LIST, AfterValidator(no_repeats)]
 Moves = Annotated[dict[Name, Identifier], BeforeValidator(_few_enough_moves)]
-KeyNames = Annotated[list[KeyName], LONG_LIST, AfterValidator(no_repeats)]
+KeyNames = Annotated[
+    list[Annotated[str, StringConstraints(pattern=_KEY)]],
+    LONG_LIST,
+    AfterValidator(_short_keys),
+    AfterValidator(no_repeats),
+]
 
 
 def is_key(text: str) -> bool:

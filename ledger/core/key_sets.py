@@ -14,6 +14,7 @@ from functools import lru_cache
 KeySet = dict[str, int]  # bitmaps by stem, none of them empty
 
 _BLOCK = 256
+_BITS = [1 << n for n in range(_BLOCK)]
 MEMBER_NUMBER = re.compile("0|[1-9][0-9]{0,8}")
 _MOST_REMEMBERED = 65_536
 
@@ -28,7 +29,7 @@ class _Numbers(dict[str, int | None]):
         return number
 
 
-_numbers = _Numbers()
+member_numbers = _Numbers()
 
 
 def key_set(keys: Iterable[str]) -> Mapping[str, int]:
@@ -41,14 +42,14 @@ def _key_set(keys: tuple[str, ...]) -> KeySet:
     numbered: defaultdict[str, list[int]] = defaultdict(list)
     for key in keys:
         name, _, ending = key.rpartition("#")
-        if name and (number := _numbers[ending]) is not None:
+        if name and (number := member_numbers[ending]) is not None:
             numbered[name].append(number)
         else:
             found[key] = 1
     for name, numbers in numbered.items():
         blocks: defaultdict[int, int] = defaultdict(int)
         for number in numbers:
-            blocks[number // _BLOCK] |= 1 << number % _BLOCK
+            blocks[number // _BLOCK] |= _BITS[number % _BLOCK]
         found.update({f"{name}#{block * _BLOCK}": bitmap for block, bitmap in blocks.items()})
     return found
 

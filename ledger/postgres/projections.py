@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from operator import attrgetter, itemgetter
+from operator import attrgetter, eq, itemgetter
 from typing import Any
 
 from sqlalchemy import ARRAY, JSON, BigInteger, Boolean, LargeBinary, Table
@@ -78,9 +78,11 @@ class Projection:
         """From the rows that were loaded, by identity, to the state's."""
         if not (contents := self._contents(state)) and not before:
             return []
-        rows, loaded = list(map(self._row_of, contents)), list(before.values())
-        if rows[: len(loaded)] == loaded:  # the usual case: nothing has changed, but for new rows at the end
-            return [self._insert(run, rows[len(loaded) :])] if len(rows) > len(loaded) else []
+        current = map(self._row_of, contents)
+        # The usual case: nothing has changed, but for new rows at the end.
+        if len(contents) >= len(before) and all(map(eq, before.values(), current)):
+            return [self._insert(run, new)] if (new := list(current)) else []
+        rows = list(map(self._row_of, contents))
         after = dict(zip(map(self.identity, rows), rows, strict=True))
         statements: list[Statement] = []
         if gone := [row for identity, row in before.items() if identity not in after]:

@@ -6,14 +6,15 @@ import operator
 import re
 import struct
 from array import array
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from typing import Literal, NamedTuple
 from zlib import crc32
 
 from prefix_ledger.core.errors import PayloadCorrupt, UsageError
-from prefix_ledger.core.key_sets import MEMBER_NUMBER
+from prefix_ledger.core.key_sets import MEMBER_NUMBER, member_numbers
 
 PackKind = Literal["chunk", "terminal", "state"]
 
@@ -68,6 +69,18 @@ def split_key(key: str) -> tuple[str, int] | None:
     if name and pack_writer(name) and MEMBER_NUMBER.fullmatch(number):
         return name, int(number)
     return None
+
+
+def by_pack(keys: Iterable[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """The members of each pack, and the plain keys. It is `split_key` for many."""
+    packs: defaultdict[str, list[str]] = defaultdict(list)
+    plain: list[str] = []
+    for key in keys:
+        name, _, ending = key.rpartition("#")
+        (packs[name] if member_numbers[ending] is not None else plain).append(key)
+    for name in [name for name in packs if not pack_writer(name)]:
+        plain += packs.pop(name)
+    return packs, plain
 
 
 def encode_pack(members: Sequence[bytes]) -> bytes:

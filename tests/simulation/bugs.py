@@ -91,8 +91,8 @@ BUGS = {
     # The collector
     "pack-goes-with-its-first-member": Bug(
         "gc.packs:Packs.settle",
-        "len(listed[pack]) >= count and listed[pack] >= set(member_keys(pack, count))",
-        "listed[pack]",
+        "len(listed[pack]) >= count and listed[pack].issuperset(members := member_keys(pack, count))",
+        "(members := sorted(listed[pack]))",
     ),
     "live-writer-is-taken-for-over": Bug("gc.packs:is_over", "writer.launch < ", "writer.launch <= "),
     "failed-delete-counts-as-done": Bug("gc.deleter:Deleter._delete", " if name not in failed]", "]"),

@@ -55,8 +55,8 @@ def _collector_questions(state):
     yield from (("horizon", {"min_age": age}) for age in (0, 1e-6, 1e6))
     for horizon in (0, state.position * 3 // 4, max(state.position - 5, 0), collector.NO_HORIZON):
         yield from ((name, {"horizon": horizon}) for name in ("run_status", "count_young"))
-        yield "collectable", {"horizon": horizon, "after": None, "limit": 1000}
-    middle = collector.Candidate("", None, None, min(state.retired, default=""), state.position // 2)
+        yield "collectable", {"horizon": horizon, "after": collector.START, "limit": 1000}
+    middle = (min(state.retired, default=""), state.position // 2)
     yield "collectable", {"horizon": collector.NO_HORIZON, "after": middle, "limit": 3}
     yield "undeleted", {"after": "", "limit": 1000}
     yield "undeleted", {"after": keys[len(keys) // 2], "limit": 3}

@@ -27,14 +27,15 @@ def apply(
 
     from prefix_ledger.cli.command_lines import open_commands, read_batches, write_answers
     from prefix_ledger.postgres.database import Database
-    from prefix_ledger.postgres.write.journal import Journal
+    from prefix_ledger.postgres.write.journal import Journal, prepare
 
     if sys.stdout is None:
         raise UsageError("cannot write the answers: standard output is closed")
     codes: set[str] = set()
     source = open_commands(file)
+    sys.setswitchinterval(0.0005)  # or the thread that reads ahead would keep the one that feeds the server waiting
     with Database(url) as database, Journal(database) as journal:
-        for numbers, commands in read_batches(source):
+        for numbers, commands in read_batches(source, prepare):
             lines = []
             for number, answer in zip(numbers, journal.apply(commands), strict=True):
                 if not answer["ok"]:

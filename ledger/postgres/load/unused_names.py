@@ -37,25 +37,33 @@ _ONE_RANGE_EACH, _ANY_RANGES = (
     for bounds in ("%({})s::text", "unnest(%({})s::text[])")
 )
 
-# A pack's other members may be recorded, and sort among these. Only then is each key looked up.
-_IN_PACK = "run = %(run)s AND key >= %(pack)s || '#' AND key < %(pack)s || '$'"
+# As text, members are in order only among those with as many digits. So there is a range for each number of digits.
+_MEMBERS = " OR ".join(
+    f"""(SELECT true FROM ledger_state.{table} WHERE run = %(run)s AND key BETWEEN w.least AND w.most
+        AND octet_length(key) = octet_length(w.most) ORDER BY key LIMIT 1)"""
+    for table in ("keys", "tombstones")
+)
 _OF_A_FLUSH = f"""
 SELECT EXISTS (SELECT FROM (SELECT %(first_id)s::text AS least, %(last_id)s::text AS most) AS w WHERE {_USED["id"]})
     OR (SELECT first_member + cuts > %(first)s FROM ledger_state.flushes
         WHERE run = %(run)s AND pack = %(pack)s AND first_member <= %(last)s ORDER BY first_member DESC LIMIT 1)
-    OR """ + " OR ".join(
-    f"""((SELECT true FROM ledger_state.{table} WHERE {_IN_PACK} ORDER BY key LIMIT 1) IS TRUE AND EXISTS (
-    SELECT FROM (SELECT %(pack)s || '#' || generate_series(%(first)s, %(last)s) AS key) AS w, LATERAL (
-        SELECT FROM ledger_state.{table} WHERE run = %(run)s AND {by_index("key", "w.key")} OFFSET 0) AS found))"""
-    for table in ("keys", "tombstones")
-)
+    OR EXISTS (SELECT FROM (SELECT unnest(%(least)s::text[]) AS least, unnest(%(most)s::text[]) AS most) AS w WHERE {_MEMBERS})
+"""
 
 
 def screen_flush(run: int, flush: Flush) -> Statement:
     """Gives true if some id or key of the flush may have been used before."""
-    last = len(flush) - 1
-    keys = {"pack": flush.pack, "first": flush.first_member, "last": flush.first_member + last}
-    return _OF_A_FLUSH, {"run": run, "first_id": flush.id(0), "last_id": flush.id(last), **keys}
+    first, last = flush.first_member, flush.first_member + len(flush) - 1
+    starts = [first, *(10**digits for digits in range(len(str(first)), len(str(last))))]
+    least, most = ([f"{flush.pack}#{n}" for n in each] for each in (starts, [*(n - 1 for n in starts[1:]), last]))
+    keys = {
+        "pack": flush.pack,
+        "first": first,
+        "last": last,
+        "least": array_literal(least),
+        "most": array_literal(most),
+    }
+    return _OF_A_FLUSH, {"run": run, "first_id": flush.id(0), "last_id": flush.id(len(flush) - 1), **keys}
 
 
 def screen(run: int, ids: Collection[str], keys: Collection[str]) -> Statement:

@@ -57,14 +57,18 @@ _IS_OLD = f"""k.died <= :horizon AND NOT ledger_state.in_redo_log(k.ground, k.di
 _COUNT_COLLECTABLE = f"SELECT count(*) FROM ledger_state.judged_keys AS k WHERE {_IS_COLLECTABLE}"
 _COUNT_YOUNG = f"{_ENDED_LATELY} {_COUNT_COLLECTABLE} AND NOT ({_IS_OLD})"
 _COLLECTABLE = f"""{_ENDED_LATELY}
-SELECT k.key, k.bytes, CASE WHEN k.ground = 'sealed' THEN (
-    SELECT t.key FROM ledger_state.keys AS t
-    WHERE t.run = k.run AND t.rollout = k.rollout AND t.call = k.call AND t.recorded = k.died AND t.died IS NULL
-      AND t.attempt = (SELECT attempt FROM ledger_state.rollouts WHERE run = k.run AND rollout = k.rollout)) END,
-    coalesce(k.rollout, ''), k.recorded
-FROM ledger_state.judged_keys AS k
-WHERE {_IS_COLLECTABLE} AND {_IS_OLD} AND (coalesce(k.rollout, ''), k.recorded) > (:rollout, :recorded)
-ORDER BY coalesce(k.rollout, ''), k.recorded LIMIT :limit
+SELECT json_agg(key), json_agg(bytes), json_object_agg(key, terminal) FILTER (WHERE terminal IS NOT NULL),
+    (array_agg(rollout))[count(*)], (array_agg(recorded))[count(*)]
+FROM (
+    SELECT k.key, k.bytes, coalesce(k.rollout, '') AS rollout, k.recorded, CASE WHEN k.ground = 'sealed' THEN (
+        SELECT t.key FROM ledger_state.keys AS t
+        WHERE t.run = k.run AND t.rollout = k.rollout AND t.call = k.call AND t.recorded = k.died AND t.died IS NULL
+          AND t.attempt = (SELECT attempt FROM ledger_state.rollouts WHERE run = k.run AND rollout = k.rollout)
+    ) END AS terminal
+    FROM ledger_state.judged_keys AS k
+    WHERE {_IS_COLLECTABLE} AND {_IS_OLD} AND (coalesce(k.rollout, ''), k.recorded) > (:rollout, :recorded)
+    ORDER BY coalesce(k.rollout, ''), k.recorded LIMIT :limit
+) AS page
 """
 # ':' follows '9'. The range alone would also take in a plain key that only begins like a member.
 _IN_PACK, _STEM_IN_PACK = (
@@ -157,12 +161,17 @@ NO_HORIZON = 2**62
 """A horizon is the last position whose event is old enough to act on. This one lies beyond every event."""
 
 
-class Candidate(NamedTuple):
-    key: str
-    bytes: int | None
-    terminal: str | None = None  # the terminal row that is the only ground for letting this chunk go
-    rollout: str = ""  # empty for a shard's state
-    recorded: int = 0
+Place = tuple[str, int]
+"""A key's rollout, which is empty for a shard's state, and the position that recorded it."""
+START: Place = ("", 0)
+
+
+class Candidates(NamedTuple):
+    """Keys that look collectable."""
+
+    sizes: dict[str, int | None]
+    terminals: dict[str, str]  # for each chunk that has one: the terminal row that is the only ground for letting it go
+    last: Place
 
 
 class Undeleted(NamedTuple):
@@ -223,10 +232,13 @@ class CollectionQueries:
             return RunStatus(live, held, launch_then, False, {})
         return RunStatus(live, held, launch, finished, incarnations or {})
 
-    def collectable(self, horizon: int, after: Candidate | None, limit: int) -> list[Candidate]:
-        """A page of those that were already collectable at the horizon, by rollout and then by position."""
-        place = {"rollout": after.rollout, "recorded": after.recorded} if after else {"rollout": "", "recorded": 0}
-        return list(map(Candidate._make, self._rows(_COLLECTABLE, horizon=horizon, limit=limit, **place)))
+    def collectable(self, horizon: int, after: Place, limit: int) -> Candidates:
+        """A page, in order of place, of those that were already collectable at the horizon."""
+        page = self._rows(_COLLECTABLE, horizon=horizon, rollout=after[0], recorded=after[1], limit=limit)
+        [(keys, sizes, terminals, rollout, recorded)] = page
+        if not keys:
+            return Candidates({}, {}, after)
+        return Candidates(dict(zip(keys, sizes, strict=True)), terminals or {}, (rollout, recorded))
 
     def count_collectable(self) -> int:
         return int(self._rows(_COUNT_COLLECTABLE)[0][0])

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from difflib import get_close_matches
 
-from sqlalchemy import exists, func, select
+from sqlalchemy import exists, func, select, text, tuple_
 from sqlalchemy.dialects.postgresql import insert
 
 from prefix_ledger.core.errors import StaleLaunch, UnknownRun
 from prefix_ledger.core.rules.decisions import unknown_run
+from prefix_ledger.postgres.arrays import array_literal
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.tables import events, keys, marked_stores, runs
 
@@ -46,14 +47,17 @@ class RunRecord:
     went_forward: bool = False  # into the current launch
 
 
+_POSITION = select(func.coalesce(func.max(events.c.position), 0)).where(events.c.run == runs.c.id).scalar_subquery()
 _RECORDS = select(
     *runs.c["id", "name", "uid", "mode", "launch", "finished", "keep", "store", "head", "open"],
-    select(func.coalesce(func.max(events.c.position), 0)).where(events.c.run == runs.c.id).scalar_subquery(),
+    _POSITION,
     exists().where(marked_stores.c.run == runs.c.id),
     select(func.min(keys.c.key)).where(keys.c.run == runs.c.id).scalar_subquery().is_not(None),
     runs.c.redo_from.is_not(None),
     runs.c.forwarded_at.is_not(None),
 )
+_RESTING = text("(SELECT unnest(CAST(:ids AS integer[])), unnest(CAST(:positions AS bigint[])))")
+_AWAKE = _RECORDS.where(tuple_(runs.c.id, _POSITION).not_in(_RESTING)).order_by(runs.c.name)
 # Through the public views, so that an auditor can ask too.
 _STAMPS = """
 SELECT w.position, CAST(extract(epoch FROM e.at) * 1000000 AS bigint)
@@ -62,8 +66,10 @@ FROM unnest(CAST(:positions AS bigint[]) || (SELECT position FROM ledger.runs WH
 """
 
 
-def all_runs(database: Database) -> list[RunRecord]:
-    return [RunRecord(*row) for row in database.rows(_RECORDS.order_by(runs.c.name))]
+def all_runs(database: Database, resting: Mapping[int, int] | None = None) -> list[RunRecord]:
+    """In order of name. It leaves out those whose log is still at the position that `resting` has for their id."""
+    known = {"ids": array_literal(list(resting or ())), "positions": array_literal(list((resting or {}).values()))}
+    return [RunRecord(*row) for row in database.rows(_AWAKE, known)]
 
 
 def find_run(database: Database, name: str) -> RunRecord | None:

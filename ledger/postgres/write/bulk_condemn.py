@@ -6,10 +6,9 @@ tombstones on the server. Every other key is loaded and judged as usual, so one 
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 from prefix_ledger.core.events import Event
 from prefix_ledger.postgres.arrays import array_literal
+from prefix_ledger.postgres.lookups import by_index
 from prefix_ledger.postgres.write.transaction import Statement, Transaction
 
 MANY_KEYS = 8
@@ -24,12 +23,18 @@ def is_collectable(run: str) -> str:
     WHEN k.died < coalesce(({oldest}), ledger_state.never()) THEN true ELSE NOT k.protected END"""
 
 
-_FIND = f"""
-SELECT string_agg(key, E'\\n'), string_agg(place::text, E'\\n') FROM (
-    SELECT found.* FROM string_to_table(%(keys)s, E'\\n') AS w (key), LATERAL (
-        SELECT k.key, k.place FROM ledger_state.judged_keys AS k
-        WHERE k.run = %(run)s AND k.key = w.key AND {is_collectable("%(run)s")} OFFSET 0) AS found) AS found
-"""
+_PLACE = "coalesce(rollout, ''), recorded"
+_FOUND = f"SELECT string_agg(key, E'\\n'), string_agg(place::text, E'\\n') FROM ({{}}) AS k WHERE {is_collectable('%(run)s')}"
+# A collector lists its keys in the order of this index, so one search from the first finds most or all of them.
+_FIND_FROM_FIRST = _FOUND.format(f"""
+SELECT k.* FROM (SELECT rollout AS name, recorded AS position FROM ledger_state.keys
+    WHERE run = %(run)s AND {by_index("key", "%(first)s")}) AS w, LATERAL (
+    SELECT * FROM ledger_state.judged_keys
+    WHERE run = %(run)s AND died IS NOT NULL AND ({_PLACE}) >= (coalesce(w.name, ''), w.position)
+    ORDER BY {_PLACE} LIMIT %(count)s) AS k""")
+_FIND_EACH = _FOUND.format(f"""
+SELECT k.* FROM string_to_table(%(keys)s, E'\\n') AS w (name), LATERAL (
+    SELECT * FROM ledger_state.judged_keys WHERE run = %(run)s AND {by_index("key", "w.name")} OFFSET 0) AS k""")
 _MOVE = """
 WITH gone AS (
     DELETE FROM ledger_state.keys WHERE ctid = ANY (%(places)s::tid[])
@@ -51,13 +56,22 @@ WHERE NOT recorded <@ (SELECT positions FROM flushed)
 """
 
 
-def find_collectable(transaction: Transaction, run: int, keys: Collection[str]) -> dict[str, str]:
+def find_collectable(transaction: Transaction, run: int, keys: list[str]) -> dict[str, str]:
     """Those of the keys that the rule lets go, each with the place of its row."""
-    [[(names, places)]] = transaction.run([(_FIND, {"run": run, "keys": "\n".join(keys)})])
+    near = _places(transaction, (_FIND_FROM_FIRST, {"run": run, "first": keys[0], "count": len(keys)}))
+    if list(near) == keys:
+        return near
+    found = {key: near[key] for key in keys if key in near}
+    others = "\n".join(key for key in keys if key not in near)
+    return found | _places(transaction, (_FIND_EACH, {"run": run, "keys": others})) if others else found
+
+
+def _places(transaction: Transaction, search: Statement) -> dict[str, str]:
+    [[(names, places)]] = transaction.run([search])
     return dict(zip(names.split("\n"), places.split("\n"), strict=True)) if names else {}
 
 
 def move_condemned(run: int, condemn: Event, collectable: dict[str, str]) -> list[Statement]:
     """Turns the rows of those that the answer lists into tombstones. Under a hold it lists none."""
-    places = [collectable[key] for key in condemn.answer["condemned"] if key in collectable]
+    places = list(filter(None, map(collectable.get, condemn.answer["condemned"])))
     return [(_MOVE, {"run": run, "places": array_literal(places), "position": condemn.position})] if places else []

@@ -96,7 +96,7 @@ class Journal:
 
     def apply(self, commands: Sequence[object]) -> list[Answer]:
         """An answer for each command, in order. An `Invalid` may stand for a line that could not be parsed, and
-        a `Flush` for many cuts.
+        a `Flush` for many cuts. A command may have been through `prepare` already.
 
         A lost connection is retried, and repeats nothing. After `DatabaseUnreachable` a batch may or may not have been
         committed, and only commands with an `id` are safe to send again.
@@ -105,7 +105,7 @@ class Journal:
             return self._apply(commands)
 
     def _apply(self, commands: Sequence[object]) -> list[Answer]:
-        entries = [_entry_for(sent) for sent in commands]
+        entries = [sent if isinstance(sent, Submission) else prepare(sent) for sent in commands]
         with self._writer() as writer:
             for batch in _batches([entry for entry in entries if not entry.answer]):
                 try:
@@ -269,7 +269,7 @@ def _refuse_if_rewound(run: LockedRun, reached: LockedRun) -> None:
         )
 
 
-def _entry_for(sent: object) -> Submission:
+def prepare(sent: object) -> Submission:
     """Validates and serialises before any lock is taken. Cuts are small, and most need no JSON."""
     if isinstance(sent, errors.Invalid):
         return Submission({}, "", errors.answer_from(sent))

@@ -28,6 +28,11 @@ _PLACEHOLDER = re.compile(r"%\((\w+)\)s|%%")
 _UNTYPED, _BIGINT = 0, 20
 _FAILED = {ExecStatus.FATAL_ERROR, ExecStatus.PIPELINE_ABORTED}
 _DONE = {ExecStatus.TUPLES_OK, ExecStatus.COMMAND_OK}
+# LZ4 makes a long list of keys smaller than the default method does, in a tenth of the time. Not every build has it.
+_ABOUT_THE_SERVER = """
+SELECT pg_backend_pid(), CASE WHEN 'lz4' = ANY (enumvals) THEN 'lz4' ELSE setting END
+FROM pg_settings WHERE name = 'default_toast_compression'
+"""
 _MOST_PREPARED = 200
 _LARGE = 8192  # characters of parameters
 # Many versions of libpq can leave the end of a long TLS record in OpenSSL's buffer, which no poll of the socket sees.
@@ -57,7 +62,8 @@ class Wire:
     def __init__(self, connection: Connection) -> None:
         # A pooler makes up the process id that it announces. Behind one, the next transaction may meet another server
         # process, so nothing is prepared there. Without one, planning would be most of a small batch's cost.
-        self.is_direct = connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,)
+        [(pid, self.compression)] = connection.execute(_ABOUT_THE_SERVER)
+        self.is_direct = pid == connection.info.backend_pid
         self.connection, self._pgconn = connection, connection.pgconn
         self.enter()
         self._adapters = Transformer(connection)

@@ -39,6 +39,7 @@ _SETTINGS = {
 }
 # For the transaction alone, since readers share the connection, and behind a pooler strangers do.
 _SET_UP = "SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in _SETTINGS.items())
+_SET_UP += ", set_config('default_toast_compression', %(compression)s, true)"
 # A stronger synchronous_commit than `on` is left as it is. The server's may change at any time.
 _LOCK = f"""
 SELECT pg_advisory_xact_lock({_LOCK_CLASS}, %(lock)s::integer),
@@ -64,7 +65,7 @@ class Transaction:
         """
         locks = sorted({zlib.crc32(run.encode()) >> 1 for run in runs})
         locking = [(_LOCK, {"lock": lock}) for lock in locks]
-        opening = [_BEGIN, (_SET_UP, {}), *locking, (schema.SELECT_VERSION, {})]
+        opening = [_BEGIN, (_SET_UP, {"compression": self._wire.compression}), *locking, (schema.SELECT_VERSION, {})]
         deadline = time.monotonic() + patience
         while True:
             try:

@@ -10,7 +10,7 @@ from prefix_ledger.core.errors import UnknownRun, UsageError
 from prefix_ledger.gc import Collector, collect
 from prefix_ledger.gc.deleter import Deleter
 from prefix_ledger.gc.sweep import Sweep
-from prefix_ledger.postgres.queries.collector import Candidate, CollectionQueries
+from prefix_ledger.postgres.queries.collector import START, Candidates, CollectionQueries
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.stores.directory import DirectoryStore
 from prefix_ledger.stores.pack import Writer
@@ -75,7 +75,7 @@ def test_only_unprotected_keys_go_and_an_idle_pass_appends_nothing(job, gc):
 def test_a_key_revived_after_it_was_read_is_kept(job, gc, monkeypatch):
     job.running(job.files("needed"))
     job.garbage(job.files("garbage"))
-    monkeypatch.setattr(Sweep, "candidates", lambda self: [[Candidate("garbage", 1), Candidate("needed", 1)]])
+    monkeypatch.setattr(Sweep, "candidates", lambda self: [Candidates({"garbage": 1, "needed": 1}, {}, START)])
     assert gc().kept == {"protected": 1}
     assert job.stored() == {"needed"}
 
@@ -86,7 +86,7 @@ def test_candidates_and_authorised_are_all_that_protects_a_key(job, gc, monkeypa
     every_key = "SELECT key, bytes FROM ledger_state.keys WHERE run = :run ORDER BY key"
 
     def candidates(self):
-        return filter(None, [[Candidate(*row) for row in self._queries._rows(every_key)]])
+        return [Candidates(dict(map(tuple, self._queries._rows(every_key))), {}, START)]
 
     monkeypatch.setattr(Sweep, "candidates", candidates)
     monkeypatch.setattr(Deleter, "authorised", lambda self, keys: set(keys))

@@ -10,7 +10,7 @@ from operator import attrgetter
 from prefix_ledger.core.key_sets import has_key, keys_in
 from prefix_ledger.core.rules.decisions import unknown_run
 from prefix_ledger.postgres.log import data_of
-from prefix_ledger.postgres.queries.collector import NO_HORIZON, Candidate, RunStatus, Undeleted
+from prefix_ledger.postgres.queries.collector import NO_HORIZON, Candidates, RunStatus, Undeleted
 from prefix_ledger.postgres.queries.runs import RunRecord
 from tests.simulation.parts.transport import RUN
 
@@ -44,7 +44,7 @@ def get_run(database, name):
     raise unknown_run(name)
 
 
-def all_runs(database):
+def all_runs(database, resting=None):
     return [record] if (record := find_run(database, RUN)) else []
 
 
@@ -287,10 +287,11 @@ class CollectionQueries(_Queries):
 
     @_round_trip
     def collectable(self, horizon, after, limit):
-        keys = (key for key in self._collectable() if self._is_old(key, horizon))
-        found = (Candidate(key.key, key.bytes, self._only_ground(key), key.rollout or "", key.recorded) for key in keys)
-        place = attrgetter("rollout", "recorded")
-        return sorted((each for each in found if not after or place(each) > place(after)), key=place)[:limit]
+        old = {(key.rollout or "", key.recorded): key for key in self._collectable() if self._is_old(key, horizon)}
+        places = sorted(place for place in old if place > after)[:limit]
+        keys = [old[place] for place in places]
+        terminals = {key.key: row for key in keys if (row := self._only_ground(key))}
+        return Candidates({key.key: key.bytes for key in keys}, terminals, max(places, default=after))
 
     @_round_trip
     def count_collectable(self):
