@@ -20,8 +20,16 @@ from prefix_ledger.gc import collect
 _COPY_THE_PAST = (
     """INSERT INTO ledger_state.events
     SELECT run, version, position - 2 + %(shift)s, now(), writer, launch, op, code, %(tag)s || rollout, call,
-        %(tag)s || id, data, answer
+        %(tag)s || id, data, answer, cut_digest, cut_nth, cut_attempt, cut_offset, cut_tokens, cut_bytes, cut_weights
     FROM ledger_state.events WHERE position BETWEEN 3 AND %(end)s""",
+    """INSERT INTO ledger_state.flushes
+    SELECT run, cuts, position - 2 + %(shift)s, incarnation, first_member, overlay(pack PLACING %(tag)s FROM 7),
+        %(tag)s || first_id, %(tag)s || last_id
+    FROM ledger_state.flushes WHERE position <= %(end)s""",
+    """INSERT INTO ledger_state.chunk_tombstones
+    SELECT run, %(tag)s || rollout, ground, condemned - 2 + %(shift)s, died - 2 + %(shift)s,
+        ARRAY(SELECT position - 2 + %(shift)s FROM unnest(recorded) AS position)
+    FROM ledger_state.chunk_tombstones WHERE condemned <= %(end)s""",
     """INSERT INTO ledger_state.tombstones
     SELECT run, overlay(key PLACING %(tag)s FROM 7), kind, ground, condemned - 2 + %(shift)s,
         %(tag)s || rollout, call, checkpoint, bytes, recorded - 2 + %(shift)s, died - 2 + %(shift)s
@@ -40,6 +48,7 @@ _COPY_THE_PAST = (
     WHERE checkpoint IN (SELECT checkpoint FROM ledger_state.checkpoints WHERE ended <= %(end)s)""",
 )
 _SAVES_PER_LIFE = 40
+_OF_A_ROLLOUT = "SELECT * FROM ledger.events WHERE run = 'job' AND rollout = :name"
 
 
 @contextmanager
@@ -88,7 +97,12 @@ def _one_step(traffic: Traffic, calls: int) -> dict[str, float]:
     }
     seconds = {name: timed(each) for name, each in work.items()}
     traffic.retire()
-    return {**seconds, "A collector pass": timed(lambda: collect(traffic.database.url))}
+    seconds["A collector pass"] = timed(lambda: collect(traffic.database.url))
+    seconds["`why` of a key afterwards"] = timed(lambda: [ask(partial(why, name=cut["key"])) for cut in cuts[:20]])
+    seconds["A rollout's events"] = timed(
+        lambda: [traffic.database.rows(_OF_A_ROLLOUT, {"name": cut["rollout"]}) for cut in cuts[:20]]
+    )
+    return seconds
 
 
 def _old_against_young(bench: Bench) -> None:

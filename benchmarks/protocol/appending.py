@@ -73,7 +73,7 @@ def run(bench: Bench) -> None:
                     rows.write_row((next(positions), record))
 
         def sizes() -> list[float]:
-            return [table_bytes(url, table) for table in ("events", "keys")]
+            return [table_bytes(url, "events", "flushes"), table_bytes(url, "keys")]
 
         before = sizes()
         with _apply_process(url) as send:

@@ -15,16 +15,18 @@ ALTER TABLE ledger_state.chunk_tombstones ALTER COLUMN run SET STATISTICS 0;
 DROP INDEX ledger_state.keys_let_go;
 CREATE INDEX keys_let_go ON ledger_state.keys (run, coalesce(rollout, ''), recorded) WHERE died IS NOT NULL;
 
--- No index has the keys of the second branch. A condition on `grouped` removes either branch from the plan.
+-- No index has the keys of the second branch. A condition on `grouped` removes either branch from the plan. Each has
+-- the run's `name` itself, because a join outside the union could not narrow what the branches read.
 CREATE VIEW ledger_state.all_tombstones AS
-SELECT run, key, kind, ground, condemned, rollout, call, checkpoint, bytes, recorded, died, false AS grouped
-FROM ledger_state.tombstones
+SELECT run, key, kind, ground, condemned, rollout, call, checkpoint, bytes, recorded, died, false AS grouped, r.name
+FROM ledger_state.tombstones LEFT JOIN ledger_state.runs AS r ON r.id = run
 UNION ALL
 SELECT t.run, (
         SELECT pack || '#' || first_member + e.cut_nth FROM ledger_state.flushes
         WHERE run = t.run AND position = cut.position - e.cut_nth),
-    'chunk', t.ground, t.condemned, t.rollout, e.call, NULL, e.cut_bytes, cut.position, t.died, true
+    'chunk', t.ground, t.condemned, t.rollout, e.call, NULL, e.cut_bytes, cut.position, t.died, true, r.name
 FROM ledger_state.chunk_tombstones AS t
+LEFT JOIN ledger_state.runs AS r ON r.id = t.run
 CROSS JOIN unnest(t.recorded) AS cut (position)
 CROSS JOIN LATERAL (
     SELECT call, cut_nth, cut_bytes FROM ledger_state.events WHERE run = t.run AND position = cut.position OFFSET 0
@@ -32,7 +34,7 @@ CROSS JOIN LATERAL (
 
 CREATE OR REPLACE VIEW ledger_state.condemned_keys AS
 SELECT t.run, t.key, t.kind, t.ground, t.condemned, t.rollout, t.call, t.checkpoint, t.bytes, t.recorded, t.died,
-    d.deleted, t.grouped
+    d.deleted, t.grouped, t.name
 FROM ledger_state.all_tombstones AS t
 LEFT JOIN LATERAL (
     SELECT position AS deleted FROM (
@@ -43,9 +45,9 @@ LEFT JOIN LATERAL (
 
 -- The cut that recorded this key, if a flush did.
 CREATE FUNCTION ledger_state.flushed_cut(run_id integer, of_key text)
-RETURNS TABLE (recorded bigint, rollout text, bytes bigint)
+RETURNS TABLE (recorded bigint, rollout text)
 LANGUAGE sql STABLE ROWS 1 AS $$
-    SELECT e.position, e.rollout, e.cut_bytes::bigint
+    SELECT e.position, e.rollout
     FROM (
         SELECT split_part(of_key, '#', 1) AS pack,
             CASE WHEN ledger_state.is_numbered(of_key) THEN split_part(of_key, '#', -1)::bigint END AS member OFFSET 0
@@ -55,7 +57,7 @@ LANGUAGE sql STABLE ROWS 1 AS $$
         WHERE run = run_id AND pack = w.pack AND first_member <= w.member ORDER BY first_member DESC LIMIT 1
     ) AS f
     CROSS JOIN LATERAL (
-        SELECT position, rollout, cut_bytes FROM ledger_state.events
+        SELECT position, rollout FROM ledger_state.events
         WHERE run = run_id AND position = f.position + w.member - f.first_member OFFSET 0
     ) AS e
     WHERE w.member < f.first_member + f.cuts AND of_key = w.pack || '#' || w.member
@@ -83,8 +85,42 @@ CROSS JOIN LATERAL (
 CROSS JOIN LATERAL (
     (SELECT kind, bytes FROM ledger_state.tombstones WHERE run = u.run AND key BETWEEN w.key AND w.key ORDER BY key)
     UNION ALL
-    SELECT 'chunk', bytes FROM ledger_state.flushed_cut(u.run, w.key)
+    -- As `flushed_cut` does, which an auditor has no right to call.
+    SELECT 'chunk', (
+        SELECT cut_bytes FROM ledger_state.events
+        WHERE run = u.run AND position = f.position + split_part(w.key, '#', -1)::bigint - f.first_member)
+    FROM (
+        SELECT position, first_member FROM ledger_state.flushes
+        WHERE run = u.run AND pack = split_part(w.key, '#', 1)
+          AND first_member <= CASE WHEN ledger_state.is_numbered(w.key) THEN split_part(w.key, '#', -1)::bigint END
+        ORDER BY first_member DESC LIMIT 1
+    ) AS f
     LIMIT 1
+) AS t;
+
+-- As before, but with the name from `condemned_keys`.
+CREATE OR REPLACE VIEW ledger.deletions AS
+SELECT t.name AS run, t.key, t.kind, t.bytes, t.rollout, t.call,
+    CASE WHEN t.deleted IS NULL THEN 'condemned' ELSE 'deleted' END AS state,
+    t.ground, t.given AS ground_position,
+    (SELECT op FROM ledger_state.events WHERE run = t.run AND position = t.given) AS ground_event,
+    (SELECT at FROM ledger_state.events WHERE run = t.run AND position = t.given) AS ground_at,
+    t.condemned AS condemned_position,
+    (SELECT at FROM ledger_state.events WHERE run = t.run AND position = t.condemned) AS condemned_at,
+    t.deleted AS deleted_position,
+    (SELECT at FROM ledger_state.events WHERE run = t.run AND position = t.deleted) AS deleted_at,
+    (SELECT role FROM ledger_state.signed_events WHERE run = t.run AND position = t.latest) AS role,
+    (SELECT host FROM ledger_state.signed_events WHERE run = t.run AND position = t.latest) AS host,
+    (SELECT pid FROM ledger_state.signed_events WHERE run = t.run AND position = t.latest) AS pid
+FROM (
+    SELECT gone.*, coalesce(gone.deleted, gone.condemned) AS latest,
+        CASE gone.kind
+            WHEN 'orphan' THEN gone.condemned
+            WHEN 'state' THEN (
+                SELECT ended FROM ledger_state.checkpoints WHERE run = gone.run AND checkpoint = gone.checkpoint)
+            ELSE gone.died
+        END AS given
+    FROM ledger_state.condemned_keys AS gone
 ) AS t;
 
 CREATE FUNCTION ledger.find_keys(run text, name text) RETURNS SETOF ledger.protection

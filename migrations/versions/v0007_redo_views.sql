@@ -33,11 +33,11 @@ SELECT r.name AS run, k.key, k.kind, k.bytes,
     k.rollout, k.call
 FROM ledger_state.judged_keys AS k JOIN ledger_state.runs AS r ON r.id = k.run
 UNION ALL
-SELECT r.name, t.key, t.kind, t.bytes, 'condemned', t.ground, t.rollout, t.call
-FROM ledger_state.condemned_keys AS t JOIN ledger_state.runs AS r ON r.id = t.run WHERE t.deleted IS NULL
+SELECT t.name, t.key, t.kind, t.bytes, 'condemned', t.ground, t.rollout, t.call
+FROM ledger_state.condemned_keys AS t WHERE t.deleted IS NULL
 UNION ALL
-SELECT r.name, t.key, t.kind, t.bytes, 'deleted', t.ground, t.rollout, t.call
-FROM ledger_state.condemned_keys AS t JOIN ledger_state.runs AS r ON r.id = t.run WHERE t.deleted IS NOT NULL;
+SELECT t.name, t.key, t.kind, t.bytes, 'deleted', t.ground, t.rollout, t.call
+FROM ledger_state.condemned_keys AS t WHERE t.deleted IS NOT NULL;
 
 CREATE OR REPLACE VIEW ledger.holders AS
 SELECT r.name AS run, k.key, k.kind, k.bytes, k.rollout, k.call,

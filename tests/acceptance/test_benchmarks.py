@@ -23,11 +23,13 @@ FIGURES = {
     "ageing": 7,
     "appending": 4,
     "checkpointing": 8,
-    "collecting": 2,
+    "first_release": 8,
     "footprint": 7,
     "forwarding": 5,
+    "idling": 2,
     "replaying": 2,
     "sharing": 2,
+    "sizing": 4,
     "soak": 5,
 }
 

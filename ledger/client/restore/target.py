@@ -79,7 +79,7 @@ def why_not_forward(previous: RunLink, asked: Restart, restore: Command, in_memo
     """Only what the client alone knows, and what spares the log a refusal. The ledger decides the rest."""
     record = get_run(previous.link.database, previous.name)
     obstacles = {
-        "it was asked to start from scratch": "from_scratch" in restore,
+        "it was asked to start from scratch": "from_scratch" in restore and not record.finished,
         NOT_DURABLE: in_memory,
         "it was started without a redo log": not record.redo,
         "redo=True was not given": not asked.redo,

@@ -84,7 +84,7 @@ class ShardWriter:
     def __init__(self, run: RunLink, identity: Writer, flush_seconds: FlushSeconds, flush_tokens: int) -> None:
         self.run, self.identity, self.flush_tokens = run, identity, flush_tokens
         self.retry, self.poll_seconds = run.link.retry, run.link.poll_seconds
-        self.interval = FlushInterval(flush_seconds)
+        self.interval = FlushInterval(flush_seconds, identity.shard)
         self.preempted = False
         self.went_forward = self.may_be_redoing = False
         self.watched = False  # someone contributes to checkpoints unasked

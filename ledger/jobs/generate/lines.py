@@ -96,7 +96,7 @@ class Lines:
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{name}",
             "object": "chat.completion" if is_chat else "text_completion",
             "created": int(self._started.timestamp()) if self._started else 0,
-            "model": self._tokenizer.identity.partition(":")[2],
+            "model": self._job.model,
             "choices": [{"index": sample, **answer, "finish_reason": result.finish_reason}],
             "usage": {
                 "prompt_tokens": result.prompt_tokens,

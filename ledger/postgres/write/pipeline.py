@@ -62,7 +62,7 @@ class Wire:
     def __init__(self, connection: Connection) -> None:
         # A pooler makes up the process id that it announces. Behind one, the next transaction may meet another server
         # process, so nothing is prepared there. Without one, planning would be most of a small batch's cost.
-        [(pid, self.compression)] = connection.execute(_ABOUT_THE_SERVER)
+        [(pid, self.compression)] = connection.execute(_ABOUT_THE_SERVER).fetchall()
         self.is_direct = pid == connection.info.backend_pid
         self.connection, self._pgconn = connection, connection.pgconn
         self.enter()

@@ -176,11 +176,15 @@ def _table_rows(
     if len(set(names)) < len(names):
         raise fault(header_line, "two columns have the same name")
     empty = dict.fromkeys(name.strip() for name in header if name.strip())
+    warned = False
     for number, cells in records:
         if any(cell.strip() for cell in cells[len(names) :]):
             raise fault(
                 number, f"it has more cells than the header's {len(names)}. Put a cell with {delimiter!r} in quotes"
             )
+        if delimiter == "\t" and not warned and any(re.search(r"\n.*\t|\t.*\n", cell[:4096]) for cell in cells):
+            warned = True  # many programs write tabs without quoting, so a quote at a cell's start may be only text
+            note(f"Warning: on line {number}, quotes join lines with tabs into one cell. If they are rows, save as CSV")
         if cells != header:  # files that were put together repeat it
             filled = {name: cell for name, cell in zip(names, cells, strict=False) if cell.strip()}
             yield Row(f"line {number}", empty | filled, from_table=True)

@@ -21,7 +21,7 @@ _PROMPT_FIELDS = (
     ("question", "problem", "query"),
     ("text", "input", "prompts", "questions"),
 )
-_REQUESTS = ("body", "responses_create_params")
+_REQUESTS = ("body", "responses_create_params", "params")
 _CHATS = ("messages", "conversations", "conversation")
 _PLAIN_TEXTS = ("prompt", "prompts", "text")
 _ID_FIELDS = (
@@ -30,6 +30,10 @@ _ID_FIELDS = (
     ("idx", "index", "key"),
 )
 _ABOUT_THE_REQUEST = ("model", "stream", "user", "metadata", "store", "method", "url")
+# Data sets keep a part of the question in these, and no one way of adding it to the prompt suits them all.
+_PARTS_OF_A_QUESTION = ("context", "passage", "article", "choices", "options")
+_GROUPS_OF_SETTINGS = ("sampling_params", "generation_kwargs", "generation_config")
+_OPENS_A_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")  # as JSON, or as pandas prints a list
 _MOST_NAMES = 20
 
 _plain_name = lru_cache(maxsize=1024)(plain_name)
@@ -121,7 +125,9 @@ class RowReader:
         if set(map(_plain_name, record)) & set(self._prompt_fields):
             raise UsageError("the prompt is empty")
         wanted = " or ".join(f"`{name}`" for name in self._prompt_fields or _PROMPT_FIELDS[0])
-        raise UsageError(f"it needs {wanted}. {name_the_field(record)}")
+        if not (possible := [name for name, value in record.items() if _could_be_a_prompt(value)]):
+            raise UsageError(f"it needs {wanted}, and has no text or chat at its top level. Make each prompt a row")
+        raise UsageError(f"it needs {wanted}. {name_the_field(possible)}")
 
     def _id_field(self, fields: dict[str, Any]) -> str | None:
         if self._id_fields is None or (not self._id_fields and "id" in fields):
@@ -161,7 +167,7 @@ class RowReader:
 
     def _content(self, field: str, fields: dict[str, Any], *, has_tools: bool, from_table: bool) -> str | list[Message]:
         value = fields.pop(field)
-        if from_table and (field in (*_CHATS, "turns") or re.match(r'\[\s*\{\s*"(role|content)"', value)):
+        if from_table and (field in (*_CHATS, "turns") or _OPENS_A_CHAT.match(value)):
             value = chats.from_json_text(value, f"`{field}`")
         if field == "turns" and isinstance(value, list) and value and isinstance(value[0], str):
             self._warnings.update(["only the first of its `turns` is asked"] * (len(value) > 1))
@@ -223,8 +229,20 @@ class RowReader:
                 if value not in (*row_settings.NOT_APPLIED[name], [], {}):
                     advice = ". --samples sets the number of results" if name == "n" else ""
                     self._warnings[f"`{name}` is not applied{advice}"] += 1
+            elif name in _PARTS_OF_A_QUESTION and value:
+                self._warnings[
+                    f"`{name}` looks like a part of the question, and is not sent. Put it in the prompt"
+                ] += 1
+            elif name in _GROUPS_OF_SETTINGS and value:
+                self._warnings[f"`{name}` is not applied. Give each setting a field of its own"] += 1
             elif len(self._unused) < _MOST_NAMES and len(name) <= 40:
                 self._unused[f"`{name}`"] = None
+
+
+def _could_be_a_prompt(value: Any) -> bool:
+    if isinstance(value, list):
+        return all(isinstance(each, dict) and not each.keys().isdisjoint(("role", "from")) for each in value)
+    return isinstance(value, str | None)
 
 
 class FirstReleaseReader(RowReader):
