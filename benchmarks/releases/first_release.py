@@ -1,4 +1,4 @@
-"""Flushing, collecting and the operators' questions, against the first release. `--tiny` has this code on both sides."""
+"""Flushing, collecting and the operators' questions, against the first release. `--tiny` has this code as both."""
 
 from __future__ import annotations
 

@@ -13,7 +13,8 @@ _MOST_NAMED = 3
 # These go by the catalogs and not by name, because an auditor may not name anything in ledger_state.
 _EXCESS = """
 SELECT DISTINCT r.rolname || ' may change or remove events' FROM pg_roles AS r, pg_class AS c
-WHERE r.rolname = ANY (%(roles)s) AND c.relnamespace = 'ledger_state'::regnamespace AND c.relname IN ('events', 'flushes')
+WHERE r.rolname = ANY (%(roles)s) AND c.relnamespace = 'ledger_state'::regnamespace
+  AND c.relname IN ('events', 'flushes')
   AND (has_table_privilege(r.oid, c.oid, 'DELETE, TRUNCATE, TRIGGER')
     OR has_any_column_privilege(r.oid, c.oid, 'UPDATE'))
 UNION ALL

@@ -54,7 +54,7 @@ class CommandSource:
         return command
 
     def flush(self):
-        """Cuts whose keys and ids count up, as a shard's do, with a flaw now and then. Each must be sent before the next."""
+        """Cuts whose keys and ids count up, with a flaw now and then. Each must be sent before the next."""
         self.count += 1
         c, pack, member = Commands(self.run, self.oracle.launch), f"f{self.count}", self.pick([0, 254])
         with_ids, signed_by_shard = self.chance(0.8), self.chance(0.5)

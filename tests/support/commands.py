@@ -10,6 +10,8 @@ Any field can be given by name, over the defaults: launch 1, attempt 1, shard "s
 import hashlib
 import json
 
+from prefix_ledger.postgres.write.flush import Flush
+
 
 def digest(value):
     return hashlib.sha256(str(value).encode()).hexdigest()

@@ -236,6 +236,8 @@ def test_parquet_with_verls_columns(tmp_path):
         ),
         ({"question_id": 81, "turns": ["Name a river.", "Again."]}, {"id": 81, "content": ASK}, "only the first"),
         ({"question": "Name a river.", "system": "Be brief."}, {"content": BRIEF}, "`question`"),
+        ({"question": "Name a river.", "context": "Rivers."}, {"content": ASK}, "`context` looks like a part"),
+        ({"messages": ASK, "sampling_params": {"top_k": 1}}, {"settings": None}, "`sampling_params` is not applied"),
         ({"task_id": "Set/7", "prompt": "def f():"}, {"id": "Set/7", "content": "def f():"}, "`task_id`"),
         (
             {"messages": [{**ASK[0], "role": "USER"}], "presence_penalty": 1},
@@ -260,6 +262,7 @@ def test_each_shape_of_row_gives_its_question_and_says_what_it_took(tmp_path, ro
         ({"url": "/v1/embeddings", "body": {"input": "a"}}, "`url`"),
         ({"question": "a", "problem": "b"}, "--prompt-field with one of `question`, `problem`"),
         ({"prompt": "a", "task_id": 1, "uid": 2}, "--id-field with one of `task_id`, `uid`"),
+        ({"data": [{"prompt": "a"}]}, "Make each prompt a row"),
         ({"prompt": "a", "top_p": 2}, "`top_p` must be above 0"),
         ({"prompt": "a", "max_tokens": "1.024"}, "plain number"),
         ({"prompt": "a", "response_format": {"type": "json_object"}}, "needs a server"),
@@ -271,7 +274,15 @@ def test_nothing_that_changes_the_question_is_dropped(tmp_path, row, message):
         load(tmp_path, [row])
 
 
+def test_a_table_that_may_be_misread_says_so(tmp_path):
+    _, _, notes = load(tmp_path, b'id\tprompt\n1\t"To be\n2\tor not"\n', "prompts.tsv")
+    assert "on line 2, quotes join lines" in notes
+    with pytest.raises(UsageError, match="`prompt` must be JSON"):
+        load(tmp_path, f'prompt\n"{ASK}"\n'.encode(), "prompts.csv")
+
+
 def test_flags_settle_the_rest(tmp_path):
+    assert read(tmp_path, [{"custom_id": "a", "params": {"messages": ASK}}], prompt_field="params") == [("a", ASK)]
     row = {"Ask Me": "Name a river.", "prompt": "no", "n°": 5, "temperature": "warm"}
     options = {"prompt_field": "ask me", "id_field": "n°", "ignore_fields": ("temperature",)}
     assert read(tmp_path, [row], **options, system="Be brief.") == [(5, BRIEF)]

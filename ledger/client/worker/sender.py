@@ -116,7 +116,10 @@ class Sender:
         return refusal
 
     def upload(self, kind: PackKind, *groups: Iterable[bytes]) -> Task[Upload]:
-        """Another thread goes through the groups, which share no pack. Each key must then be named in a command, or discarded."""
+        """Another thread goes through the groups, which share no pack.
+
+        Each key must then be named in a command, or discarded.
+        """
         uploading = in_background(partial(upload, self.run, self.identity, kind, groups))
         failure: Exception | None = None
         try:

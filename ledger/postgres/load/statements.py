@@ -88,7 +88,8 @@ ENDS_TO_CUT = f"""
 SELECT o.shard, o.attempt, o.admitted, o.completed, CASE WHEN k.own THEN o.attempt ELSE c.holder END,
     k.own OR c.unsealed, k.tokens, k.weight_version, coalesce(c.admission, k.admission),
     coalesce(c.prompt_tokens, k.prompt_tokens), coalesce(c.max_tokens, k.max_tokens)
-FROM unnest(string_to_array(%(rollout)s, E'\\n'), string_to_array(%(call)s, E'\\n')) WITH ORDINALITY AS w (rollout, call, nth)
+FROM unnest(string_to_array(%(rollout)s, E'\\n'), string_to_array(%(call)s, E'\\n'))
+    WITH ORDINALITY AS w (rollout, call, nth)
 CROSS JOIN LATERAL (
     SELECT shard, attempt, admitted, completed FROM ledger_state.rollouts
     WHERE run = %(run)s AND {by_index("rollout", "w.rollout")} OFFSET 0) AS o

@@ -22,21 +22,22 @@ def _in_table(table: str, column: str) -> str:
 _ID_IN_A_FLUSH = """(
     SELECT first_id <= w.most FROM ledger_state.flushes
     WHERE run = %(run)s AND last_id >= w.least ORDER BY last_id LIMIT 1)"""
-_KEY_IN_A_FLUSH = f"""(
-    SELECT true FROM ledger_state.flushes WHERE run = %(run)s AND {by_index("pack", "split_part(w.least, '#', 1)")} LIMIT 1)"""
-_USED = {
-    "id": f"{_in_table('events', 'id')} OR {_ID_IN_A_FLUSH}",
-    "key": f"{_in_table('keys', 'key')} OR {_in_table('tombstones', 'key')} OR {_KEY_IN_A_FLUSH}",
-}
-_ONE_RANGE_EACH, _ANY_RANGES = (
-    "SELECT "
-    + ", ".join(
-        f"EXISTS (SELECT FROM (SELECT {bounds.format(f'least_{name}')} AS least, {bounds.format(f'most_{name}')} AS most) AS w WHERE {used})"
-        for name, used in _USED.items()
-    )
-    for bounds in ("%({})s::text", "unnest(%({})s::text[])")
-)
+_PACK = by_index("pack", "split_part(w.least, '#', 1)")
+_KEY_IN_A_FLUSH = f"(SELECT true FROM ledger_state.flushes WHERE run = %(run)s AND {_PACK} LIMIT 1)"
+_ID_IS_USED = f"{_in_table('events', 'id')} OR {_ID_IN_A_FLUSH}"
+_KEY_IS_USED = f"{_in_table('keys', 'key')} OR {_in_table('tombstones', 'key')} OR {_KEY_IN_A_FLUSH}"
+_ONE, _MANY = "%({})s::text", "unnest(%({})s::text[])"
 
+
+def _in_some_range(form: str, name: str, condition: str) -> str:
+    least, most = form.format(f"least_{name}"), form.format(f"most_{name}")
+    return f"EXISTS (SELECT FROM (SELECT {least} AS least, {most} AS most) AS w WHERE {condition})"
+
+
+_ONE_RANGE_EACH, _ANY_RANGES = (
+    f"SELECT {_in_some_range(form, 'id', _ID_IS_USED)}, {_in_some_range(form, 'key', _KEY_IS_USED)}"
+    for form in (_ONE, _MANY)
+)
 # As text, members are in order only among those with as many digits. So there is a range for each number of digits.
 _MEMBERS = " OR ".join(
     f"""(SELECT true FROM ledger_state.{table} WHERE run = %(run)s AND key BETWEEN w.least AND w.most
@@ -44,10 +45,9 @@ _MEMBERS = " OR ".join(
     for table in ("keys", "tombstones")
 )
 _OF_A_FLUSH = f"""
-SELECT EXISTS (SELECT FROM (SELECT %(first_id)s::text AS least, %(last_id)s::text AS most) AS w WHERE {_USED["id"]})
-    OR (SELECT first_member + cuts > %(first)s FROM ledger_state.flushes
-        WHERE run = %(run)s AND pack = %(pack)s AND first_member <= %(last)s ORDER BY first_member DESC LIMIT 1)
-    OR EXISTS (SELECT FROM (SELECT unnest(%(least)s::text[]) AS least, unnest(%(most)s::text[]) AS most) AS w WHERE {_MEMBERS})
+SELECT {_in_some_range(_ONE, "id", _ID_IS_USED)} OR {_in_some_range(_MANY, "key", _MEMBERS)} OR (
+    SELECT first_member + cuts > %(first)s FROM ledger_state.flushes
+    WHERE run = %(run)s AND pack = %(pack)s AND first_member <= %(last)s ORDER BY first_member DESC LIMIT 1)
 """
 
 
@@ -56,14 +56,9 @@ def screen_flush(run: int, flush: Flush) -> Statement:
     first, last = flush.first_member, flush.first_member + len(flush) - 1
     starts = [first, *(10**digits for digits in range(len(str(first)), len(str(last))))]
     least, most = ([f"{flush.pack}#{n}" for n in each] for each in (starts, [*(n - 1 for n in starts[1:]), last]))
-    keys = {
-        "pack": flush.pack,
-        "first": first,
-        "last": last,
-        "least": array_literal(least),
-        "most": array_literal(most),
-    }
-    return _OF_A_FLUSH, {"run": run, "first_id": flush.id(0), "last_id": flush.id(len(flush) - 1), **keys}
+    ids = {"least_id": flush.id(0), "most_id": flush.id(len(flush) - 1)}
+    keys = {"least_key": array_literal(least), "most_key": array_literal(most)}
+    return _OF_A_FLUSH, {"run": run, "pack": flush.pack, "first": first, "last": last, **ids, **keys}
 
 
 def screen(run: int, ids: Collection[str], keys: Collection[str]) -> Statement:

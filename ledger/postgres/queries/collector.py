@@ -102,7 +102,8 @@ WHERE NOT EXISTS (SELECT FROM ledger_state.keys AS t WHERE {_IN_PACK} OFFSET 0)
 _UNTRACKED_KEYS = """
 SELECT w.key, t.deleted IS NOT NULL
 FROM unnest(CAST(:names AS text[])) AS w (key)
-LEFT JOIN LATERAL (SELECT key, deleted FROM ledger_state.find_condemned(CAST(:run AS integer), w.key) OFFSET 0) AS t ON true
+LEFT JOIN LATERAL (
+    SELECT key, deleted FROM ledger_state.find_condemned(CAST(:run AS integer), w.key) OFFSET 0) AS t ON true
 WHERE (t.key IS NULL OR t.deleted IS NOT NULL)
   AND NOT EXISTS (SELECT FROM ledger_state.keys WHERE run = :run AND key = w.key OFFSET 0)
 """

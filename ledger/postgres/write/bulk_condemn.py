@@ -24,7 +24,9 @@ def is_collectable(run: str) -> str:
 
 
 _PLACE = "coalesce(rollout, ''), recorded"
-_FOUND = f"SELECT string_agg(key, E'\\n'), string_agg(place::text, E'\\n') FROM ({{}}) AS k WHERE {is_collectable('%(run)s')}"
+_FOUND = f"""
+SELECT string_agg(key, E'\\n'), string_agg(place::text, E'\\n') FROM ({{}}) AS k WHERE {is_collectable("%(run)s")}
+"""
 # A collector lists its keys in the order of this index, so one search from the first finds most or all of them.
 _FIND_FROM_FIRST = _FOUND.format(f"""
 SELECT k.* FROM (SELECT rollout AS name, recorded AS position FROM ledger_state.keys

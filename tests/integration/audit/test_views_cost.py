@@ -156,3 +156,18 @@ def test_condemned_keys_cost_in_step_with_their_number_under_statistics_from_a_q
         assert rows_handled(database, "new", as_in_psql("protection WHERE run = :run")) < 200 * len(waiting)
         for live in ("storage WHERE state <> 'deleted'", "protection WHERE state IN ('protected', 'collectable')"):
             assert rows_handled(database, "old", as_in_psql(f"{live} AND run = :run")) < len(waiting) + 100
+
+
+def test_look_ups_among_the_collected_chunks_of_flushes_use_indexes(url):
+    c, names = Commands("run"), [f"r{n}" for n in range(500)]
+    cuts = [c.cut(name, f"pack{at}#{n}", 4 * at) for at in range(6) for n, name in enumerate(names)]
+    keys = [cut["key"] for cut in cuts]
+    with journal_on(url) as journal:
+        accepted(journal, c.start(), *map(c.admit, names), *map(c.begin, names), *cuts, *map(c.retire, names))
+        accepted(journal, c.condemn(*keys), c.deleted(*keys))
+    select(url, "VACUUM ANALYZE")
+    by_rollout = [f"{view} WHERE run = :run AND rollout = 'r7'" for view in ("events", "protection", "deletions")]
+    by_key = [f"{function}(:run, 'pack3#7')" for function in ("find_keys", "key_history")]
+    readers = [*map(as_in_psql, by_rollout + by_key), status, partial(why, name="pack3#7"), partial(why, name="r7")]
+    with Database(url) as database:
+        assert max(rows_handled(database, "run", reader) for reader in readers) < len(names)

@@ -31,6 +31,14 @@ def test_a_finished_run_is_left_alone_until_its_log_grows(url, tmp_path):
     assert (before_the_event, passes["done"] > 1) == ([1], True)
 
 
+def test_runs_that_rest_are_not_read_again_until_their_logs_grow(url):
+    send(url, *(Commands(name).start(["w0"]) for name in "abc"))
+    with Database(url) as database:
+        resting = {record.id: record.position for record in all_runs(database)[:2]}
+        send(url, Commands("b").hold())
+        assert [record.name for record in all_runs(database, resting)] == ["b", "c"]
+
+
 def test_a_removed_runs_metrics_go_with_it(url):
     send(url, Commands("old").start(["w0"]))
     metrics, series = Metrics(), ("prefix_ledger_gc_last_pass_timestamp_seconds", {"run": "old"})

@@ -2,10 +2,11 @@
 
 import gc
 import weakref
+from collections import Counter
 
 import pytest
 
-from prefix_ledger import errors
+from prefix_ledger import CallRequest, errors
 from prefix_ledger.client.worker.interval import FlushInterval
 from tests.support.job import ask, generate
 from tests.support.processes import wait_until
@@ -62,3 +63,24 @@ def test_auto_counts_the_shards_and_times_its_flushes(job):
     generate(ask(shard.rollout("a")), 1)
     wait_until(lambda: shard._writer.poller.shards == 3 and shard._writer.interval._recent)
     assert job.column("SELECT tokens FROM ledger.calls") == [1]
+
+
+def test_shards_that_start_together_first_flush_at_different_times():
+    firsts = [FlushInterval("auto", f"w{n}").seconds(shards=1000) for n in range(1000)]
+    assert max(Counter(map(int, firsts)).values()) < 100
+    assert {FlushInterval("auto", f"w{n}").seconds(shards=8) for n in range(8)} == {1}
+
+
+@pytest.mark.parametrize(("head_start", "budget"), [(2000, 10**6), (0, 500)], ids=["older", "with a larger budget"])
+def test_a_long_call_does_not_keep_the_packs_of_short_ones(job, head_start, budget):
+    job.launch(["w0"])
+    shard = job.join(flush_seconds=3600, flush_tokens=10**6)
+    long = shard.rollout("long").call("c", [1], max_tokens=10**6)
+    long.append([1] * head_start, [0.0] * head_start)
+    shard.flush()
+    short = shard.calls([CallRequest(f"short{n}", "c", [1], max_tokens=budget) for n in range(64)])
+    for call in (*short, long):
+        call.append([1] * 500, [0.0] * 500)
+    shard.flush()
+    packs = "SELECT array_agg(rollout) FROM ledger.protection GROUP BY split_part(key, '#', 1) ORDER BY count(*)"
+    assert [len(rollouts) for rollouts in job.column(packs)][-2:] == [1, 64]

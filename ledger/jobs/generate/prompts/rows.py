@@ -242,7 +242,7 @@ class RowReader:
 def _could_be_a_prompt(value: Any) -> bool:
     if isinstance(value, list):
         return all(isinstance(each, dict) and not each.keys().isdisjoint(("role", "from")) for each in value)
-    return isinstance(value, str | None)
+    return "messages" in value if isinstance(value, dict) else isinstance(value, str | None)
 
 
 class FirstReleaseReader(RowReader):
