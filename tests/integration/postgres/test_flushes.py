@@ -134,7 +134,7 @@ def test_a_flush_leaves_only_with_its_run(journal, sql, url, tmp_path, way_out):
         with pytest.raises(psycopg.errors.InsufficientPrivilege, match="append-only"):
             sql.execute(change)
     accepted(journal, c.deleted(*(key for (key,) in sql.execute("SELECT key FROM ledger.protection"))), c.finish())
-    result = operate(url, way_out, "run", "-o", tmp_path / "run.jsonl", "--yes")
+    result = operate(url, way_out, "run", "-o", tmp_path / "run.jsonl", *["--yes"] * (way_out == "rm"))
     assert result.returncode == 0, result
     assert [count(sql, table) for table in ("events", "flushes", "chunk_tombstones")] == [0, 0, 0]
-    assert verify(file=tmp_path / "run.jsonl").ok
+    assert verify(None, file=tmp_path / "run.jsonl").ok
