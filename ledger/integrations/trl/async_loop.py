@@ -23,8 +23,10 @@ from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TurnRecord
 
 from prefix_ledger import AsyncLedger, AsyncRollout
 from prefix_ledger.errors import UsageError
+from prefix_ledger.integrations.digests import data_digest, digest
+from prefix_ledger.integrations.housekeeping import collecting, sync_folder
 from prefix_ledger.integrations.trl import fingerprint, saves
-from prefix_ledger.integrations.trl.launch import Destination, collecting
+from prefix_ledger.integrations.trl.launch import Destination
 from prefix_ledger.integrations.trl.randomness import seed_of
 from prefix_ledger.integrations.trl.requirements import check_hooks
 from prefix_ledger.integrations.trl.turn import Row, finish_reason
@@ -100,8 +102,8 @@ class DurableRolloutLoop(AsyncRolloutLoop):
     def _learning(self) -> dict[str, Any]:
         return {
             **fingerprint.settings(self.config),
-            "model": fingerprint.digest(self.model_name),
-            "train_dataset": fingerprint.data(self.dataset),
+            "model": digest(self.model_name),
+            "train_dataset": data_digest(self.dataset),
             **fingerprint.functions(self),
         }
 
@@ -109,7 +111,7 @@ class DurableRolloutLoop(AsyncRolloutLoop):
         for group_id, row_index, row in super()._repeat_iterator():
             self._drawn = group_id + 1
             if row is not None and group_id not in self._rows:
-                self._rows[group_id] = fingerprint.digest(row), iter(range(self.config.num_generations))
+                self._rows[group_id] = digest(row), iter(range(self.config.num_generations))
             yield group_id, row_index, row
 
     async def generate_one(self, prompt: Any, tools: list[Callable[..., Any]], group_id: int = 0) -> Any:
@@ -185,7 +187,7 @@ class DurableRolloutLoop(AsyncRolloutLoop):
         saved = json.loads(file.read_text())
         # One that lies ahead of us was left by a launch that got further.
         if self._retired_below < (index := saved["prompt_index"]) <= self._first + min(self._rows, default=self._drawn):
-            await self._offload(saves.sync_folder, folder)
+            await self._offload(sync_folder, folder)
             run = self._launch
             await run.retire([name for name in await run.live() if int(name.partition(".")[0]) < index])
             version = max(self.model_version, run.restored.weight_version if run.restored else 0)

@@ -14,7 +14,7 @@ from accelerate.utils import gather
 
 from prefix_ledger import CallRequest, Rollout
 from prefix_ledger.errors import PayloadError, UsageError
-from prefix_ledger.integrations.trl.fingerprint import digest
+from prefix_ledger.integrations.digests import digest
 from prefix_ledger.integrations.trl.launch import Launch, from_all
 from prefix_ledger.integrations.trl.randomness import seed_of
 from prefix_ledger.integrations.trl.turn import CONTINUES, Backend, Row, Sigterm, finish_reason

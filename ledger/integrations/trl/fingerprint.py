@@ -8,16 +8,15 @@ from __future__ import annotations
 import functools
 import hashlib
 import inspect
-import json
 import re
 from typing import Any
 
-import datasets
 import torch
 import transformers
 import trl
 
-_SAMPLED_ROWS = 1024
+from prefix_ledger.integrations.digests import data_digest, digest
+
 _SAMPLED_WEIGHTS = 1024  # of each tensor
 # A setting that is not known to be harmless counts, so that one of a newer TRL does.
 _HARMLESS = re.compile(
@@ -31,21 +30,6 @@ _HARMLESS = re.compile(
 _SCHEDULES_WITHOUT_AN_END = ("constant", "constant_with_warmup", "inverse_sqrt", "reduce_lr_on_plateau")
 
 
-def digest(*values: object) -> str:
-    return hashlib.sha256(json.dumps(values, default=_plain).encode()).hexdigest()[:16]
-
-
-def _plain(value: Any) -> object:
-    """For what a row of data may hold besides JSON, such as an array, an image or a date."""
-    if isinstance(value, set | frozenset):
-        return sorted(map(digest, value))
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if hasattr(value, "tobytes"):
-        return hashlib.sha256(value.tobytes()).hexdigest()
-    return re.sub(r" at 0x[0-9a-f]+", "", str(value))
-
-
 def learning(trainer: Any) -> dict[str, Any]:
     """It must be taken before a checkpoint is loaded, because it describes the weights that the run began with."""
     args, tokenizer = trainer.args, trainer.processing_class
@@ -56,7 +40,7 @@ def learning(trainer: Any) -> dict[str, Any]:
         "processes": args.world_size,
         "model": _model(trainer.model),
         "tokenizer": digest(len(getattr(tokenizer, "tokenizer", tokenizer)), tokenizer.chat_template),
-        "train_dataset": data(trainer.train_dataset),
+        "train_dataset": data_digest(trainer.train_dataset),
         "optimizers": digest(type(optimizer), groups, scheduler and (type(scheduler), scheduler.state_dict())),
         "rollout_func": digest(_describe(trainer.rollout_func, set())),
         **functions(trainer),
@@ -76,14 +60,6 @@ def settings(args: Any) -> dict[str, Any]:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < 2**53
-
-
-def data(dataset: Any) -> str:
-    """A sample will do, since each row is compared in full when it is drawn."""
-    if not isinstance(dataset, datasets.Dataset):
-        return "stream"
-    rows = range(0, len(dataset), len(dataset) // _SAMPLED_ROWS + 1)
-    return digest(len(dataset), dataset.with_format("arrow")[list(rows)].to_pylist())
 
 
 def _model(model: Any) -> str:

@@ -4,12 +4,9 @@ from __future__ import annotations
 
 import logging
 import os
-import re
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from accelerate import PartialState
@@ -17,13 +14,11 @@ from accelerate.utils import broadcast_object_list, gather_object
 
 from prefix_ledger import Ledger, Run, Shard
 from prefix_ledger.errors import CheckpointUnavailable, UsageError
-from prefix_ledger.gc import Collector
-from prefix_ledger.integrations.trl.fingerprint import digest
+from prefix_ledger.integrations.housekeeping import collecting, run_name_for
 
 T = TypeVar("T")
 
 _log = logging.getLogger("prefix_ledger")
-_COLLECT_SECONDS = 5.0
 
 
 class Weights(NamedTuple):
@@ -38,10 +33,7 @@ class Destination:
     store: str | os.PathLike[str] | None
 
     def run_name(self, output_dir: str) -> str:
-        """Two jobs that both write to a folder called `out` must not fence each other."""
-        folder = Path(output_dir).resolve()
-        readable = re.sub(r"[^A-Za-z0-9._-]+", "-", folder.name).lstrip("._-")[:100] or "trl"
-        return f"{readable}-{digest(str(folder))[:8]}" if self.run is None else self.run
+        return run_name_for(output_dir, "trl") if self.run is None else self.run
 
 
 def from_main(function: Callable[[], T]) -> T:
@@ -128,20 +120,3 @@ def open_launch(args: Any, to: Destination, weights: Weights, fingerprint: dict[
         if state.is_main_process:
             stack.enter_context(collecting(to.url, name))
         yield launch
-
-
-@contextmanager
-def collecting(url: str | None, run: str) -> Iterator[None]:
-    """Collects in the background, and once more after a block that ends well."""
-    stop = threading.Event()
-    with Collector(url) as collector:
-        watch = threading.Thread(
-            target=lambda: collector.watch(stop, _COLLECT_SECONDS, run=run), name="prefix-ledger-gc", daemon=True
-        )
-        watch.start()
-        try:
-            yield
-        finally:
-            stop.set()
-            watch.join()
-        collector.collect(run)

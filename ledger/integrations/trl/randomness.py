@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 import torch
 
-from prefix_ledger.integrations.trl.fingerprint import digest
+from prefix_ledger.integrations.digests import digest
 
 
 def seed_of(*place: object) -> int:

@@ -16,7 +16,8 @@ import torch
 from transformers import TrainerState, trainer_utils
 
 from prefix_ledger.errors import UsageError
-from prefix_ledger.integrations.trl.fingerprint import digest
+from prefix_ledger.integrations.digests import digest
+from prefix_ledger.integrations.housekeeping import sync, sync_folder
 from prefix_ledger.integrations.trl.launch import Launch, Weights, from_main
 
 _log = logging.getLogger("prefix_ledger")
@@ -80,7 +81,7 @@ def save(trainer: Any, launch: Launch, stock: Callable[[], object]) -> None:
     if args.should_save:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / _UNFINISHED).touch()
-        _sync(folder)
+        sync(folder)
         (folder / _LABEL).write_text(label)
     accelerator.wait_for_everyone()
     with patch.object(args, "save_total_limit", None):
@@ -92,23 +93,10 @@ def save(trainer: Any, launch: Launch, stock: Callable[[], object]) -> None:
     with launch.checkpoint(Weights(step, label)):
         if args.should_save:
             (folder / _UNFINISHED).unlink(missing_ok=True)
-            _sync(folder)
+            sync(folder)
     if args.should_save:
         best = trainer.state.best_model_checkpoint
         trainer_utils.rotate_checkpoints(args.output_dir, args.save_total_limit, best, use_mtime=True)
-
-
-def sync_folder(folder: Path) -> None:
-    _sync(*folder.rglob("*"), folder, folder.parent)
-
-
-def _sync(*paths: Path) -> None:
-    for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _position_file(trainer: Any, folder: Path) -> Path:
