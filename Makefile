@@ -3,6 +3,7 @@
 # make test PEERS=1   all the tests: the slow ones too, and those with the real torch, Ray, SeaweedFS and the rest
 # make test-newest    the core tests on the newest Python and PostgreSQL
 # make test-gym       the NeMo Gym adapter, on the same Python, with the real Gym
+# make test-verl      the verl plug-in, in an environment of its own, with the real verl on Ray
 # make test-old-trl   the TRL plug-in on the oldest TRL that it supports
 # make soak           ten million simulated steps (SEED=... for others), a crash at each step, and all tests at length
 # make bench          the benchmarks, against their peers
@@ -31,7 +32,7 @@ INSTALL_MANY = $(INSTALL) uv && $(BIN)/uv pip install --quiet --python $(BIN)/py
 FETCH = $(BIN)/python -m tests.support.tools
 WITH_PEERS = $(filter-out 0,$(PEERS))
 
-.PHONY: bench drill test test-newest soak test-gym test-old-trl lint newest peers tools
+.PHONY: bench drill test test-newest soak test-gym test-verl test-old-trl lint newest peers tools
 .NOTPARALLEL:
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -58,12 +59,16 @@ test-gym: newest
 	$(MAKE) test VENV=.venv-newest POSTGRESQL=18 PEERS= TESTS=tests/integration/gym
 	.venv-newest/bin/python -m benchmarks --tiny sealing
 
+test-verl:
+	$(MAKE) .venv-verl/.verl VENV=.venv-verl
+	$(MAKE) test VENV=.venv-verl PEERS= WORKERS=0 TESTS=tests/integration/verl
+
 # It goes in a folder of its own, ahead of the newest TRL. It has no asynchronous rollout loop to subclass.
 test-old-trl: $(VENV)/.peers tools
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/oldest-trl "trl==1.16.*"
 	OLDEST_TRL="$$(cd $(VENV)/oldest-trl && pwd)" $(MAKE) test PEERS=1 TESTS=tests/integration/trl
 
-soak: $(VENV)/.test newest test-old-trl
+soak: $(VENV)/.test newest test-old-trl test-verl
 	$(BIN)/python -m tests.simulation --seed $(SEED) --steps $(STEPS) $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $(SEED) --crash-everywhere $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $$(($(SEED) + 1)) --crash-everywhere $(ARGS)
@@ -105,4 +110,11 @@ $(VENV)/.peers: pyproject.toml | $(BIN)/pip
 # Gym goes in beside the base install, so this fails if their version ranges do not meet.
 $(VENV)/.gym: pyproject.toml | $(BIN)/pip
 	$(INSTALL_MANY) --editable ".[embedded,dev,s3,served,gym]"
+	@touch $(VENV)/.base $(VENV)/.test $@
+
+# verl needs an older transformers than the peers have. Its wheel has a package `tests`, which would hide ours.
+$(VENV)/.verl: pyproject.toml | $(BIN)/pip
+	$(INSTALL) --no-deps torch==2.13.0
+	$(INSTALL_MANY) --editable ".[embedded,dev,verl]"
+	rm -rf $(VENV)/lib/python*/site-packages/tests
 	@touch $(VENV)/.base $(VENV)/.test $@

@@ -17,7 +17,7 @@ from tests.support.processes import ROOT
 PINNED = Path(__file__).with_name("surface.txt")
 MODULES = ("", ".errors", ".gc", ".audit", ".engines", ".stores")
 # These import their peers, which may not be installed, so their source is read instead.
-ADAPTERS = ("gym", "ray", "trl")
+ADAPTERS = ("gym", "ray", "trl", "verl")
 _SQL = """
 SELECT 'view ' || c.relname || '.' || a.attname || ' ' || format_type(a.atttypid, NULL)
 FROM pg_class AS c JOIN pg_attribute AS a ON a.attrelid = c.oid AND a.attnum > 0
@@ -92,6 +92,12 @@ def adapters():
             yield from _from_source(name, defined[each]) if each in defined else [name]
 
 
+def verl_settings():
+    body = ast.parse((ROOT / "ledger/integrations/verl/settings.py").read_text()).body
+    [settings] = [node for node in body if getattr(node, "name", None) == "Settings"]
+    return (f"verl +prefix_ledger.{each.target.id}" for each in settings.body if isinstance(each, ast.AnnAssign))
+
+
 def commands(command=None, name="prefix-ledger"):
     command = command or typer.main.get_command(app)
     yield name
@@ -104,7 +110,8 @@ def commands(command=None, name="prefix-ledger"):
 
 def surface(url):
     with psycopg.connect(url) as sql:
-        return {*python(), *store_contract(), *adapters(), *commands(), *(line for (line,) in sql.execute(_SQL))}
+        in_sql = [line for (line,) in sql.execute(_SQL)]
+    return {*python(), *store_contract(), *adapters(), *verl_settings(), *commands(), *in_sql}
 
 
 if __name__ == "__main__":

@@ -1,0 +1,146 @@
+"""One worker and one step: slices, tools, loops of the user's own, and what must not pass for stored work."""
+
+import asyncio
+import math
+from statistics import NormalDist
+
+import pytest
+
+from prefix_ledger import Ledger
+from prefix_ledger.errors import Fenced, UsageError
+from tests.support.verl import workers
+
+TOOL_ROWS = [1, 3, 5, 7]
+OWN = {"agent_name": "own"}
+
+
+@pytest.fixture(scope="module")
+def services(tmp_path_factory, model):
+    with workers.services(tmp_path_factory.mktemp("services"), model) as started:
+        yield started
+
+
+@pytest.fixture
+def ledger(url):
+    with Ledger.connect(url) as connected:
+        yield connected
+
+
+@pytest.fixture
+def launch(services, ledger, url, tmp_path):
+    def go(rows, name="job", fails=False, **options):
+        run = ledger.start_or_restore(name, ["worker-0"], tmp_path / "store", redo=True, label="start")
+        result = services.launch(url, run, rows, **options)
+        assert (result.failure is not None) == fails, result.failure
+        return result
+
+    return go
+
+
+def restarts(sql):
+    return sql.execute("SELECT data->>'restart' FROM ledger.events WHERE data ? 'restart'").fetchall()
+
+
+def test_the_size_of_a_slice_changes_only_the_number_of_requests(launch):
+    """With slices of one token, every call ends just as its slice is full."""
+    whole = launch(range(6), "whole", slice_tokens=1000)
+    assert len(whole.outputs) == 12
+    for size in (1, 5):
+        sliced = launch(range(6), f"by-{size}", slice_tokens=size)
+        assert sliced.outputs == whole.outputs
+        assert len(sliced["answered"]) == sum(-(-call["tokens"] // size) for call in whole["answered"])
+
+
+def test_a_complete_rollout_needs_no_server_tool_or_reward_function(launch):
+    first, again = launch(TOOL_ROWS), launch(TOOL_ROWS, drift=1)
+    assert first["tallied"] and first["doubled"] and again.outputs == first.outputs
+    assert again["answered"] + again["tallied"] + again["doubled"] + again["rewarded"] == []
+
+
+def test_a_tool_with_a_state_is_replayed_and_a_function_is_not(launch, sql):
+    unbroken = launch(TOOL_ROWS, "unbroken")
+    first = launch(TOOL_ROWS, holds=[{"versions": [0], "at": 40}])
+    resumed = launch(TOOL_ROWS)
+    assert resumed.outputs == unbroken.outputs and restarts(sql) == []
+    assert len(first["doubled"]) + len(resumed["doubled"]) == len(unbroken["doubled"]) > len(resumed["doubled"])
+    held = {each["sample"] for each in first["held"]}
+    replayed = [each for each in first["tallied"] if each["sample"] in held]
+    assert replayed and len(first["tallied"]) + len(resumed["tallied"]) == len(unbroken["tallied"]) + len(replayed)
+
+
+def test_the_turns_after_a_tool_that_answers_differently_start_again(launch, sql):
+    first = launch(TOOL_ROWS, holds=[{"versions": [0], "at": 40}])
+    resumed = launch(TOOL_ROWS, drift=1)
+    tallied = {each["sample"] for each in first["tallied"]} & {each["sample"] for each in first["held"]}
+    again = set(resumed.generated()) & {each for each in first.answered() if each[2] < 32}
+    assert again and {sample for sample, _, _ in again} <= tallied
+    assert min(place for _, _, place in again) > 6  # no first turn
+    assert any("mismatch" in reason for (reason,) in restarts(sql)) and len(resumed.outputs) == 8
+
+
+def test_a_row_that_has_changed_is_generated_and_rewarded_again(launch):
+    first = launch([0, 1])
+    changed = launch([0, 1], fields={"reward_model": {"ground_truth": "xyz"}})
+    assert sorted(changed.generated()) == sorted(first.generated()) and len(changed["rewarded"]) == 4
+    assert changed.outputs["0_1_0"]["rm_scores"] != first.outputs["0_1_0"]["rm_scores"]
+
+
+def test_damaged_payloads_are_made_again(launch, tmp_path):
+    first = launch(TOOL_ROWS)
+    packs = sorted((tmp_path / "store/job/.packs").iterdir(), key=lambda each: each.stat().st_mtime_ns)
+    for pack in packs[len(packs) // 2 :: 3]:
+        pack.write_bytes(b"")
+    again = launch(TOOL_ROWS)
+    assert again["generated"] and again.outputs == first.outputs
+
+
+def test_a_loop_of_the_users_own_continues_within_its_own_budget(launch):
+    options = {"fields": OWN, "sampling": {"max_tokens": 30, "logprobs": False}}
+    first = launch([0], holds=[{"versions": [0], "at": 26}], **options)
+    resumed = launch([0], **options)
+    assert [place for _, _, place in resumed.generated()] == list(range(22, 36))
+    assert len(resumed.outputs["0_1_0"]["responses"]) == 30 and "rollout_log_probs" not in resumed.outputs["0_1_0"]
+    assert resumed.outputs["0_0_0"] == first.outputs["0_0_0"]
+
+
+def test_a_stop_token_ends_a_call_at_the_end_of_a_slice(launch):
+    ids = launch([0], "free", fields=OWN).outputs["0_1_0"]["responses"]
+    stopped = launch([0], fields=OWN, slice_tokens=1, sampling={"stop_token_ids": [ids[5]]})
+    assert stopped.outputs["0_1_0"]["responses"] == ids[: ids.index(ids[5]) + 1]
+
+
+@pytest.mark.parametrize("sampling", [{"frequency_penalty": 0.5}, {"stop": ["zzz"]}, {"repetition_penalty": 1.1}])
+def test_a_call_that_slices_could_change_is_one_request(launch, sampling):
+    first, again = (launch([0], fields=OWN, sampling=sampling) for _ in range(2))
+    assert len(first["answered"]) == 2 and again["answered"] == [] and again.outputs == first.outputs
+
+
+def test_a_complete_rollout_that_comes_out_differently_starts_again_on_the_record(launch, sql):
+    launch([0], fields=OWN, observation=[1])
+    again = launch([0], fields=OWN, observation=[2])
+    assert len(again["rewarded"]) == 2 and again.outputs["0_0_0"]["responses"][-1] == 2
+    reasons = sql.execute("SELECT data->>'reason' FROM ledger.events WHERE type = 'supersede'").fetchall()
+    assert reasons == [("its agent loop did not go the same way again",)] * 2
+
+
+def test_images_stop_the_job(launch):
+    refused = launch([0], fields=OWN, images=["a picture"], fails=True)
+    assert isinstance(refused.failure, UsageError) and "images" in str(refused.failure) and refused.outputs == {}
+
+
+def test_an_error_of_the_ledger_reaches_the_trainer(launch, ledger):
+    fenced = launch([0, 1], meanwhile=lambda: ledger.start_or_restore("job", ["worker-0"]), fails=True)
+    assert isinstance(fenced.failure, Fenced) and fenced.outputs == {}
+
+
+def test_what_slices_cost(services, ledger, url, tmp_path):
+    """For 64 calls with a prompt of 500 tokens and log-normal lengths, on a server that answers at once."""
+    lengths = [round(2000 * math.exp(NormalDist(0, 0.8).inv_cdf((rank + 0.5) / 64))) for rank in range(64)]
+    print(f"\n{sum(lengths) // 64} tokens in a call\nslice, requests for a call, sent for a token, lost of a call")
+    for size in (64, 128, 256, 512, 1024, max(lengths)):
+        run = ledger.start_or_restore(f"by-{size}", ["worker-0"], tmp_path / "store")
+        made, requests = asyncio.run(workers.requests_for(services.config, url, run, 500, lengths, size))
+        assert made == lengths and len(requests) == sum(math.ceil(length / size) for length in lengths)
+        sent = sum(prompt for prompt, _ in requests) / sum(lengths)
+        lost = sum(tokens**2 / 2 for _, tokens in requests) / sum(lengths)  # by a kill at a random moment
+        print(f"{size}, {len(requests) / 64:.1f}, {sent:.1f}, {lost:.0f}")

@@ -1,0 +1,133 @@
+"""The plug-in's agent-loop worker in this process, with verl's router, reward worker and queue on a cluster."""
+
+import asyncio
+import itertools
+import json
+import os
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import ray
+import transfer_queue
+from hydra import compose, initialize_config_module
+from verl.experimental.reward_loop import RewardLoopManager
+from verl.utils import tensordict_utils
+from verl.utils.config import omega_conf_to_dataclass
+from verl.workers.rollout.llm_server import LLMServerClient
+from verl.workers.rollout.replica import TokenOutput
+from verl.workers.rollout.router import get_router_handle
+
+from prefix_ledger import AsyncLedger
+from prefix_ledger.integrations.verl.launch import Invitation
+from prefix_ledger.integrations.verl.session import Session, current
+from prefix_ledger.integrations.verl.slices import SlicingClient
+from prefix_ledger.integrations.verl.worker import DurableWorker
+from tests.support.services.ray_cluster import ray_cluster
+from tests.support.verl import notes, own_loops, task  # noqa: F401
+from tests.support.verl.jobs import ENVIRONMENT, Job, Launch
+from tests.support.verl.server import Server
+
+
+@contextmanager
+def services(folder, model):
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        config = compose("ppo_trainer", Job(folder, model, None).overrides())
+    with patch.dict(os.environ, {**ENVIRONMENT, notes.FOLDER: str(folder)}), ray_cluster("--num-cpus=8") as cluster:
+        ray.init(cluster.address)
+        try:
+            transfer_queue.init(config.transfer_queue)
+            yield Services(folder, model, config)
+        finally:
+            transfer_queue.close()
+            ray.shutdown()
+
+
+class Services:
+    def __init__(self, folder, model, config):
+        self.config, self._notes = config, Launch(folder)
+        self._server = ray.remote(Server).remote(model, config.data.max_prompt_length, config.data.max_response_length)
+        self._client = LLMServerClient(config, get_router_handle(servers={"only": self._server}))
+        self._rewards = RewardLoopManager(config).reward_loop_workers
+        self._numbers = itertools.count()
+
+    def launch(self, url, run, rows, *, slice_tokens=8, fields=(), meanwhile=None, **plan):
+        """One step on these rows, until it ends or the long samples are held. It has `outputs` and `failure` too."""
+        (self._notes.folder / "plan.json").write_text(json.dumps(plan))
+        launch = Launch(self._notes.folder / f"launch-{next(self._numbers)}")
+        invitation = Invitation(url, run.name, run.launch, slice_tokens, "learning", 0)
+        launch.failure = asyncio.run(self._work(invitation, _prompts(rows, dict(fields)), "holds" in plan, meanwhile))
+        ray.get([self._server.abort_all_requests.remote()])
+        ray.get(self._server.resume_generation.remote())
+        launch.folder.mkdir()
+        for kind in ("generated", "answered", "held", "rewarded", "doubled", "tallied"):
+            if (file := self._notes.folder / f"{kind}.jsonl").exists():
+                file.rename(launch.folder / file.name)
+        keys = sorted(transfer_queue.kv_list("train")["train"])
+        launch.outputs = {key: _output(key) for key in keys if "_" in key}
+        transfer_queue.kv_clear(keys, "train")
+        return launch
+
+    async def _work(self, invitation, prompts, is_held, meanwhile):
+        worker = DurableWorker(self.config, self._client, None, self._rewards)
+        await worker.join(invitation, "worker-0")
+        if meanwhile:
+            meanwhile()
+        await worker.generate(prompts, None)
+        while worker.background_tasks and not (is_held and await self._is_held(len(prompts))):
+            await asyncio.sleep(0.05)
+        [failure] = await asyncio.gather(worker.report(), return_exceptions=True)
+        await worker.leave()
+        return failure if isinstance(failure, Exception) else None
+
+    async def _is_held(self, groups):
+        ended = [key for key in (await transfer_queue.async_kv_list("train")).get("train", {}) if "_" in key]
+        return len(self._notes["held"]) + len(ended) == 2 * groups
+
+
+class _InstantServer:
+    """A call's first token says how long it is."""
+
+    def __init__(self, prompt_tokens, end):
+        self._prompt_tokens, self._end, self._requests = prompt_tokens, end, []
+
+    async def generate(self, prompt_ids, sampling_params, **_):
+        left = prompt_ids[0] + self._prompt_tokens - len(prompt_ids)
+        ids = ([0] * (left - 1) + [self._end])[: sampling_params["max_tokens"]]
+        self._requests.append((len(prompt_ids), len(ids)))
+        return TokenOutput(token_ids=ids, stop_reason="completed")
+
+    async def requests(self):
+        return self._requests
+
+
+async def requests_for(config, url, run, prompt_tokens, lengths, slice_tokens):
+    """The lengths that came out, and the tokens that went in and out of each request."""
+    model = omega_conf_to_dataclass(config.actor_rollout_ref.model)
+    server = ray.remote(_InstantServer).remote(prompt_tokens, model.tokenizer.eos_token_id)
+    limits = SimpleNamespace(max_model_len=10**6, prompt_length=prompt_tokens, response_length=10**5, ignore_eos=False)
+    client = SlicingClient(LLMServerClient(config, get_router_handle({"only": server})), limits, model, slice_tokens)
+
+    async def call(shard, name, length):
+        current.set(Session(await shard.rollout(name), "origin", 0))
+        return len((await client.generate(name, prompt_ids=[length] * prompt_tokens, sampling_params={})).token_ids)
+
+    async with await AsyncLedger.connect(url) as ledger:
+        shard = await ledger.join(run.name, "worker-0", flush_seconds="auto")
+        made = await asyncio.gather(*(call(shard, str(number), length) for number, length in enumerate(lengths)))
+    return made, await server.requests.remote()
+
+
+def _prompts(indices, fields):
+    rows = [{**task.row(index), "uid": str(index), "index": index, **fields} for index in indices]
+    columns = {name.replace("prompt", "raw_prompt"): [row[name] for row in rows] for name in rows[0]}
+    return tensordict_utils.get_tensordict(columns, {"global_steps": 1})
+
+
+def _output(key):
+    data = transfer_queue.kv_batch_get([key], "train")
+    extra = data["extra_fields"][0]
+    return {
+        **{name: data[name][0].tolist() for name in ("responses", "rm_scores", "rollout_log_probs") if name in data},
+        **{name: extra.get(name) for name in ("reward_extra_info", "tool_rewards")},
+    }
