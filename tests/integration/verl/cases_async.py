@@ -19,6 +19,7 @@ MODES = {
         "algorithm.rollout_correction.bypass_mode": True,
         f"{ROLLOUT}.nnodes": 1,
         f"{ROLLOUT}.checkpoint_engine.backend": "file",
+        f"{ROLLOUT}.checkpoint_engine.custom_backend_module": "tests.support.verl.server",
     },
 }
 SLOW = ["row0.1", "row1.1", "row2.1"]

@@ -86,7 +86,7 @@ class Job:
             **SETTINGS,
             "actor_rollout_ref.model.path": model,
             "data.train_files": task.write_data(folder / "train.jsonl", rows),
-            "data.val_files": task.write_data(folder / "validation.jsonl", 2),
+            "data.val_files": task.write_data(folder / "validation.jsonl", 2, "validation"),
             "trainer.default_local_dir": folder / "saves",
             **({**PLUG_IN, "+prefix_ledger.store": folder / "store"} if url else {}),
             **dict(settings),

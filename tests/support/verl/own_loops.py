@@ -3,10 +3,12 @@
 from verl.experimental.agent_loop.agent_loop import AgentLoopBase, AgentLoopOutput, register
 
 from tests.support.verl import notes
+from tests.support.verl.stand_ins import naming_its_sample
 
 
 @register("own")
 class OwnLoop(AgentLoopBase):
+    @naming_its_sample
     async def run(self, sampling_params, **row):
         plan, prompt = notes.plan(), await self.ct_build_initial_tokens(list(row["raw_prompt"]))
         sampling = {**sampling_params, **plan.get("sampling", {})}

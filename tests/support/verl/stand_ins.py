@@ -1,18 +1,19 @@
 """verl loads this as the model's `external_lib`. It registers the stand-ins, and names each request's sample."""
 
-from verl.experimental.agent_loop import AgentLoopWorker
+from verl.experimental.agent_loop import SingleTurnAgentLoop, ToolAgentLoop
 from verl.workers.rollout.llm_server import LLMServerClient
 
 from tests.support.verl import notes, server  # noqa: F401
 
-_stock = AgentLoopWorker._run_agent_loop
+
+def naming_its_sample(run):
+    async def named(self, sampling, **row):
+        notes.sample.set(f"{row['data_source']}{int(row['index'])}.{row['session_id']}")
+        return await run(self, sampling, **row)
+
+    return named
 
 
-async def _run_agent_loop(self, sampling, trajectory, **row):
-    kind = "validation-" if trajectory["validate"] else ""
-    notes.sample.set(f"{kind}row{int(row['index'])}.{row['session_id']}")
-    return await _stock(self, sampling, trajectory, **row)
-
-
-AgentLoopWorker._run_agent_loop = _run_agent_loop
+for loop in (SingleTurnAgentLoop, ToolAgentLoop):
+    loop.run = naming_its_sample(loop.run)
 LLMServerClient._vllm_request_id = lambda self, request_id: notes.sample.get() or request_id

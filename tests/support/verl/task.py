@@ -26,24 +26,27 @@ def write_model(folder, seed=0):
     return folder
 
 
-def row(index):
+def row(index, source="row"):
     return {
         "prompt": [{"role": "user", "content": f"{'t' if index % 2 else 's'}{index:02}"}],
         "agent_name": "tool_agent" if index % 2 else "single_turn_agent",
-        "data_source": "letters",
+        "data_source": source,
         "reward_model": {"ground_truth": "aeiou"},
         "extra_info": {"index": index},
     }
 
 
-def write_data(file, rows):
-    file.write_text("".join(json.dumps(row(index)) + "\n" for index in range(rows)))
+def write_data(file, rows, source="row"):
+    file.write_text("".join(json.dumps(row(index, source)) + "\n" for index in range(rows)))
     return file
 
 
 def habits(tokenizer, context, sample):
     """A bias of the logits. A turn ends after a tool's call, and otherwise only for the first sample of a group."""
     bias, calls = torch.zeros(len(tokenizer)), tokenizer.convert_tokens_to_ids(CALLS)
-    bias[calls] = 1.5 if context[1] == tokenizer.convert_tokens_to_ids("t") else -100
+    has_tools = context[1] == tokenizer.convert_tokens_to_ids("t")
+    bias[calls] = 1.5 if has_tools else -100
+    if has_tools and len(context) == 7:  # so that a tool has a state to lose
+        bias[calls[1]] = 50
     bias[tokenizer.eos_token_id] = 100 if context[-1] in calls else -100 if sample.endswith(".1") else 1.5
     return bias
