@@ -85,6 +85,11 @@ def test_a_row_that_has_changed_is_generated_and_rewarded_again(launch):
     assert changed.outputs["0_1_0"]["rm_scores"] != first.outputs["0_1_0"]["rm_scores"]
 
 
+def test_a_rollout_from_before_a_change_of_the_job_is_not_continued(launch):
+    first = launch([0], holds=[{"versions": [0], "at": 26}])
+    assert first.answered() < launch([0], learning="changed").answered()
+
+
 def test_damaged_payloads_are_made_again(launch, tmp_path):
     first = launch(TOOL_ROWS)
     packs = sorted((tmp_path / "store/job/.packs").iterdir(), key=lambda each: each.stat().st_mtime_ns)
@@ -126,6 +131,10 @@ def test_a_complete_rollout_that_comes_out_differently_starts_again_on_the_recor
 def test_images_stop_the_job(launch):
     refused = launch([0], fields=OWN, images=["a picture"], fails=True)
     assert isinstance(refused.failure, UsageError) and "images" in str(refused.failure) and refused.outputs == {}
+
+
+def test_a_tools_image_stops_the_job(launch):
+    assert "a tool's image" in str(launch(TOOL_ROWS, images=["a picture"], fails=True).failure)
 
 
 def test_an_error_of_the_ledger_reaches_the_trainer(launch, ledger):

@@ -51,11 +51,11 @@ class Services:
         self._rewards = RewardLoopManager(config).reward_loop_workers
         self._numbers = itertools.count()
 
-    def launch(self, url, run, rows, *, slice_tokens=8, fields=(), meanwhile=None, **plan):
+    def launch(self, url, run, rows, *, slice_tokens=8, fields=(), learning="same", meanwhile=None, **plan):
         """One step on these rows, until it ends or the long samples are held. It has `outputs` and `failure` too."""
         (self._notes.folder / "plan.json").write_text(json.dumps(plan))
         launch = Launch(self._notes.folder / f"launch-{next(self._numbers)}")
-        invitation = Invitation(url, run.name, run.launch, slice_tokens, "learning", 0)
+        invitation = Invitation(url, run.name, run.launch, slice_tokens, learning, 0)
         launch.failure = asyncio.run(self._work(invitation, _prompts(rows, dict(fields)), "holds" in plan, meanwhile))
         ray.get([self._server.abort_all_requests.remote()])
         ray.get(self._server.resume_generation.remote())
