@@ -33,7 +33,13 @@ def test_an_asynchronous_save_counts_once_it_has_ended_and_a_changed_job_rolls_b
 
     changed = job.run({f"{ACTOR}.optim.lr": 0.02, "trainer.total_training_steps": 4})
     assert f"{ACTOR}.optim.lr was 0.01 and is 0.02" in changed.output
-    assert len(changed.generated()) == sum(sum(each["mask"]) for each in changed.learned()) > 0
+    trained = {
+        (each["sample"], each["update"] - 1, place)
+        for each in changed.learned()
+        for place, is_own in enumerate(each["mask"], each["start"])
+        if is_own
+    }
+    assert len(changed.learned()) == 2 * 8 and trained <= changed.answered()
 
 
 def test_the_one_setting_is_enough(tmp_path, model):
