@@ -1,6 +1,7 @@
 """The plug-in's agent-loop worker in this process, with verl's router, reward worker and queue on a cluster."""
 
 import asyncio
+import functools
 import itertools
 import json
 import os
@@ -98,15 +99,22 @@ class _InstantServer:
         return TokenOutput(token_ids=ids, stop_reason="completed")
 
     async def requests(self):
-        return self._requests
+        taken, self._requests = self._requests, []
+        return taken
+
+
+@functools.cache
+def _instant_server(prompt_tokens, end):
+    server = ray.remote(_InstantServer).remote(prompt_tokens, end)
+    return server, get_router_handle({"only": server})
 
 
 async def requests_for(config, url, run, prompt_tokens, lengths, slice_tokens):
     """The lengths that came out, and the tokens that went in and out of each request."""
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)
-    server = ray.remote(_InstantServer).remote(prompt_tokens, model.tokenizer.eos_token_id)
+    server, router = _instant_server(prompt_tokens, model.tokenizer.eos_token_id)
     limits = SimpleNamespace(max_model_len=10**6, prompt_length=prompt_tokens, response_length=10**5, ignore_eos=False)
-    client = SlicingClient(LLMServerClient(config, get_router_handle({"only": server})), limits, model, slice_tokens)
+    client = SlicingClient(LLMServerClient(config, router), limits, model, slice_tokens)
 
     async def call(shard, name, length):
         current.set(Session(await shard.rollout(name), "origin", 0))
