@@ -103,6 +103,7 @@ def test_the_number_of_steps_counts_if_the_schedule_depends_on_it(configured):
 
 def test_files_count_by_what_is_in_them(configured, model, tmp_path, monkeypatch):
     (tmp_path / "tools.yaml").write_text("tools: [{class_name: own_tools.Tally}]")
+    (tmp_path / "loops.yaml").write_text("[{name: own, _target_: own_tools.Loop}]")
     monkeypatch.syspath_prepend(tmp_path)
     copies = {
         "actor_rollout_ref.model.path": shutil.copytree(model, tmp_path / "model"),
@@ -111,13 +112,15 @@ def test_files_count_by_what_is_in_them(configured, model, tmp_path, monkeypatch
     }
     assert learning(configured(copies)) == learning(configured())
     copies[f"{ROLLOUT}.multi_turn.tool_config_path"] = tmp_path / "tools.yaml"
+    copies[f"{ROLLOUT}.agent.agent_loop_config_path"] = tmp_path / "loops.yaml"
     shutil.copy(HERE / "user_code.py", tmp_path / "own_tools.py")
     was = learning(configured(copies))
     task.write_model(tmp_path / "model", seed=1)
     for name in ("reward.py", "functions.py", "own_tools.py"):
         (tmp_path / name).write_text((tmp_path / name).read_text() + "limit = 1\n")
     now = learning(configured(copies), rows=9)
-    assert {name for name in was if was[name] != now[name]} == {*list(copies)[:3], "tool classes", "train_dataset"}
+    differing = {name for name in was if was[name] != now[name]}
+    assert differing == {*list(copies)[:3], "tool classes", "agent loop classes", "train_dataset"}
 
 
 def test_a_model_from_the_hub_counts_by_its_revision_and_a_module_by_its_source(configured, tmp_path, monkeypatch):
