@@ -29,7 +29,6 @@ FIGURES = {
     "idling": 2,
     "replaying": 2,
     "sharing": 2,
-    "sizing": 4,
     "soak": 5,
 }
 

@@ -1,4 +1,4 @@
-"""A real PgBouncer in transaction mode, by default with two connections to the server."""
+"""A real PgBouncer in transaction mode, with two connections to the server."""
 
 import os
 import subprocess
@@ -21,19 +21,17 @@ unix_socket_dir =
 auth_type = scram-sha-256
 auth_file = {folder}/users
 pool_mode = transaction
-default_pool_size = {connections}
+default_pool_size = 2
 server_round_robin = 1
 """
 
 
 @contextmanager
-def pgbouncer(server, database, connections=2):
+def pgbouncer(server, database):
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:  # unlike pytest's, one that another user can be given
         Path(folder, "users").write_text(f'"{server.user}" "{server.password}"\n')
-        Path(folder, "ini").write_text(
-            SETTINGS.format(server=server, port=port, folder=folder, connections=connections)
-        )
+        Path(folder, "ini").write_text(SETTINGS.format(server=server, port=port, folder=folder))
         account = {}
         if os.geteuid() == 0:  # it refuses to run as root
             account = {"user": 65534, "group": 65534}
