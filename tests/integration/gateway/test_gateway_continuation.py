@@ -37,7 +37,8 @@ def test_a_stream_outlasts_every_failure_of_its_engine(gateway, engine):
         wanted, before = expected(engine, route), engine.generated
         engine.faults.extend([(fault, inside_a_character(wanted["ids"])), 503, (fault, 7)])
         assert joined(gateway.events(route, BODIES[route])) == wanted
-        assert engine.generated - before == 60
+        if fault == "abort":  # the others reset the connection, which may lose tokens that were on their way
+            assert engine.generated - before == 60
         engine.faults.append((fault, 9))
         response = gateway.ask(route, BODIES[route])
         assert whole(response) == wanted

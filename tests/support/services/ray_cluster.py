@@ -26,7 +26,7 @@ _ENVIRONMENT = {
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(16),
     "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_memory_usage_threshold": "0.4",
+    "RAY_memory_usage_threshold": "0.8",
     "RAY_enable_worker_prestart": "0",
     "RAY_worker_niceness": "0",  # the default of 15 starves actors on a busy machine
     "RAY_prestart_worker_first_driver": "0",

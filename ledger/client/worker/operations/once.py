@@ -136,7 +136,7 @@ def load_results(writer: ShardWriter, rollouts: Sequence[RolloutState]) -> Steps
     yield from find.load_terminal_rows(writer, [each for each in rollouts if each.completed])
     left = {each: set(filter(None, map(result_name, each.terminal_rows or each.left.copy()))) for each in rollouts}
     unasked = {rollout: names - rollout.results.copy().keys() for rollout, names in left.items()}
-    yield from stored_results(writer, {rollout: names for rollout, names in unasked.items() if names})
+    yield from stored_results(writer, {rollout: sorted(names) for rollout, names in unasked.items() if names})
 
 
 def _write(sender: Sender, writes: list[_Write]) -> Task[None]:
