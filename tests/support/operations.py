@@ -3,8 +3,10 @@
 import io
 import json
 import secrets
+import signal
 import sys
-from contextlib import redirect_stderr, redirect_stdout
+import threading
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from subprocess import CompletedProcess
 
 import psycopg
@@ -17,10 +19,23 @@ from tests.support.commands import Commands, accepted, digest, entry
 from tests.support.journals import journal_on
 
 
+@contextmanager
+def _keeping_signals():
+    """`gc` takes them over for good, as a program of its own may, and then exits a few seconds after any."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        yield
+    finally:
+        if threading.current_thread() is threading.main_thread():
+            signal.set_wakeup_fd(-1)
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+
 def operate(url, *arguments):
     """Runs `prefix-ledger` in this process, with no terminal, which spares each call the interpreter's start."""
     out, err = io.StringIO(), io.StringIO()
-    with pytest.MonkeyPatch.context() as patch, redirect_stdout(out), redirect_stderr(err):
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(out), redirect_stderr(err), _keeping_signals():
         patch.setattr(sys, "argv", ["prefix-ledger", *map(str, arguments)])
         patch.setattr(sys, "stdin", io.StringIO())
         patch.setattr(sys, "excepthook", sys.excepthook)

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import signal
 import subprocess
 from contextlib import contextmanager
 
@@ -107,3 +108,10 @@ def test_on_a_terminal_it_asks_and_a_yes_cannot_end_a_newer_launch(url):
         exit_code, said = late("yes")
     assert (exit_code, "stale_launch" in said) == (1, True)
     assert tuples(url, "SELECT finished FROM ledger.runs") == [(False,)]
+
+
+def test_a_collector_that_a_test_ran_in_its_own_process_hears_no_later_signal(url):
+    """It would end the test's process a few seconds after any SIGTERM."""
+    before = signal.getsignal(signal.SIGTERM)
+    assert operate(url, "gc").returncode == 0
+    assert (signal.set_wakeup_fd(-1), signal.getsignal(signal.SIGTERM)) == (-1, before)
