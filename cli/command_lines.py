@@ -50,9 +50,8 @@ def read_batches(
     first = list(islice(lines, 1))
     if first and _OPENS_ARRAY.match(opening := first[0][1] or ""):
         commands = _parsed(opening)
-        if not isinstance(
-            commands, list
-        ):  # it is read to its end, so that none of it is applied unless all of it can be
+        if not isinstance(commands, list):
+            # It is read to its end, so that none of it is applied unless all of it can be.
             commands = read_document(map(_sound, chain(first, lines)))
         first = []
         for start in range(0, len(commands), MAX_BATCH):

@@ -113,9 +113,7 @@ class Collector:
                         on_report(visit.report)
 
             log.started(run, interval, min_age, dry_run)
-            resting: list[
-                RunRecord
-            ] = []  # not read again while their logs stand still, so that they cost next to nothing
+            resting: list[RunRecord] = []  # not read again while their logs stand still
             next_census = 0.0
             while not stop.is_set():
                 busy = self._busy()  # first, so that each other run is read after its last pass ended

@@ -117,7 +117,7 @@ class Sweep:
             self._step()
             sizes, after = self._with_terminal_rows(page, after), page.last
             listed = self._deleter.condemn(sizes)
-            members, plain = by_pack(sizes if listed == sizes.keys() else filter(listed.__contains__, sizes))
+            members, plain = by_pack(filter(listed.__contains__, sizes))
             for pack, keys in members.items():
                 packs[pack].update(keys)
             self._deleter.delete_keys({key: sizes[key] for key in plain})

@@ -35,7 +35,6 @@ class FlushInterval:
     def seconds(self, shards: int) -> float:
         if self._fixed is not None:
             return self._fixed
-        cost = median_low(
-            self._recent or [self._first_guess]
-        )  # one flush that waited out an outage says nothing of the next
+        # One flush that waited out an outage says nothing of the next.
+        cost = median_low(self._recent or [self._first_guess])
         return min(max(cost * shards / _SHARE_OF_THE_LOCK, _SHORTEST_SECONDS), _LONGEST_SECONDS)

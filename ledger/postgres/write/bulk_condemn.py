@@ -37,15 +37,15 @@ SELECT k.* FROM (SELECT rollout AS name, recorded AS position FROM ledger_state.
 _FIND_EACH = _FOUND.format(f"""
 SELECT k.* FROM string_to_table(%(keys)s, E'\\n') AS w (name), LATERAL (
     SELECT * FROM ledger_state.judged_keys WHERE run = %(run)s AND {by_index("key", "w.name")} OFFSET 0) AS k""")
-_MOVE = """
+_MOVE = f"""
 WITH gone AS (
     DELETE FROM ledger_state.keys WHERE ctid = ANY (%(places)s::tid[])
     RETURNING key, kind, ground, rollout, call, checkpoint, bytes, recorded, died
 ), flushed AS MATERIALIZED (
-    SELECT coalesce(range_agg(int8range(position, position + cuts)), '{}') AS positions
+    SELECT coalesce(range_agg(int8range(position, position + cuts)), '{{}}') AS positions
     FROM (SELECT DISTINCT split_part(key, '#', 1) AS pack FROM gone) AS w, LATERAL (
         SELECT position, cuts FROM ledger_state.flushes
-        WHERE run = %(run)s AND pack BETWEEN w.pack AND w.pack ORDER BY pack OFFSET 0) AS f
+        WHERE run = %(run)s AND {by_index("pack", "w.pack")} OFFSET 0) AS f
 ), grouped AS (
     INSERT INTO ledger_state.chunk_tombstones (run, rollout, ground, condemned, died, recorded)
     SELECT %(run)s, rollout, ground, %(position)s, died, array_agg(recorded) FROM gone

@@ -41,6 +41,9 @@ class _Chunk(NamedTuple):
     call: CallState
     nth: int  # among its call's chunks in this flush
 
+    def encoded(self) -> bytes:
+        return self.buffer.encode_chunk(self.start, self.end, self.weight_version, self.prompt_arrays)
+
 
 _Row = tuple[str, str, int, str, int, int, int, int]  # the fields of `Cuts`
 
@@ -56,8 +59,7 @@ def cut(sender: Sender, requests: list[Request]) -> Task[None]:
         wanted = {call: call.tokens for each in requests for call in each.calls or () if call in sender.state.running}
     due = sender.poller.due
     if packs := _new_chunks(wanted, due.weight_version if due else None):
-        encoded = ((TokenBuffer.encode_chunk(*chunk[:5]) for chunk in chunks) for chunks in packs)
-        upload = yield from sender.upload("chunk", *encoded)
+        upload = yield from sender.upload("chunk", *(map(_Chunk.encoded, chunks) for chunks in packs))
         with no_cycle_search(len(upload.keys)):
             seconds = _record(sender, [chunk for chunks in packs for chunk in chunks], upload)
         upload.raise_if_failed()
