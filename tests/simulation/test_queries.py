@@ -28,7 +28,7 @@ class _Flawless:
 
 def _job_questions(state):
     names = [*state.rollouts, *state.retired, "unknown"]
-    yield from ((name, {}) for name in ("meta", "shards", "launch", "retained_checkpoints", "live"))
+    yield from ((name, {}) for name in ("meta", "shards", "count_shards", "launch", "retained_checkpoints", "live"))
     yield from ((name, {}) for name in ("has_work", "kept", "undone_retirements"))
     yield from ((name, {"names": names[::3]}) for name in ("came_back", "newest_version_used"))
     yield "newer_calls_that_came_forward", {"version": max(state.newest_weights - 1, 0)}

@@ -99,7 +99,7 @@ class Poller:
     def _keep_in_touch(self) -> None:
         now = time.monotonic()
         if self._counts_shards and now >= self._next_count:
-            self.shards, self._next_count = len(self._run.queries.shards()), now + _SECONDS_BETWEEN_COUNTS
+            self.shards, self._next_count = self._run.queries.count_shards(), now + _SECONDS_BETWEEN_COUNTS
         if now >= self._next_contact:
             self._next_contact = now + SECONDS_BETWEEN_CONTACTS
             self._run.queries.note_contact(self._identity.shard)

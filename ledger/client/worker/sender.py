@@ -36,12 +36,13 @@ class Sender:
         self._unanswered: deque[tuple[Sequence[Command | Flush], Settle]] = deque()
         self._unused_keys: list[str] = []
         self._unconfirmed: deque[tuple[str, int]] = deque(maxlen=_MOST_UNCONFIRMED)
+        self._abandoned: list[Future[Upload]] = []
         self._must_poll = False
         self._warned: dict[str, object] = {}
 
     @property
     def has_loose_ends(self) -> bool:
-        return bool(self._unanswered or self._unused_keys or self._unconfirmed)
+        return bool(self._unanswered or self._unused_keys or self._unconfirmed or self._abandoned)
 
     def warn_once(self, kind: str, message: str) -> None:
         """Any thread may call this."""
@@ -120,18 +121,32 @@ class Sender:
 
         Each key must then be named in a command, or discarded.
         """
-        uploading = in_background(partial(upload, self.run, self.identity, kind, groups))
+        return (yield from self.await_upload(self.start_upload(kind, *groups)))
+
+    def start_upload(self, kind: PackKind, *groups: Iterable[bytes]) -> Future[Upload]:
+        """It must then be awaited or abandoned."""
+        return in_background(partial(upload, self.run, self.identity, kind, groups))
+
+    def await_upload(self, uploading: Future[Upload]) -> Task[Upload]:
         failure: Exception | None = None
         try:
             yield uploading
         except Exception as error:  # the upload is over, and the shard cannot go on with it
             failure = error
-        done = uploading.result()
-        if done.unconfirmed:
-            self._unconfirmed.append(done.unconfirmed)
+        done = self._outcome(uploading)
         if failure is not None:
             self.discard(*done.keys)
             raise failure
+        return done
+
+    def abandon(self, uploading: Future[Upload]) -> None:
+        """Its keys are discarded once it is over."""
+        self._abandoned.append(uploading)
+
+    def _outcome(self, uploading: Future[Upload]) -> Upload:
+        done = uploading.result()
+        if done.unconfirmed:
+            self._unconfirmed.append(done.unconfirmed)
         return done
 
     def discard(self, *keys: str) -> None:
@@ -139,6 +154,9 @@ class Sender:
 
     def condemn_unused(self) -> None:
         """No command names these payloads, and the collector leaves a live writer's alone."""
+        for uploading in [each for each in self._abandoned if each.done()]:
+            self._abandoned.remove(uploading)
+            self.discard(*self._outcome(uploading).keys)
         keys, self._unused_keys = self._unused_keys, []
         if keys:
             self.send([{"op": "condemn", "run": self.run.exact_name, "keys": keys}], lambda answers: None)

@@ -110,14 +110,20 @@ class TokenBuffer:
     def spans(self, start: int, end: int) -> list[Span]:
         """The runs of tokens that have one weight version each."""
         starts = self._starts.copy()
-        if starts and starts[-1][0] <= start < end:
-            return [Span(start, end, starts[-1][1])]
         ends = [*(first for first, _ in starts[1:]), end]
         spans = (
             Span(max(first, start), min(last, end), version)
             for (first, version), last in zip(starts, ends, strict=False)
         )
         return [span for span in spans if span.start < span.end]
+
+    def first_span(self, start: int, end: int) -> tuple[int, int]:
+        """Where the first of `spans` ends, and its version."""
+        for first, version in reversed(self._starts.copy()):
+            if first <= start:
+                return end, version
+            end = min(end, first)
+        return start, 0
 
     def payload(self, start: int, end: int, prompt_arrays: Arrays | None) -> Payload:
         """A copy."""

@@ -6,14 +6,12 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from sqlalchemy import ARRAY, BigInteger, ColumnElement, Connection, Text, any_, bindparam, func, literal, select
-from sqlalchemy.dialects.postgresql import insert
 
 from prefix_ledger.core.errors import StaleLaunch
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.tables import (
     captures,
     checkpoints,
-    contacts,
     events,
     fragments,
     keys,
@@ -59,6 +57,11 @@ _STANDING = (
     .outerjoin_from(runs, _AWAITED, literal(True))
     .where(runs.c.id == _RUN)
 )
+_COUNT_SHARDS = select(func.count()).where(shards.c.run == _RUN, shards.c.active)
+_NOTE_CONTACT = """
+INSERT INTO ledger_state.contacts (run, shard, at) VALUES (:run, :shard, statement_timestamp())
+ON CONFLICT (run, shard) DO UPDATE SET at = excluded.at
+"""
 _LAUNCH = select(runs.c.launch).where(runs.c.id == _RUN)
 _LIVE = select(*rollouts.c["rollout", "shard", "attempt", "admitted"]).where(rollouts.c.run == _RUN)
 _LIVE = _LIVE.order_by(rollouts.c.admitted)
@@ -218,13 +221,15 @@ class JobQueries:
         query = select(shards.c.shard).where(shards.c.run == _RUN, shards.c.active).order_by(shards.c.shard)
         return [shard for (shard,) in self._rows(query)]
 
+    def count_shards(self) -> int:
+        return int(self._rows(_COUNT_SHARDS)[0][0])
+
     def shard_status(self, shard: str) -> Any:
         """The run's launch, the shard's latest incarnation, and the checkpoint that awaits its fragment, if any."""
         return self._own_row(_STANDING, shard=shard)
 
     def note_contact(self, shard: str) -> None:
-        row = insert(contacts).values(run=self._run, shard=shard, at=func.statement_timestamp())
-        self._database.rows(row.on_conflict_do_update(index_elements=["run", "shard"], set_={"at": row.excluded.at}))
+        self._rows(_NOTE_CONTACT, shard=shard)
 
     def live(self, *, complete: bool | None = None, shard: str | None = None) -> Rows:
         """In the order of their admission."""

@@ -168,6 +168,10 @@ class JobQueries(_Queries):
         return sorted(name for name, shard in self._state.shards.items() if shard.active)
 
     @_round_trip
+    def count_shards(self):
+        return len(self._state.active_shards())
+
+    @_round_trip
     def shard_status(self, shard):
         state, due = self._state, (None, None, None)
         if (opened := state.checkpoints.get(state.open)) and shard in opened.missing_shards():

@@ -5,25 +5,25 @@ from __future__ import annotations
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Mapping
-from operator import attrgetter
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import count
 from typing import Any, NamedTuple
 
 from prefix_ledger.client.worker.interval import FlushInterval
 from prefix_ledger.client.worker.sender import Sender, Task
 from prefix_ledger.client.worker.state import CallState
-from prefix_ledger.client.worker.token_buffer import TokenBuffer
 from prefix_ledger.client.worker.uploads import Upload
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer
 from prefix_ledger.core.rules.checks import is_checkpoint_due
-from prefix_ledger.postgres.write.flush import MOST_CUTS, Cuts
-from prefix_ledger.runtime.cycle_collector import no_cycle_search
+from prefix_ledger.postgres.write.flush import Cuts
+from prefix_ledger.runtime.threads import Future
 from prefix_ledger.stores.payload import TokenDigest
 
 _log = logging.getLogger("prefix_ledger")
 _MOST_WASTE = 8  # a pack, over the part of it that is likely to be needed longest
 _SMALL_PACK_BYTES = 16 * 2**10  # not worth a second write
+_CALLS_A_PART = 2048
 
 
 class Request(NamedTuple):
@@ -32,20 +32,21 @@ class Request(NamedTuple):
     must_succeed: bool = False
 
 
-class _Chunk(NamedTuple):
-    buffer: TokenBuffer
-    start: int
-    end: int
-    weight_version: int
-    prompt_arrays: Any  # if this chunk is the first to have them
-    call: CallState
-    nth: int  # among its call's chunks in this flush
+class _Chunks(NamedTuple):
+    """A column for each thing, since an object for each chunk would set off Python's search for reference cycles."""
 
-    def encoded(self) -> bytes:
-        return self.buffer.encode_chunk(self.start, self.end, self.weight_version, self.prompt_arrays)
+    calls: list[CallState]
+    nths: list[int]  # each one's place among its call's chunks in this flush
+    digests: list[TokenDigest]
+    prompt_arrays: list[Any]  # where a chunk is the first to have them
+    fields: list[tuple[str, str, str, int, int, int]]  # those of `Cuts`, but for the attempt and the size
 
 
-_Row = tuple[str, str, int, str, int, int, int, int]  # the fields of `Cuts`
+class _Part(NamedTuple):
+    """The calls that share a transaction."""
+
+    chunks: _Chunks  # whole once the upload is over
+    uploading: Future[Upload]
 
 
 def cut(sender: Sender, requests: list[Request]) -> Task[None]:
@@ -58,13 +59,9 @@ def cut(sender: Sender, requests: list[Request]) -> Task[None]:
     else:
         wanted = {call: call.tokens for each in requests for call in each.calls or () if call in sender.state.running}
     due = sender.poller.due
-    if packs := _new_chunks(wanted, due.weight_version if due else None):
-        upload = yield from sender.upload("chunk", *(map(_Chunk.encoded, chunks) for chunks in packs))
-        with no_cycle_search(len(upload.keys)):
-            seconds = _record(sender, [chunk for chunks in packs for chunk in chunks], upload)
-        upload.raise_if_failed()
-        if of_all:
-            requests[0].interval.note_flush(seconds)
+    seconds = yield from _cut_in_parts(sender, wanted, due.weight_version if due else None)
+    if of_all and seconds is not None:
+        requests[0].interval.note_flush(seconds)
     behind = sum(call.durable < tokens and call in sender.state.running for call, tokens in wanted.items())
     if asked and behind:
         if (due := sender.poller.due or due) is None:
@@ -75,24 +72,77 @@ def cut(sender: Sender, requests: list[Request]) -> Task[None]:
         )
 
 
-def _new_chunks(wanted: Mapping[CallState, int], awaiting: int | None) -> list[list[_Chunk]]:
-    """One for each weight version, in a list for each pack. A call's first come before any call's second.
+def _cut_in_parts(sender: Sender, wanted: Mapping[CallState, int], awaiting: int | None) -> Task[float | None]:
+    """Each part is stored while the one before it is recorded. Gives the time that the ledger took, if it had work."""
 
-    Those newer than a checkpoint that awaits the shard wait for its fragment.
+    def start(packs: list[list[CallState]]) -> _Part:
+        chunks = _Chunks([], [], [], [], [])
+        encoded = (_encode(sender, calls, wanted, awaiting, chunks) for calls in packs)
+        return _Part(chunks, sender.start_upload("chunk", *encoded))
+
+    parts, times = map(start, _in_parts(_by_likely_end(wanted))), []
+    following = next(parts, None)
+    while part := following:
+        upload = yield from sender.await_upload(part.uploading)
+        following = None if upload.error else next(parts, None)
+        try:
+            if upload.keys:
+                times.append(_record(sender, part.chunks, upload))
+        except Exception:
+            if following:
+                sender.abandon(following.uploading)
+            raise
+        upload.raise_if_failed()
+    return sum(times) if times else None
+
+
+def _encode(
+    sender: Sender, calls: list[CallState], wanted: Mapping[CallState, int], awaiting: int | None, chunks: _Chunks
+) -> Iterator[bytes]:
+    """One pack's members, each noted in `chunks`. It runs on the upload's thread.
+
+    A call has a chunk for each weight version, and every call's first comes before any second. Those newer than a
+    checkpoint that awaits the shard wait for its fragment. What it makes of a call that ends meanwhile is discarded.
     """
-    packs = []
-    for calls in _by_likely_end(wanted):
-        firsts: list[_Chunk] = []
-        others: list[_Chunk] = []
-        for call in calls:
-            buffer, arrays = call.buffer, call.buffer.prompt_arrays
-            for nth, (start, end, version) in enumerate(buffer.spans(call.durable, wanted[call])):
-                if not is_checkpoint_due(version, awaiting):
-                    new_arrays = None if nth or arrays is call.durable_prompt_arrays else arrays
-                    (others if nth else firsts).append(_Chunk(buffer, start, end, version, new_arrays, call, nth))
-        if firsts:
-            packs.append(firsts + sorted(others, key=attrgetter("nth")))
-    return packs
+    running = sender.state.running
+    left: Iterable[tuple[CallState, TokenDigest, int]] = ((call, call.digest, call.durable) for call in calls)
+    for nth in count():
+        unfinished = []
+        for call, before, start in left:
+            buffer = call.buffer
+            end, version = buffer.first_span(start, wanted[call])
+            if end <= start or call not in running or is_checkpoint_due(version, awaiting):
+                continue
+            check_logprobs(sender, call, start, end)
+            arrays = buffer.prompt_arrays
+            new_arrays = None if nth or arrays is call.durable_prompt_arrays else arrays
+            digest = before.copy()
+            digest.update(buffer.ids[start:end])
+            chunks.calls.append(call)
+            chunks.nths.append(nth)
+            chunks.digests.append(digest)
+            chunks.prompt_arrays.append(new_arrays)
+            chunks.fields.append((call.rollout.name, call.name, digest.hexdigest(), version, start, end - start))
+            yield buffer.encode_chunk(start, end, version, new_arrays)
+            if end < wanted[call]:
+                unfinished.append((call, digest, end))
+        if not (left := unfinished):
+            return
+
+
+def _in_parts(packs: list[list[CallState]]) -> Iterator[list[list[CallState]]]:
+    """A pack that does not fit in the rest of a part is split."""
+    part: list[list[CallState]] = []
+    room = _CALLS_A_PART
+    for calls in packs:
+        while calls:
+            part.append(calls[:room])
+            calls, room = calls[room:], room - len(part[-1])
+            if not room:
+                yield part
+                part, room = [], _CALLS_A_PART
+    if part:
+        yield part
 
 
 def _by_likely_end(wanted: Mapping[CallState, int]) -> list[list[CallState]]:
@@ -115,51 +165,51 @@ def _by_likely_end(wanted: Mapping[CallState, int]) -> list[list[CallState]]:
     return packs
 
 
-def _record(sender: Sender, chunks: list[_Chunk], upload: Upload) -> float:
+def _record(sender: Sender, chunks: _Chunks, upload: Upload) -> float:
     """Gives the time that the ledger took."""
-    running = sender.state.running
-    cut: list[_Chunk] = []
-    digests: list[TokenDigest] = []
-    newest: dict[CallState, TokenDigest] = {}
-    series: list[tuple[str, list[_Row]]] = []  # each with its first key
-    rows: list[_Row] = []
-    follows = None  # which of its call's chunks the last one was, if the next can join its series
-    for chunk, key, size in zip(chunks, upload.keys, upload.sizes, strict=False):
-        buffer, start, end, version, _, call, nth = chunk
-        if call not in running:  # it was sealed or dropped during the upload
-            sender.discard(key)
-            follows = None
-            continue
-        if nth != follows or key.endswith("#0") or len(rows) == MOST_CUTS:
-            series.append((key, rows := []))
-            follows = nth
-        check_logprobs(sender, call, start, end)
-        digest = newest[call] = (newest[call] if nth else call.digest).copy()
-        digest.update(buffer.ids[start:end])
-        cut.append(chunk)
-        digests.append(digest)
-        rows.append(
-            (call.rollout.name, call.name, call.rollout.attempt, digest.hexdigest(), version, start, end - start, size)
-        )
-    flushes = [sender.flush(key, Cuts._make(zip(*rows, strict=True))) for key, rows in series]
+    series = [slice(*bounds) for bounds in _series(sender, chunks, upload.keys)]
+    flushes = []
+    for own in series:
+        rollouts, calls, *rest = zip(*chunks.fields[own], strict=True)
+        attempts = [call.rollout.attempt for call in chunks.calls[own]]  # only now: one may begin during the upload
+        cuts = Cuts._make([rollouts, calls, attempts, *rest, upload.sizes[own]])
+        flushes.append(sender.flush(upload.keys[own.start], cuts))
 
     def settle(answers: list[Answer]) -> None:
-        sent = zip(cut, digests, strict=True)
-        for flush, whole in zip(flushes, answers, strict=True):
-            for nth, (answer, (chunk, digest)) in enumerate(zip(flush.answers(whole), sent, strict=False)):
-                call = chunk.call
+        for flush, own, whole in zip(flushes, series, answers, strict=True):
+            sent = zip(
+                flush.answers(whole), chunks.calls[own], chunks.digests[own], chunks.prompt_arrays[own], strict=True
+            )
+            for nth, (answer, call, digest, arrays) in enumerate(sent):
                 if answer["ok"]:
                     call.durable, call.digest, call.durable_digest = answer["tokens"], digest, flush.cuts.digest[nth]
-                    call.durable_prompt_arrays = chunk.prompt_arrays or call.durable_prompt_arrays
+                    call.durable_prompt_arrays = arrays or call.durable_prompt_arrays
                 else:
                     refusal = sender.refused(answer, call.rollout, flush.key(nth))
                     expected = call.rollout.over or isinstance(refusal, errors.Fenced | errors.CheckpointDue)
-                    if not expected and chunk.start == call.durable:
+                    if not expected and flush.cuts.offset[nth] == call.durable:
                         _log.warning("a cut was refused, and its tokens are kept: %s", refusal.message)
 
     started = time.monotonic()
     sender.send(flushes, settle)
     return time.monotonic() - started
+
+
+def _series(sender: Sender, chunks: _Chunks, keys: list[str]) -> list[list[int]]:
+    """The bounds of each run of chunks whose keys count up, and whose calls differ."""
+    running = sender.state.running
+    series: list[list[int]] = []
+    follows = None  # which of its call's chunks the last one was, if the next can join its series
+    for place, (key, call, nth) in enumerate(zip(keys, chunks.calls, chunks.nths, strict=False)):
+        if call not in running:  # it was sealed or dropped during the upload
+            sender.discard(key)
+            follows = None
+        elif nth != follows or key.endswith("#0"):
+            series.append([place, place + 1])
+            follows = nth
+        else:
+            series[-1][1] += 1
+    return series
 
 
 def check_logprobs(sender: Sender, call: CallState, start: int, end: int) -> None:
