@@ -58,7 +58,8 @@ class Session:
 class Pool:
     def __init__(self, url: str, **options: Any) -> None:
         self._url, self._engine = url, create_engine(url, **options)
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._queues = {use: threading.Condition(self._lock) for use in _MOST}
         self._idle: list[Session] = []  # the last used is last
         self._busy: Counter[Use] = Counter()
         self._growing = False
@@ -68,7 +69,7 @@ class Pool:
 
     def close(self) -> None:
         """A connection that is in use is closed when its user is done. A later use opens a new one."""
-        with self._changed:
+        with self._lock:
             self._generation += 1
             while self._idle:
                 self._idle.pop().close()
@@ -97,21 +98,21 @@ class Pool:
                     return generation, (session := Session(self._engine))
             except DatabaseUnreachable as error:
                 is_full = error.details["sqlstate"] == psycopg.errors.TooManyConnections.sqlstate
-                with self._changed:
+                with self._lock:
                     if not (is_full and (self._idle or self._busy.total() > 1)):
                         self._learn_from(error)
                         raise
                     self._may_grow_at = time.monotonic() + _FULL_SECONDS
             finally:
-                with self._changed:
+                with self._lock:
                     self._growing = False
                     self._busy[use] -= session is None
-                    self._changed.notify_all()
+                    self._call_next()
 
     def _await_turn(self, use: Use) -> tuple[int, Session | None]:
         """Gives no session to the one caller that may open one."""
         shares_until = time.monotonic() + _SHARE_SECONDS
-        with self._changed:
+        with self._lock:
             earlier_outage = self._outage
             while True:
                 if self._outage is not None and self._outage is not earlier_outage:
@@ -122,19 +123,26 @@ class Pool:
                     self._busy[use] += 1
                     self._growing |= not self._idle
                     return self._generation, self._idle.pop() if self._idle else None
-                self._changed.wait(left if left > 0 else None)
+                self._queues[use].wait(left if left > 0 else None)
 
     def _learn_from(self, error: BaseException) -> None:
         """What ended one session, or left it on a standby, has most likely done the same to the others."""
         if isinstance(error, DatabaseUnreachable) and error.details["sqlstate"] != "55P03":  # not a locked run
-            with self._changed:
+            with self._lock:
                 self.close()
                 if "waited_seconds" in error.details:
                     self._outage = copy.copy(error)
+                    for queue in self._queues.values():
+                        queue.notify_all()
+
+    def _call_next(self) -> None:
+        """Waking all, each time that a session is free, would cost more than the queries of hundreds of shards."""
+        for queue in self._queues.values():
+            queue.notify()
 
     def _give_back(self, use: Use, session: Session, generation: int) -> None:
         session.used = time.monotonic()
-        with self._changed:
+        with self._lock:
             self._busy[use] -= 1
             if generation == self._generation and session.driver.pgconn.transaction_status == TransactionStatus.IDLE:
                 self._idle.append(session)
@@ -142,4 +150,4 @@ class Pool:
                 session.close()
             while len(self._idle) > 1 and self._idle[0].used < session.used - _SPARE_SECONDS:
                 self._idle.pop(0).close()
-            self._changed.notify_all()
+            self._call_next()
