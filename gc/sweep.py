@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import PurePosixPath
 from typing import TypeVar
@@ -18,6 +19,7 @@ from prefix_ledger.gc.report import Report, add_kept, add_problem
 from prefix_ledger.postgres.queries.collector import NO_HORIZON, START, Candidates, CollectionQueries, Place, Undeleted
 from prefix_ledger.postgres.queries.runs import ExactName
 from prefix_ledger.postgres.write.journal import Journal
+from prefix_ledger.runtime.threads import in_background
 from prefix_ledger.stores.pack import by_pack, split_key
 from prefix_ledger.stores.run_folder import MARK, RunFolder, StoredObject
 
@@ -97,18 +99,26 @@ class Sweep:
         self._deleter.delete_keys({key: size for key, size in sizes.items() if key in listed})
 
     def candidates(self) -> Iterator[Candidates]:
-        """In pages. A rollout's keys come together, so that they share a row of tombstones."""
-        after, searched = START, 0.0
-        while True:
+        """In pages, each found while the last is dealt with. A rollout's keys come together, to share a tombstone."""
+        seconds: list[float] = []
+
+        def search(after: Place) -> Candidates:
             started = time.monotonic()
             page = self._queries.collectable(self._horizon, after, PAGE)
-            searched += time.monotonic() - started
-            if page.sizes:
+            seconds.append(time.monotonic() - started)
+            return page
+
+        page = search(START)
+        while len(page.sizes) == PAGE:
+            following = in_background(partial(search, page.last))
+            try:
                 yield page
-            if len(page.sizes) < PAGE:
-                break
-            after = page.last
-        self._memory.rest_after_search(searched)
+                page = following.result()
+            finally:
+                following.abandoned = True
+        if page.sizes:
+            yield page
+        self._memory.rest_after_search(sum(seconds))
 
     def _collect_candidates(self) -> None:
         packs: defaultdict[str, set[str]] = defaultdict(set)

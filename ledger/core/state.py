@@ -219,6 +219,8 @@ class RunState:
     keys: dict[str, Key] = field(default_factory=dict)
     # Recorded keys that a transaction knows to be collectable and has left out of `keys`. It writes their tombstones.
     collectable_unloaded: Collection[str] = frozenset()
+    # Likewise, the running calls that it knows to be just as a fragment lists them. It captures their rollouts.
+    running_unloaded: Collection[tuple[str, str]] = frozenset()
     tombstones: dict[str, Tombstone] = field(default_factory=dict)
     undeleted: KeySet = field(default_factory=dict)  # of the condemned keys
     deletions: dict[int, KeySet] = field(default_factory=dict)  # by the position that first recorded them

@@ -38,7 +38,8 @@ def fragment(state: RunState, command: commands.Fragment) -> Answer:
     if saved := command.get("state"):
         checks.unused_key(state, saved["key"])
     for entry in command["calls"]:
-        _check_entry(state, shard, entry)
+        if (entry["rollout"], entry["call"]) not in state.running_unloaded:
+            _check_entry(state, shard, entry)
     _check_nothing_left_out(state, command)
     return {"report": command.get("report")}  # here too, so that reading it does not mean parsing the whole index
 

@@ -92,7 +92,8 @@ class Loader:
             self._ask_by_name(
                 statements.ROLLOUTS_OF_SHARDS, needs.populated_shards - needs.contributing_shards, self._add_rollouts
             )
-        self._ask_by_name(statements.ENDS_OF_RUNNING_CALLS, needs.contributing_shards, self._add_running_calls)
+        unscreened = needs.contributing_shards - needs.screened_shards
+        self._ask_by_name(statements.ENDS_OF_RUNNING_CALLS, unscreened, self._add_running_calls)
         if not needs.is_wide:  # else those may have brought most of them
             self._ask_for_rollouts_and_calls()
         self._ask_by_name(statements.RETIRED, needs.admitted, self._add_retired)

@@ -28,6 +28,7 @@ class Scope:
     shards: set[str] = field(default_factory=set)
     populated_shards: set[str] = field(default_factory=set)  # with their rollouts
     contributing_shards: set[str] = field(default_factory=set)  # with their running calls
+    screened_shards: set[str] = field(default_factory=set)  # of those, the ones that need only the calls named here
     checkpoints: set[int] = field(default_factory=set)
     labels: set[str] = field(default_factory=set)
     oldest_prepare: int | None = None  # calls with newer weights than this

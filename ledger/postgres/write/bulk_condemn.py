@@ -24,19 +24,19 @@ def is_collectable(run: str) -> str:
 
 
 _PLACE = "coalesce(rollout, ''), recorded"
-_FOUND = f"""
-SELECT string_agg(key, E'\\n'), string_agg(place::text, E'\\n') FROM ({{}}) AS k WHERE {is_collectable("%(run)s")}
-"""
+# Judged within the search, since a subquery with a limit would look up what protects every key.
+_JUDGED = f"SELECT key, place, {is_collectable('%(run)s')} AS may_go FROM ledger_state.judged_keys AS k"
+_FOUND = "SELECT string_agg(key, E'\\n'), string_agg(place::text, E'\\n') FROM ({}) AS k WHERE may_go"
 # A collector lists its keys in the order of this index, so one search from the first finds most or all of them.
 _FIND_FROM_FIRST = _FOUND.format(f"""
 SELECT k.* FROM (SELECT rollout AS name, recorded AS position FROM ledger_state.keys
     WHERE run = %(run)s AND {by_index("key", "%(first)s")}) AS w, LATERAL (
-    SELECT * FROM ledger_state.judged_keys
+    {_JUDGED}
     WHERE run = %(run)s AND died IS NOT NULL AND ({_PLACE}) >= (coalesce(w.name, ''), w.position)
     ORDER BY {_PLACE} LIMIT %(count)s) AS k""")
 _FIND_EACH = _FOUND.format(f"""
 SELECT k.* FROM string_to_table(%(keys)s, E'\\n') AS w (name), LATERAL (
-    SELECT * FROM ledger_state.judged_keys WHERE run = %(run)s AND {by_index("key", "w.name")} OFFSET 0) AS k""")
+    {_JUDGED} WHERE run = %(run)s AND {by_index("key", "w.name")} OFFSET 0) AS k""")
 _MOVE = f"""
 WITH gone AS (
     DELETE FROM ledger_state.keys WHERE ctid = ANY (%(places)s::tid[])

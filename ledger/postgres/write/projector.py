@@ -23,7 +23,7 @@ from prefix_ledger.postgres.projections import (
     Row,
     run_row,
 )
-from prefix_ledger.postgres.write import bulk_condemn
+from prefix_ledger.postgres.write import bulk_condemn, bulk_fragment
 from prefix_ledger.postgres.write.transaction import Statement, Transaction
 
 T = TypeVar("T")
@@ -53,7 +53,7 @@ def split_into_segments(items: Sequence[T], command_of: Callable[[T], Command]) 
     """Each can be loaded, decided and written at once. A command whose work SQL does stands alone."""
     start = 0
     for index, command in enumerate(map(command_of, items)):
-        if command["op"] in _GROUND_OF_BULK_OP or ("keys" in command and _is_large_condemn(command)):
+        if command["op"] in _GROUND_OF_BULK_OP or _is_large_condemn(command) or _is_large_fragment(command):
             if start < index:
                 yield items[start:index]
             yield items[index : index + 1]
@@ -64,6 +64,10 @@ def split_into_segments(items: Sequence[T], command_of: Callable[[T], Command]) 
 
 def _is_large_condemn(command: Command) -> bool:
     return bool(command["op"] == "condemn") and len(command["keys"]) >= bulk_condemn.MANY_KEYS
+
+
+def _is_large_fragment(command: Command) -> bool:
+    return bool(command["op"] == "fragment") and len(command["calls"]) >= bulk_fragment.MANY_CALLS
 
 
 def _bulk_writes(run: int, event: Event) -> list[Statement]:
@@ -127,6 +131,11 @@ class Segment:
 
     @classmethod
     def of(cls, transaction: Transaction, run: LockedRun, commands: Sequence[Command]) -> Segment:
+        if _is_large_fragment(commands[0]):
+            listed_alike, needs = bulk_fragment.screen(transaction, run.id, commands[0])
+            segment = cls(run.id, run.name, needs, run.hints)
+            segment.state.running_unloaded = listed_alike
+            return segment
         needs, collectable = Scope.of(commands), {}
         if _is_large_condemn(commands[0]):
             collectable = bulk_condemn.find_collectable(transaction, run.id, commands[0]["keys"])
@@ -146,6 +155,9 @@ class Segment:
         state, loaded = self.state, self._loader.loaded
         if self._collectable:
             yield from bulk_condemn.move_condemned(run.id, events[0], self._collectable)
+        if self.needs.screened_shards and events[0].type == "fragment":
+            prepared = state.checkpoints[events[0].command["checkpoint"]].prepared
+            yield bulk_fragment.capture_the_rest(run.id, events[0].command, state.position, prepared, state.rollouts)
         for projection in _DEAREST_FIRST:
             yield from projection.changes(run.id, loaded[projection], state)
         ended = [

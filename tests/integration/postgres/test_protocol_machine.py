@@ -17,7 +17,7 @@ from prefix_ledger.core.state import RunState
 from prefix_ledger.postgres import log
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.projections import PROJECTIONS, RUN_COLUMNS, TOMBSTONES, run_row
-from prefix_ledger.postgres.write import bulk_condemn
+from prefix_ledger.postgres.write import bulk_condemn, bulk_fragment
 from prefix_ledger.postgres.write.append import Appender
 from prefix_ledger.postgres.write.journal import Journal
 from tests.support.command_source import CommandSource
@@ -201,6 +201,7 @@ def take_large_batches_paths(monkeypatch, reached):
     thresholds = {
         "write.append.SLICE": 2,
         "write.bulk_condemn.MANY_KEYS": 1,
+        "write.bulk_fragment.MANY_CALLS": 1,
         "write.inserts._MANY_ROWS": 2,
         "load.batch_state._NAMES_A_STATEMENT": 2,
         "load.unused_names._FEW": 1,
@@ -214,6 +215,7 @@ def take_large_batches_paths(monkeypatch, reached):
 
     count(Appender, "_append_in_slices", "slices")
     count(bulk_condemn, "move_condemned", "keys moved by the server")
+    count(bulk_fragment, "capture_the_rest", "rollouts captured by the server")
 
 
 @pytest.mark.timeout(max(600, EXAMPLES * 20))
@@ -231,7 +233,7 @@ def test_postgres_agrees_with_the_oracle_and_with_replay(url, monkeypatch, as_if
     print(dict(reached))
     hard_cases = ["commit", "rollback", "revived keys", "released by keep", "moves", "condemn", "kept", "retried"]
     hard_cases += ["came back", "came back twice", "trimmed", "too new to capture", "flushes", "chunk_tombstones"]
-    hard_cases += ["slices", "keys moved by the server"] * as_if_large
+    hard_cases += ["slices", "keys moved by the server", "rollouts captured by the server"] * as_if_large
     assert {case: reached[case] for case in hard_cases if reached[case] < 5} == {}
     # A few rare codes may not come up. Each has a test of its own as well.
     assert len(set(REFUSALS) - reached.keys()) <= 4, set(REFUSALS) - reached.keys()
