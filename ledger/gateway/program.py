@@ -8,9 +8,8 @@ import os
 import resource
 import signal
 import socket
-import threading
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, nullcontext, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
 from typing import Any
 
 import uvicorn
@@ -25,6 +24,7 @@ from prefix_ledger.gateway.backends.servers import Servers
 from prefix_ledger.gateway.metrics import Metrics
 from prefix_ledger.gateway.service import Service, Settings
 from prefix_ledger.gc import Collector, collect
+from prefix_ledger.gc.background import watching
 
 _TOKEN_VARIABLE = "PREFIX_LEDGER_SERVE_TOKEN"
 _STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -72,7 +72,7 @@ async def _serve(settings: Settings, listener: socket.socket, token: str, note: 
         )
         found = await service.start()
         address = _base_url(listener)
-        with _collecting(settings):
+        with Collector(settings.url) as collector, watching(collector, settings.run, _COLLECT_SECONDS):
             async with _listening(service, listener, token):
                 note(
                     f"Serving run {settings.run} at {address}" + (f", with {found:,} saved answers." if found else ".")
@@ -90,23 +90,6 @@ def _base_url(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
-
-
-@contextmanager
-def _collecting(settings: Settings) -> Iterator[None]:
-    stop = threading.Event()
-
-    def watch() -> None:
-        with Collector(settings.url) as collector:
-            collector.watch(stop, _COLLECT_SECONDS, run=settings.run)
-
-    thread = threading.Thread(target=watch, name="prefix-ledger-collector", daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stop.set()
-        thread.join()
 
 
 class _HttpServer(uvicorn.Server):

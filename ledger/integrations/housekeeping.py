@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from prefix_ledger.gc import Collector
+from prefix_ledger.gc.background import watching
 from prefix_ledger.integrations.digests import digest
 
 _COLLECT_SECONDS = 5.0
@@ -38,15 +38,7 @@ def sync(*paths: Path) -> None:
 @contextmanager
 def collecting(url: str | None, run: str) -> Iterator[None]:
     """Collects in the background, and once more after a block that ends well."""
-    stop = threading.Event()
     with Collector(url) as collector:
-        watch = threading.Thread(
-            target=lambda: collector.watch(stop, _COLLECT_SECONDS, run=run), name="prefix-ledger-gc", daemon=True
-        )
-        watch.start()
-        try:
+        with watching(collector, run, _COLLECT_SECONDS):
             yield
-        finally:
-            stop.set()
-            watch.join()
         collector.collect(run)

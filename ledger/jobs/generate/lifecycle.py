@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import logging
 import signal
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
 from itertools import count
 
 from prefix_ledger import Ledger, Run, errors
 from prefix_ledger.engines import Tokenizer, open_tokenizer
-from prefix_ledger.gc import Collector, Report
+from prefix_ledger.gc import Collector
+from prefix_ledger.gc.background import watching
 from prefix_ledger.jobs.generate.launch import Launch
 from prefix_ledger.jobs.generate.lines import Lines, read_back
 from prefix_ledger.jobs.generate.out_file import OutFile, Receipt, size_of
@@ -240,25 +239,13 @@ def _opening(run: Run, receipt: Receipt, total: int) -> str:
 @contextmanager
 def _collecting(job: Job, url: str | None, run: str, note: Note) -> Iterator[None]:
     """Deletes what the run no longer needs, beside the block and once more after it. A failure costs only space."""
-    stop = threading.Event()
     problems: list[str] = []
-
-    def give_up_if_refused(report: Report) -> None:
-        if errors.DatabaseRefused.code in report.problems:  # the job's role may not collect
-            stop.set()
-
     if not job.collect:
         yield
         return
     with Collector(url) as collector:
-        watch = partial(collector.watch, stop, run=run, on_report=give_up_if_refused)
-        thread = threading.Thread(target=watch, name="prefix-ledger-gc", daemon=True)
-        thread.start()
-        try:
+        with watching(collector, run):
             yield
-        finally:
-            stop.set()
-            thread.join()
         try:
             problems += [each.message for report in collector.collect(run) for each in report.problems.values()]
         except errors.LedgerError as error:
