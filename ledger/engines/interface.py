@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal
 
 from prefix_ledger.core.errors import EngineFault, LedgerError, UsageError
-from prefix_ledger.engines.tokenizer import Closing, Tokenizer
+from prefix_ledger.engines.tokenizer import Closing, Tokenizer, stop_at_end
 
 FinishReason = Literal["stop", "length"]
 
@@ -32,22 +32,23 @@ class Request:
     stop: Sequence[str] = ()
     json_schema: Mapping[str, Any] | None = None
 
-    def check(self) -> None:
-        """Raises `UsageError` for a setting that is out of range."""
-        for name, is_sound, wanted in [
-            ("temperature", 0 <= self.temperature < math.inf, "0 or more, and finite"),
-            ("remaining", self.remaining >= 0, "0 or more"),
-            ("top_p", 0 < self.top_p <= 1, "above 0, and at most 1"),
-            ("top_k", self.top_k >= -1, "1 or more, or 0 for no limit"),
-            ("min_p", 0 <= self.min_p <= 1, "from 0 to 1"),
-            ("repetition_penalty", 0 < self.repetition_penalty < math.inf, "above 0, and finite"),
-        ]:
-            if not is_sound:
-                raise UsageError(f"`{name}` must be {wanted}, not {getattr(self, name)}.", {"setting": name})
-        if isinstance(self.stop, str) or not all(isinstance(stop, str) and _is_text(stop) for stop in self.stop):
-            raise UsageError("`stop` must be a list of Unicode texts, none of them empty.", {"setting": "stop"})
-        if self.json_schema is not None and self.prefix:
-            raise UsageError("A request with a JSON schema cannot continue from a prefix.")
+
+def check_settings(request: Request) -> None:
+    """Raises `UsageError` for a setting that is out of range."""
+    for name, is_sound, wanted in [
+        ("temperature", 0 <= request.temperature < math.inf, "0 or more, and finite"),
+        ("remaining", request.remaining >= 0, "0 or more"),
+        ("top_p", 0 < request.top_p <= 1, "above 0, and at most 1"),
+        ("top_k", request.top_k >= -1, "1 or more, or 0 for no limit"),
+        ("min_p", 0 <= request.min_p <= 1, "from 0 to 1"),
+        ("repetition_penalty", 0 < request.repetition_penalty < math.inf, "above 0, and finite"),
+    ]:
+        if not is_sound:
+            raise UsageError(f"`{name}` must be {wanted}, not {getattr(request, name)}.", {"setting": name})
+    if isinstance(request.stop, str) or not all(isinstance(stop, str) and _is_text(stop) for stop in request.stop):
+        raise UsageError("`stop` must be a list of Unicode texts, none of them empty.", {"setting": "stop"})
+    if request.json_schema is not None and request.prefix:
+        raise UsageError("A request with a JSON schema cannot continue from a prefix.")
 
 
 def _is_text(text: str) -> bool:
@@ -116,7 +117,7 @@ class Progress:
     def _stopped_by(self, context: list[int], generated: int) -> int | str | None:
         if generated and context[-1] in self._tokenizer.eos_ids:
             return context[-1]
-        return self._tokenizer.stop_at_end(context, generated, self.request.stop)
+        return stop_at_end(self._tokenizer, context, generated, self.request.stop)
 
 
 class Engine(Closing, ABC):
@@ -152,7 +153,7 @@ class Engine(Closing, ABC):
             raise UsageError("A request with this key is already running.")
         if self.free <= 0:
             raise UsageError(f"The engine is full: its capacity is {self.capacity}.")
-        request.check()
+        check_settings(request)
         if request.json_schema is not None and not self._takes_schema:
             raise UsageError("A JSON schema needs a vLLM, SGLang or llama.cpp server.")
         self.tokenizer.check_fits(request.prompt)

@@ -97,19 +97,6 @@ class Tokenizer(Closing, ABC):
                 return text[len(opening) :]
         return self._decode(tokens)
 
-    def stop_at_end(self, context: Sequence[int], generated: int, stops: Sequence[str]) -> str | None:
-        """The first of these strings in the newest of the `generated` tokens with which `context` ends."""
-        if not (stops and generated):
-            return None
-        reach = max(len(stop.encode()) for stop in stops)
-        text = ""
-        for count in range(reach, reach + _LONGEST_CHARACTER):  # until the text begins with a whole character
-            start = len(context) - min(count, generated)
-            text = self.decode(context[start:], after=context[max(start - _LONGEST_CHARACTER, 0) : start])
-            if not text.startswith("\ufffd"):
-                break
-        return min((stop for stop in stops if stop in text), key=text.index, default=None)
-
     def _follow_first_release(self) -> None:
         """Encode, decode and end calls as 0.1.0 did, so that a job which it began ends as it would have."""
         self._first_release = True
@@ -197,3 +184,17 @@ def _tool_calls(calls: Any, number: int) -> list[dict[str, Any]]:
         ]
     except (AttributeError, TypeError, ValueError, RecursionError):
         raise UsageError(f"Message {number} has `tool_calls` that are not objects with JSON `arguments`.") from None
+
+
+def stop_at_end(tokenizer: Tokenizer, context: Sequence[int], generated: int, stops: Sequence[str]) -> str | None:
+    """The first of these strings in the newest of the `generated` tokens with which `context` ends."""
+    if not (stops and generated):
+        return None
+    reach = max(len(stop.encode()) for stop in stops)
+    text = ""
+    for count in range(reach, reach + _LONGEST_CHARACTER):  # until the text begins with a whole character
+        start = len(context) - min(count, generated)
+        text = tokenizer.decode(context[start:], after=context[max(start - _LONGEST_CHARACTER, 0) : start])
+        if not text.startswith("\ufffd"):
+            break
+    return min((stop for stop in stops if stop in text), key=text.index, default=None)

@@ -1,28 +1,38 @@
-"""A small database, store and export, as a release left them.
+"""A small database, store, export and unfinished `generate`, as a release left them.
 
 Each folder here is kept for ever. When a format changes, add one: python -m tests.compatibility.stored NEW_FOLDER
 """
 
 import gzip
+import itertools
+import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import psycopg
 
-from prefix_ledger import Ledger
+from prefix_ledger import Ledger, open_job
 from prefix_ledger.audit.admin.export import export
 from prefix_ledger.audit.history.source import LedgerHistory
 from prefix_ledger.gc import collect
+from prefix_ledger.jobs.generate.lifecycle import generate
+from prefix_ledger.jobs.generate.settings import Job
+from prefix_ledger.jobs.generate.shards.worker import engine_for
 from prefix_ledger.postgres import schema
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.embedded.server import Server
+from tests.support.jobs.generate_jobs import ThreadPool, write_prompts
 
-RUN, STORE = "stored", "file:///prefixes"
+RUN, REDO_RUN, STORE = "stored", "with-redo", "file:///prefixes"
 PROMPT, SAMPLING = [11, 12, 13], {"temperature": 0.7, "stop_token_ids": [2]}
 
 
@@ -61,24 +71,83 @@ def _live(ledger):
     ledger.apply([{"op": "finish", "run": RUN, "launch": 1}])
 
 
+def _go_forward(url):
+    """Leaves a redo log that has come forward once, a stored result, and the cuts of flushes, live and deleted."""
+    for _ in range(2):
+        with open_job(REDO_RUN, url=url, store=STORE, flush_seconds=3600, collect=False) as job:
+            trained, running = job.rollouts(["0.0", "0.1", "0.2", "0.3"]), job.rollouts(["1.0", "1.1"])
+            calls = [ask(rollout, "t0", PROMPT, 0) for rollout in trained + running]
+            for token in (41, 42) * (not job.went_forward):
+                for call in calls:
+                    call.append([token], [-1.0])
+                job.flush()
+            for rollout, call in zip(trained, calls, strict=False):
+                if not call.done:
+                    call.seal("stop")
+                rollout.once("reward", lambda: 0.5)
+            job.retire(trained)
+
+
+def generate_job(folder, **settings):
+    job = Job(folder / "prompts.jsonl", folder / "out.jsonl", "synthetic", run="generating", store=STORE, concurrency=2)
+    return replace(job, samples=2, max_tokens=20, top_p=0.9, **settings)
+
+
+def _stop_generating(url, target):
+    """Leaves a `generate` in mid-call, and what it would have written."""
+
+    def slow_engine(orders, on_wait):
+        engine, steps = engine_for(orders, on_wait), itertools.count()
+        step = engine.step
+
+        def slow_step():
+            if next(steps) == 50:
+                os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.05)
+            return step()
+
+        engine.step = slow_step
+        return engine
+
+    write_prompts(target / "prompts.jsonl", 6)
+    generate(generate_job(target, checkpoint_every=0.5), url, pool=ThreadPool(url, make_engine=slow_engine))
+    with tempfile.TemporaryDirectory() as folder, store_in(folder), _database_in(Path(folder, "database")) as other:
+        generate(generate_job(target, out=target / "unbroken.jsonl"), other.url(), pool=ThreadPool(other.url()))
+
+
+@contextmanager
+def _database_in(folder):
+    server = Server(folder)
+    server.start()
+    try:
+        schema.migrate(server.url())
+        yield server
+    finally:
+        server.stop()
+
+
+def restore_database(folder, url):
+    with psycopg.connect(url) as sql:
+        sql.execute(gzip.decompress((folder / "database.sql.gz").read_bytes()))
+    schema.migrate(url)
+
+
 def _make(target):
     with (
         tempfile.TemporaryDirectory() as folder,
         store_in(target / "store"),
         patch("socket.gethostname", lambda: "host"),
+        _database_in(Path(folder)) as server,
     ):
-        server = Server(Path(folder))
-        server.start()
-        try:
-            schema.migrate(url := server.url())
-            with Ledger.connect(url) as ledger, Database(url) as database:
-                _live(ledger)
-                collect(url)
-                export(LedgerHistory(database, RUN), target / "export.jsonl")
-            command = [server.programs() / "pg_dump", "--no-owner", "--no-privileges", "--inserts", url]
-            dump = subprocess.run(command, capture_output=True, check=True).stdout
-        finally:
-            server.stop()
+        with Ledger.connect(url := server.url()) as ledger, Database(url) as database:
+            _live(ledger)
+            _go_forward(url)
+            collect(url)
+            export(LedgerHistory(database, RUN), target / "export.jsonl")
+            export(LedgerHistory(database, REDO_RUN), target / "redo-export.jsonl")
+        _stop_generating(url, target)
+        command = [server.programs() / "pg_dump", "--no-owner", "--no-privileges", "--inserts", url]
+        dump = subprocess.run(command, capture_output=True, check=True).stdout
     for_any_client = re.sub(rb"(?m)^(\\(un)?restrict|-- Dumped) .*\n", b"", dump)
     (target / "database.sql.gz").write_bytes(gzip.compress(for_any_client, mtime=0))
 

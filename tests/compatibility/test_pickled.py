@@ -1,19 +1,16 @@
 """What a release pickled loads, and works, in every later one."""
 
 import asyncio
-import gzip
 import pickle
 import shutil
 from pathlib import Path
 
-import psycopg
 import pytest
 from psycopg.conninfo import conninfo_to_dict
 
 from prefix_ledger import Retry, errors
 from prefix_ledger.client.link import _shared_link
-from prefix_ledger.postgres import schema
-from tests.compatibility.stored import PROMPT, RUN, store_in
+from tests.compatibility.stored import PROMPT, RUN, restore_database, store_in
 
 PICKLES = sorted(Path(__file__).parent.glob("format-*/objects.pickle"))
 
@@ -21,9 +18,7 @@ PICKLES = sorted(Path(__file__).parent.glob("format-*/objects.pickle"))
 @pytest.fixture(params=PICKLES, ids=lambda path: path.parent.name)
 def old(request, empty_url, tmp_path, monkeypatch):
     """The objects, on the database and the store that they were taken from."""
-    with psycopg.connect(empty_url) as sql:
-        sql.execute(gzip.decompress(request.param.with_name("database.sql.gz").read_bytes()))
-    schema.migrate(empty_url)
+    restore_database(request.param.parent, empty_url)
     for name, value in conninfo_to_dict(empty_url).items():
         monkeypatch.setenv({"dbname": "PGDATABASE"}.get(name, f"PG{name.upper()}"), value)
     with store_in(shutil.copytree(request.param.with_name("store"), tmp_path / "store")):

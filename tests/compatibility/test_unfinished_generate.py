@@ -4,24 +4,18 @@ That release made all of the folder: the job, stopped by SIGTERM, and `unbroken.
 rules read otherwise or refuse.
 """
 
-import gzip
 import shutil
 from pathlib import Path
 
-import psycopg
-
 from prefix_ledger.jobs.generate.lifecycle import generate
 from prefix_ledger.jobs.generate.settings import Job
-from prefix_ledger.postgres import schema
-from tests.compatibility.stored import store_in
+from tests.compatibility.stored import restore_database, store_in
 from tests.support.jobs.generate_jobs import ThreadPool, read_lines
 
 
 def test_it_continues_in_mid_call_under_the_old_rules(empty_url, tmp_path):
     stored = shutil.copytree(Path(__file__).parent / "unfinished-generate", tmp_path / "job")
-    with psycopg.connect(empty_url) as sql:
-        sql.execute(gzip.decompress((stored / "database.sql.gz").read_bytes()))
-    schema.migrate(empty_url)
+    restore_database(stored, empty_url)
     job = Job(stored / "prompts.jsonl", stored / "out.jsonl", "synthetic", run="stored", samples=2, max_tokens=20)
     written = sum(len(line["token_ids"]) for line in read_lines(job.out))
     with store_in(stored / "store"):

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from prefix_ledger.engines import Request
+from prefix_ledger.engines.interface import Request, check_settings
 from prefix_ledger.errors import UsageError
 
 _LARGEST = 2**53
@@ -132,9 +132,8 @@ def check_sampling(settings: Mapping[str, Any], called: Callable[[str], str]) ->
     _check_range(called("seed"), settings.get("seed", 0), -_LARGEST, _LARGEST)
     _check_range(called("top_k"), settings.get("top_k", 0), -1, 2**31 - 1)
     try:
-        Request(
-            "", [], [], 1, **{name: settings[name] for name in ("temperature", *SHAPING) if name in settings}
-        ).check()
+        sampling = {name: settings[name] for name in ("temperature", *SHAPING) if name in settings}
+        check_settings(Request("", [], [], 1, **sampling))
     except UsageError as error:
         name = error.details["setting"]
         raise UsageError(error.message.replace(f"`{name}`", called(name)).rstrip(".")) from None

@@ -6,6 +6,7 @@ from datetime import datetime
 import pytest
 
 from prefix_ledger.engines import open_tokenizer
+from prefix_ledger.engines.tokenizer import stop_at_end
 from prefix_ledger.errors import UsageError
 
 pytestmark = pytest.mark.peers
@@ -65,7 +66,7 @@ def test_a_job_of_the_first_release_keeps_its_text(tokenizer):
     [(["▁b"], " b", True), (["▁b"], "a b", False), (SEA * 3, "海海", True), ([*SEA * 3, "a"], "海a", True)],
 )
 def test_a_stop_string_is_found_in_the_output_alone(tokenizer, generated, stop, found):
-    assert tokenizer.stop_at_end(ids("<s>", "▁a", *generated), len(generated), [stop]) == (stop if found else None)
+    assert stop_at_end(tokenizer, ids("<s>", "▁a", *generated), len(generated), [stop]) == (stop if found else None)
 
 
 def test_the_template_gets_its_date_and_arguments_and_may_hide_nothing(tokenizer):

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from prefix_ledger import Call, CallRequest, Ending, Ledger, Retry, Rollout, Shard, errors
 from prefix_ledger.engines import Engine, Output, Request, noise_seed, open_engine
+from prefix_ledger.engines.tokenizer import stop_at_end
 from prefix_ledger.jobs.generate.settings import SHAPING
 from prefix_ledger.jobs.generate.shards.pool import Advanced, Ended, Failed, News, Orders, Ready, Task, Waiting, Work
 
@@ -192,7 +193,7 @@ class _Loop:
             del sampling["seed"]
 
         def ending(ids: list[int]) -> Ending | None:
-            stop = engine.tokenizer.stop_at_end([*task.prompt, *ids], len(ids), sampling["stop"])
+            stop = stop_at_end(engine.tokenizer, [*task.prompt, *ids], len(ids), sampling["stop"])
             return None if stop is None else Ending("stop")
 
         return CallRequest(
