@@ -18,7 +18,7 @@ from prefix_ledger.postgres.connections import Connection, connect, translated_e
 from prefix_ledger.postgres.database import Database, resolve_url
 from prefix_ledger.postgres.urls import public_url
 from prefix_ledger.runtime.retry import Retry
-from prefix_ledger.stores.registry import open_store
+from prefix_ledger.stores.registry import located, open_store
 from prefix_ledger.stores.run_folder import MARK, RunFolder
 
 _GUARDS = ["append_only", "only_archiving_deletes", "only_the_archived_run"]
@@ -111,12 +111,13 @@ def _frozen_writers(connection: Connection) -> Finding:
 
 
 def _store(database: Database, run: Row) -> Finding:
+    place = located(run["store"])
     with closing(RunFolder(open_store(run["store"], run["run"]))) as folder:
         if not run["store_marked"] and not folder.store.sizes([MARK]):
-            return "ok", f"{run['store']} has no mark yet: no client or collector has used it"
+            return "ok", f"{place} has no mark yet: no client or collector has used it"
         folder.check(str(run["uid"]))
         require_whole_history(database, run["run"], folder)
-    return "ok", f"{run['store']} can be read from here, and bears the run's mark"
+    return "ok", f"{place} can be read from here, and bears the run's mark"
 
 
 def _collector(views: RunViews) -> Finding:

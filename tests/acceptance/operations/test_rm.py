@@ -317,6 +317,7 @@ def test_a_store_that_has_moved_can_be_pointed_to(url, store, tmp_path, monkeypa
         run.finish()
     assert report(url, "gc")["keys_freed"] > 0
     assert operate(url, "verify", RUN, "--store").returncode == 0
+    assert f"{(moved / 'lr=0.1 a').as_uri()} can be read from here" in operate(url, "doctor", "--json").stdout
     assert report(url, "rm", RUN, "--yes")["folder"] == "deleted"
     assert (files(moved), store.exists()) == ({}, False)
 
