@@ -20,6 +20,15 @@ SELECT EXISTS (
 _CUTS = "SELECT count(*) FROM ledger.events WHERE type = 'cut'"
 
 
+def lock_share(sql: psycopg.Connection[Any], seconds: float) -> float:
+    """The part of that time in which some run's lock is held, by sampling."""
+    samples, end = [], time.monotonic() + seconds
+    while time.monotonic() < end:
+        samples.append(bool(sql.execute(_IS_LOCKED).fetchall()[0][0]))
+        time.sleep(0.02)
+    return sum(samples) / len(samples)
+
+
 def _generate(url: str, name: str, count: int, flush_seconds: Any, ready: Any, stop: Any) -> None:
     with Ledger.connect(url) as ledger:
         shard = ledger.join("job", name, flush_seconds=flush_seconds)
@@ -43,10 +52,8 @@ def _measure(bench: Bench, shards: int, calls: int, flush_seconds: float | Liter
             worker.start()
         ready.wait(600)
         time.sleep(bench.size(5, 0))
-        [(before,)], samples, end = sql.execute(_CUTS), [], time.monotonic() + seconds
-        while time.monotonic() < end:
-            samples.append(sql.execute(_IS_LOCKED).fetchall()[0][0])
-            time.sleep(0.02)
+        [(before,)] = sql.execute(_CUTS)
+        share = lock_share(sql, seconds)
         [(after,)] = sql.execute(_CUTS)
         stop.set()
         for worker in workers:
@@ -56,7 +63,7 @@ def _measure(bench: Bench, shards: int, calls: int, flush_seconds: float | Liter
     what = f"The lock with {calls:,} running calls on {shards} shards, flush_seconds={flush_seconds}"
     report(
         what,
-        [100 * sum(samples) / len(samples)],
+        [100 * share],
         "% busy",
         f"each call cut {(after - before) / calls:.1f} times in {seconds} s",
     )

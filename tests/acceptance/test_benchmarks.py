@@ -29,6 +29,7 @@ FIGURES = {
     "idling": 2,
     "replaying": 2,
     "sharing": 2,
+    "sizing": 4,
     "soak": 5,
 }
 

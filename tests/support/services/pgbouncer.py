@@ -1,4 +1,4 @@
-"""A real PgBouncer in transaction mode, with two connections to the server."""
+"""A real PgBouncer in transaction mode."""
 
 import os
 import subprocess
@@ -21,17 +21,19 @@ unix_socket_dir =
 auth_type = scram-sha-256
 auth_file = {folder}/users
 pool_mode = transaction
-default_pool_size = 2
+default_pool_size = {connections}
 server_round_robin = 1
 """
 
 
 @contextmanager
-def pgbouncer(server, database):
+def pgbouncer(server, database, connections=2):
     port = free_port()
     with tempfile.TemporaryDirectory() as folder:  # unlike pytest's, one that another user can be given
         Path(folder, "users").write_text(f'"{server.user}" "{server.password}"\n')
-        Path(folder, "ini").write_text(SETTINGS.format(server=server, port=port, folder=folder))
+        Path(folder, "ini").write_text(
+            SETTINGS.format(server=server, port=port, folder=folder, connections=connections)
+        )
         account = {}
         if os.geteuid() == 0:  # it refuses to run as root
             account = {"user": 65534, "group": 65534}
