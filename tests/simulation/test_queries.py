@@ -86,7 +86,7 @@ def _compare(database, memory, answers):
 
 
 def _eventful_history():
-    for outcome in map(simulate, range(95, 300, 2)):
+    for outcome in map(simulate, range(53, 1500, 2)):  # about one history in a hundred has them all
         assert not outcome.violation, outcome.failure()
         if outcome.seen.keys() >= {"commit in mid-redo", "reshard", "end of a redo", "hold"}:
             return outcome.events
