@@ -93,6 +93,25 @@ class Retire(_OnRollout):
     batch: NotRequired[Number | None]
     attempt: NotRequired[Number | None]
     meta: NotRequired[Meta | None]
+    evidence: NotRequired[Meta | None]  # what a client compares in a redo; no rule reads it
+
+
+class Withdraw(_OnAttempt):
+    pass
+
+
+class Unversioned(_Strict):
+    """Where a job's calls give no weight version, only the time at which a payload was recorded tells its weights."""
+
+    after: Number  # a position
+    up_to: Number  # the weight version that such calls bear
+
+
+class EndRedo(_InLaunch):
+    weight_version: Number
+    reason: NotRequired[Text | None]
+    unversioned: NotRequired[Unversioned | None]
+    evidence: NotRequired[Meta | None]
 
 
 class Begin(OnCall):
@@ -136,6 +155,7 @@ class Prepare(_InLaunch):
     label: NotRequired[Name | None]
     meta: NotRequired[Meta | None]
     last: NotRequired[bool | None]  # tells draining shards that they may exit after this one; no rule reads it
+    evidence: NotRequired[Meta | None]
 
 
 class IndexEntry(_Strict):
@@ -198,6 +218,8 @@ SHAPES: dict[str, type] = {
     "supersede": Supersede,
     "complete": Complete,
     "retire": Retire,
+    "withdraw": Withdraw,
+    "end_redo": EndRedo,
     "begin": Begin,
     "cut": Cut,
     "consume": Consume,

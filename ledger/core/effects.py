@@ -183,7 +183,22 @@ def _supersede(state: RunState, event: Event) -> None:
     rollout.attempt, rollout.completed = event.answer["attempt"], None
     if not event.command["carry"]:
         _forget(state, rollout, rollout.calls, "superseded")
-        rollout.redo_position = rollout.redo_outcome = rollout.redo_batch = None
+        rollout.leave_redo()
+
+
+def _withdraw(state: RunState, event: Event) -> None:
+    rollout = state.rollouts[event.command["rollout"]]
+    _forget(state, rollout, rollout.calls, "withdrawn")
+    state.remove_rollout(rollout)
+
+
+def _end_redo(state: RunState, event: Event) -> None:
+    for name, calls in event.answer["forgotten"].items():
+        rollout = state.rollouts[name]
+        _forget(state, rollout, calls, "redo_ended")
+        rollout.attempt, rollout.completed = rollout.attempt + 1, None
+    for rollout in state.rollouts.values():
+        rollout.leave_redo()
 
 
 def _complete(state: RunState, event: Event) -> None:
@@ -360,6 +375,8 @@ _EFFECTS: dict[str, Callable[[RunState, Event], None]] = {
     "supersede": _supersede,
     "complete": _complete,
     "retire": _retire,
+    "withdraw": _withdraw,
+    "end_redo": _end_redo,
     "begin": _begin,
     "cut": _cut,
     "consume": _consume,

@@ -24,7 +24,17 @@ Kind = Literal["chunk", "terminal", "state", "orphan"]
 CheckpointState = Literal["open", "committed", "aborted", "released"]
 # Why no call holds a key any more.
 Ground = Literal[
-    "sealed", "restarted", "superseded", "forgotten", "retired", "abandoned", "finished", "checkpoint_gone", "orphan"
+    "sealed",
+    "restarted",
+    "superseded",
+    "forgotten",
+    "retired",
+    "withdrawn",
+    "redo_ended",
+    "abandoned",
+    "finished",
+    "checkpoint_gone",
+    "orphan",
 ]
 
 
@@ -120,6 +130,10 @@ class Rollout:
         """An earlier attempt's call with no payload counts as forgotten, so superseding only has to raise `attempt`."""
         call = self.calls.get(name)
         return call if call is not None and (call.keys or call.holder == self.attempt) else None
+
+    def leave_redo(self) -> None:
+        """Its next retirement will count as its first."""
+        self.redo_position = self.redo_outcome = self.redo_batch = None
 
     def has_payload_newer_than(self, version: int) -> bool:
         return any(call.keys and call.keys[-1].weight_version > version for call in self.calls.values())

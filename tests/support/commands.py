@@ -79,6 +79,12 @@ class Commands:
     def retire(self, rollout, **given):
         return self._in_launch("retire", given, rollout=rollout, outcome="trained")
 
+    def withdraw(self, rollout, **given):
+        return self._in_launch("withdraw", given, rollout=rollout, attempt=1)
+
+    def end_redo(self, weight_version=0, **given):
+        return self._in_launch("end_redo", given, weight_version=weight_version)
+
     def begin(self, rollout, **given):
         return self._on_call("begin", rollout, given, admission=ADMISSION, prompt_tokens=3, max_tokens=100)
 

@@ -16,6 +16,8 @@ _REASONS = {
     "restarted": "its call was restarted",
     "superseded": "its attempt was superseded without carry",
     "forgotten": "its rollout was completed without its call",
+    "withdrawn": "its rollout was withdrawn",
+    "redo_ended": "the redo ended before the weights that made it were rebuilt",
     "retired": "its rollout was retired",
     "abandoned": "a restore went back to a state without it",
     "finished": "the run was finished",

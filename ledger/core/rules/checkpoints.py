@@ -11,8 +11,7 @@ from prefix_ledger.core.state import Checkpoint, RunState
 
 
 def prepare(state: RunState, command: commands.Prepare) -> Answer:
-    if state.open is not None:
-        raise errors.CheckpointOpen(f"checkpoint {state.open} is open", {"checkpoint": state.open})
+    checks.no_open_checkpoint(state)
     version = command["weight_version"]
     if version < state.newest_weights:
         ends = (call.keys[-1] for rollout in state.rollouts.values() for call in rollout.calls.values() if call.keys)

@@ -77,6 +77,11 @@ def is_checkpoint_due(weight_version: int, awaiting: int | None) -> bool:
     return awaiting is not None and weight_version > awaiting
 
 
+def no_open_checkpoint(state: RunState) -> None:
+    if state.open is not None:
+        raise errors.CheckpointOpen(f"checkpoint {state.open} is open", {"checkpoint": state.open})
+
+
 def checkpoint_in(state: RunState, number: int, needed: CheckpointState) -> Checkpoint:
     checkpoint = state.checkpoints.get(number)
     if checkpoint is None:

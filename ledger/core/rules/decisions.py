@@ -23,6 +23,8 @@ _RULES: dict[str, Callable[[RunState, Any], Answer]] = {
     "supersede": runs.supersede,
     "complete": runs.complete,
     "retire": runs.retire,
+    "withdraw": runs.withdraw,
+    "end_redo": runs.end_redo,
     "begin": calls.begin,
     "cut": calls.cut,
     "consume": calls.consume,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from prefix_ledger.core import commands, errors
 from prefix_ledger.core.commands import Answer
 from prefix_ledger.core.rules import checks
-from prefix_ledger.core.state import Checkpoint, RunState
+from prefix_ledger.core.state import Checkpoint, Key, RunState
 
 NAMED_IN_A_REFUSAL = 10
 
@@ -129,3 +129,28 @@ def complete(state: RunState, command: commands.Complete) -> Answer:
 def retire(state: RunState, command: commands.Retire) -> Answer:
     checks.addressed_rollout(state, command)
     return {}
+
+
+def withdraw(state: RunState, command: commands.Withdraw) -> Answer:
+    checks.addressed_rollout(state, command)
+    checks.no_open_checkpoint(state)  # which includes this rollout, and may have yet to capture it
+    return {}
+
+
+def end_redo(state: RunState, command: commands.EndRedo) -> Answer:
+    """The answer names the calls to forget, so that no reader of the log has to work this rule out again."""
+    forgotten: dict[str, list[str]] = {}
+    tokens = 0
+    for name, rollout in sorted(state.rollouts.items()):
+        for _, call in sorted(rollout.calls.items()):
+            if any(state.came_forward(key) and _is_from_later_weights(key, command) for key in call.keys):
+                forgotten.setdefault(name, []).append(call.call)
+                tokens += call.tokens
+    return {"rollouts": len(forgotten), "tokens": tokens, "forgotten": forgotten}
+
+
+def _is_from_later_weights(key: Key, command: commands.EndRedo) -> bool:
+    if key.weight_version > command["weight_version"]:
+        return True
+    span = command.get("unversioned")
+    return span is not None and key.tokens > 0 and key.recorded > span["after"] and key.weight_version <= span["up_to"]

@@ -56,6 +56,7 @@ class Loader:
         self._take(first_rows)
         needs = self._needs
         if needs.is_wide:
+            self._ask_for_calls_left_by_the_redo()
             self._find_calls_with_newer_weights(transaction)
             self._ask_for_rollouts_and_calls()
             self._fetch(transaction)
@@ -66,6 +67,20 @@ class Loader:
             self._ask_by_call(statements.WHOLE_CALLS, short, self._add_calls)
             self._fetch(transaction)
             self._attach_calls()
+
+    def _ask_for_calls_left_by_the_redo(self) -> None:
+        """Whole, since `end_redo` lets all their keys go. One search serves every `end_redo` of the batch."""
+        endings, forwarded_at = self._needs.redo_endings, self.state.forwarded_at
+        if endings and forwarded_at:
+            self._ask(
+                statements.CALLS_THAT_A_REDO_MAY_LEAVE,
+                self._needs.whole_calls.update,
+                forwarded_at=forwarded_at,
+                version=min(each["weight_version"] for each in endings),
+                after=min(
+                    (each["unversioned"]["after"] for each in endings if "unversioned" in each), default=forwarded_at
+                ),
+            )
 
     def _find_calls_with_newer_weights(self, transaction: Transaction) -> None:
         """Those that refuse a `prepare`, and those that came forward and make a `fragment` capture no calls."""

@@ -32,6 +32,7 @@ class Scope:
     checkpoints: set[int] = field(default_factory=set)
     labels: set[str] = field(default_factory=set)
     oldest_prepare: int | None = None  # calls with newer weights than this
+    redo_endings: list[Command] = field(default_factory=list)  # the calls that each of these may forget
     all_shards: bool = False
     all_rollouts: bool = False
     retained_checkpoints: bool = False
@@ -88,6 +89,9 @@ class Scope:
         elif op == "prepare":
             version = command["weight_version"]
             self.oldest_prepare = version if self.oldest_prepare is None else min(version, self.oldest_prepare)
+        elif op == "end_redo":
+            self.all_rollouts = True
+            self.redo_endings.append(command)
         elif op == "fragment":
             self._add_fragment(command)
         elif op == "condemn":

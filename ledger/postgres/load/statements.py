@@ -52,15 +52,19 @@ ALL_FRAGMENTS = _select(p.FRAGMENTS, "t.checkpoint = ANY (%(names)s::bigint[])")
 FRAGMENTS = _select(p.FRAGMENTS, "t.checkpoint = %(checkpoint)s AND t.shard = ANY (%(names)s::text[])")
 
 
-def _calls_with_newer_weights(rollouts: str, condition: str) -> str:
+def _calls_with_a_live_key(rollouts: str, condition: str) -> str:
     """By way of the live rollouts, since without a collector most of a run's keys belong to others."""
-    newer = f"t.died IS NULL AND t.weight_version > %(version)s AND {condition}"
-    keys = _select(p.KEYS, f"{newer} AND {by_index('t.rollout', 'o.rollout')}")
+    keys = _select(p.KEYS, f"t.died IS NULL AND {condition} AND {by_index('t.rollout', 'o.rollout')}")
     return f"SELECT DISTINCT k.rollout, k.call FROM ({rollouts}) AS o, LATERAL ({keys} OFFSET 0) AS k"
 
 
-CALLS_THAT_BAR_A_PREPARE = _calls_with_newer_weights(ALL_ROLLOUTS, "t.recorded > %(forwarded_at)s")
-CALLS_TOO_NEW_TO_CAPTURE = _calls_with_newer_weights(ROLLOUTS_OF_SHARDS, "true")
+_NEWER = "t.weight_version > %(version)s"
+CALLS_THAT_BAR_A_PREPARE = _calls_with_a_live_key(ALL_ROLLOUTS, f"{_NEWER} AND t.recorded > %(forwarded_at)s")
+CALLS_TOO_NEW_TO_CAPTURE = _calls_with_a_live_key(ROLLOUTS_OF_SHARDS, _NEWER)
+# It only narrows what is loaded. The rule for `end_redo` decides among these.
+CALLS_THAT_A_REDO_MAY_LEAVE = _calls_with_a_live_key(
+    ALL_ROLLOUTS, f"t.recorded < %(forwarded_at)s AND ({_NEWER} OR t.recorded > %(after)s)"
+)
 
 
 # The rows of the next three have a rollout's columns, then a claim's, then a live key's, with nulls for what is absent.

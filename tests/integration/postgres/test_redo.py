@@ -3,7 +3,7 @@
 import psycopg
 import pytest
 
-from tests.support.commands import entry
+from tests.support.commands import accepted, entry
 from tests.support.journals import Run, journal_on
 
 
@@ -165,6 +165,107 @@ def test_the_current_shards_stay_and_take_in_the_rollouts_of_those_that_left(new
     assert (answer["shards"], r.checkpoints()) == (["Z", "a", "s1"], ["committed", "aborted"])
     assert r.view("rollouts", "rollout, shard") == [("at-home", "s1"), ("homeless", "Z")]
     assert r.ok(r.join("s1", launch=2)) == {"ok": True, "incarnation": 1, "state": state, "checkpoint": 1}
+
+
+def test_ending_the_redo_forgets_the_calls_that_came_forward_from_later_weights(r):
+    r.trained("a", version=0)
+    r.trained("b", version=1)
+    r.ok(r.admit("c"), r.begin("c", call="turn"), r.seal("c", "C0", call="turn"), r.begin("c"))
+    r.ok(r.cut("c", "C1"), r.cut("c", "C2", 4, weight_version=2))
+    r.relaunch(forward=True)
+    r.ok(r.admit("d"), r.begin("d"), r.cut("d", "D", weight_version=1))
+    r.no("stale_launch", r.end_redo(launch=1))
+
+    answer = r.ok(r.end_redo(reason="the weights differ"))
+    assert answer == {"ok": True, "rollouts": 2, "tokens": 18, "forgotten": {"b": ["c"], "c": ["c"]}}
+    assert {key for key, state in r.keys().items() if state == "protected"} == {"A", "C0", "D"}
+    rollouts = [("a", 1, True), ("b", 2, False), ("c", 3, False), ("d", 1, False)]
+    assert (r.view("rollouts", "rollout, attempt, complete"), r.order()) == (rollouts, [])
+
+    assert r.ok(r.end_redo())["rollouts"] == 0
+    assert r.view("rollouts", "rollout, attempt, complete") == rollouts
+    r.ok(r.begin("b", attempt=2), r.consume("c", call="turn", attempt=3))
+
+
+def test_a_call_that_this_launch_carried_on_goes_whole(r):
+    r.ok(r.admit("a"), r.begin("a"), r.cut("a", "old", weight_version=2))
+    r.relaunch(forward=True)
+    r.ok(r.consume("a", attempt=2, weight_version=2))
+    accepted(r.journal, r.cut("a", "new", 4, attempt=2, weight_version=2), r.end_redo(1), r.begin("a", attempt=3))
+    assert r.keys() == {"old": "collectable", "new": "collectable"}
+
+
+def test_ending_the_redo_changes_nothing_in_a_launch_that_did_not_go_forward(r):
+    r.generated("a", version=3)
+    r.ok(*r.save(weight_version=3))
+    r.relaunch()
+    assert r.ok(r.end_redo(unversioned={"after": 0, "up_to": 3}))["rollouts"] == 0
+    assert (r.attempts(), r.keys()) == ({"a": 1}, {"A": "protected"})
+
+
+def test_a_payload_with_no_weight_version_is_judged_by_when_it_was_recorded(r):
+    r.generated("early")
+    r.generating("straddling")
+    [(after,)] = r.view("runs", "position")
+    r.ok(r.cut("straddling", "more", 4))
+    r.generated("late")
+    r.generated("versioned", version=1)
+    r.ok(r.admit("result"), r.begin("result"), r.seal("result", "R", tokens=0))
+    r.relaunch(forward=True)
+    r.generated("new")
+    answer = r.ok(r.end_redo(1, unversioned={"after": after, "up_to": 0}))
+    assert answer["forgotten"] == {"late": ["c"], "straddling": ["c"]}
+    assert r.no("invalid", r.end_redo(unversioned={"after": 1})) == {"field": "unversioned.up_to"}
+
+
+def test_after_the_redo_has_ended_a_second_crash_gives_the_new_order(r):
+    for batch, name in enumerate("abcd"):
+        r.trained(name, batch=batch)
+    r.relaunch(forward=True)
+    r.ok(r.retire("a", batch=0))
+    accepted(r.journal, r.end_redo(1), r.retire("d", batch=1), r.retire("c", batch=1, outcome="dropped"))
+    r.ok(r.retire("b", batch=2))
+    r.relaunch(forward=True)
+    assert [row[1:] for row in r.view("redo", "position, rollout, outcome, batch")] == [
+        ("a", "trained", 0),
+        ("d", "trained", 1),
+        ("c", "dropped", 1),
+        ("b", "trained", 2),
+    ]
+
+
+def test_evidence_is_only_recorded(r):
+    evidence = {"digest": "ab", "drift": 0.25}
+    r.trained("a", evidence=evidence)
+    r.ok(r.end_redo(evidence=evidence), r.prepare(evidence=evidence))
+    recorded = [
+        (op, data["evidence"]) for _, op, data in r.view("events", "position, type, data") if "evidence" in data
+    ]
+    assert recorded == [("retire", evidence), ("end_redo", evidence), ("prepare", evidence)]
+
+
+def test_a_withdrawn_rollout_is_not_retired_and_does_not_come_forward(r):
+    r.trained("a")
+    r.generating("b")
+    r.relaunch(forward=True)
+    r.no("stale_attempt", r.withdraw("b"))
+    r.ok(r.withdraw("a"), r.withdraw("b", attempt=2))
+    r.no("unknown_rollout", r.withdraw("a"))
+    assert (r.attempts(), r.order(), set(r.keys().values())) == ({}, [], {"collectable"})
+    accepted(r.journal, r.admit("a"), r.begin("a"), r.withdraw("a"), r.admit("a"), r.begin("a"))
+    r.relaunch(forward=True)
+    assert (r.attempts(), r.calls()) == ({"a": 2}, [])
+
+
+def test_a_checkpoint_keeps_a_rollout_that_is_withdrawn_after_it(r):
+    r.generated("a")
+    r.ok(r.prepare(), r.fragment())
+    r.no("stale_attempt", r.withdraw("a", attempt=2))
+    assert r.no("checkpoint_open", r.withdraw("a")) == {"checkpoint": 1}
+    r.ok(r.commit(), r.withdraw("a"))
+    r.generating("a")
+    r.relaunch()
+    assert (r.calls(), r.keys()) == ([("a", "c", "sealed", 10)], {"A": "protected", "a0": "collectable"})
 
 
 def test_archiving_erases_what_the_redo_log_once_held(r):

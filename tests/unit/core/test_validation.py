@@ -17,8 +17,9 @@ c = Commands()
 MILLION = 1_000_000
 ONE_OF_EACH = [
     *(build() for build in (c.start, c.restore, c.finish, c.join, c.prepare, c.fragment, c.commit, c.abort)),
-    *(build() for build in (c.pin, c.release, c.condemn, c.deleted, c.hold)),
+    *(build() for build in (c.pin, c.release, c.condemn, c.deleted, c.hold, c.end_redo)),
     *(build("r") for build in (c.reshard, c.admit, c.supersede, c.complete, c.retire, c.begin, c.consume)),
+    c.withdraw("r"),
     *(build("r", "k") for build in (c.cut, c.seal)),
 ]
 
@@ -106,6 +107,7 @@ LIMITS = [
     (c.restore(), "meta", METAS),
     (c.retire("r"), "batch", NUMBERS),
     (c.admit("r"), "meta", METAS),
+    *((command, "evidence", METAS) for command in (c.retire("r"), c.prepare(), c.end_redo())),
     (c.fragment(), "report", METAS),
     *((command, "shards", SHARDS) for command in (c.start(), c.reshard("a"))),
     (c.retire("r"), "outcome", (["trained", "dropped"], ["lost", ""])),
