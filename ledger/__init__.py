@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from prefix_ledger.client.rollout import AsyncRollout, CallRequest, Rollout
     from prefix_ledger.client.run import AsyncRun, Run
     from prefix_ledger.client.shard import AsyncShard, Shard
+    from prefix_ledger.client.sketch import sketch_weights
     from prefix_ledger.core.resume import Ending
     from prefix_ledger.runtime.retry import Retry
 
@@ -50,9 +51,10 @@ __all__ = [
     "errors",
     "open_async_job",
     "open_job",
+    "sketch_weights",
 ]
 
-_HOMES = ("ledger", "run", "checkpoint", "shard", "rollout", "call", "results", "job")
+_HOMES = ("ledger", "run", "checkpoint", "shard", "rollout", "call", "results", "job", "sketch")
 
 
 def __getattr__(name: str) -> Any:

@@ -136,6 +136,12 @@ def interval(name: str, value: Any) -> float:
     return seconds
 
 
+def drift_limit(value: Any) -> float:
+    if not (limit := _real(value)) >= 0:
+        raise UsageError("max_drift must be a number from 0 up")
+    return limit
+
+
 def flush_seconds(value: Any) -> float | Literal["auto"]:
     if isinstance(value, str) and value == "auto":
         return "auto"

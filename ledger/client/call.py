@@ -116,6 +116,8 @@ class BaseCall(Generic[RolloutT]):
                 if count:
                     buffer.append(new_ids, new_logprobs, version, columns)
                     call.weight_version = version
+                    if version != previous and weight_version is not None:
+                        writer.note_version(version)
             finally:
                 call.appending = False
         if call.stage != "running":  # another thread or a signal handler has sealed it, perhaps without these
@@ -142,8 +144,8 @@ class BaseCall(Generic[RolloutT]):
     def _refuse(self) -> NoReturn:
         call = self._state
         self._writer.require_usable(call.rollout)
-        if call.stage == "dropped":
-            raise call.why_dropped()
+        if refusal := call.why_not_running():
+            raise refusal
         raise errors.AlreadySealed(f"{call} is sealed, or being sealed")
 
     def _seal(

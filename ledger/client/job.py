@@ -23,8 +23,9 @@ from prefix_ledger.client.results import Trajectory
 from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, Rollout
 from prefix_ledger.client.run import AsyncRun, BaseRun, Run, attempts_of
 from prefix_ledger.client.shard import AsyncShard, BaseShard, Shard
+from prefix_ledger.client.sketch import MAX_DRIFT, Weights
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking, leaving, offload
-from prefix_ledger.client.worker.operations import upkeep
+from prefix_ledger.client.worker.operations import end_redo, upkeep
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import DEFAULT_KEEP, Outcome
 from prefix_ledger.gc import Collector
@@ -66,6 +67,7 @@ class BaseJob(Generic[RunT, ShardT, RolloutT]):
 
     def __init__(self, ledger: BaseLedger[RunT, ShardT], run: RunT, shard: ShardT, collect: bool) -> None:
         self._ledger, self.run, self.shard = ledger, run, shard
+        run._learner.writer, shard._learner, shard._is_the_trainers = shard._writer, run._learner, True
         self._saved_version = 0 if run.restored is None else run.restored.weight_version
         self._finished = False
         self._collector = _BackgroundCollector(ledger._link.database.url, run.name) if collect else None
@@ -87,6 +89,8 @@ class BaseJob(Generic[RunT, ShardT, RolloutT]):
         name: str,
         *,
         weight_version: int = 0,
+        weights: Weights | None = None,
+        max_drift: float = MAX_DRIFT,
         url: str | None = None,
         store: str | os.PathLike[str] | None = None,
         keep: int | None = DEFAULT_KEEP,
@@ -99,8 +103,12 @@ class BaseJob(Generic[RunT, ShardT, RolloutT]):
         """Starts the run, or carries on from the weights of `weight_version`, which the caller has loaded.
 
         It goes forward where it can: every rollout since those weights is there again, to be learned from in the same
-        order. `forward=False`, or a `fingerprint` other than the last launch's, rolls back to the weights instead.
-        `from_scratch` gives up all rollouts. `collect` deletes what the run no longer needs, in the background.
+        order. `forward=False` rolls back to the weights instead, and `from_scratch` gives up all rollouts.
+
+        `weights` is the model, a mapping of arrays, or a function that gives one. Stored work is then reused only while
+        each step gives the weights that it gave before, up to `max_drift`. `fingerprint` is JSON that describes the
+        learning, by default the program's own code. When it changes, rewards are computed again, and a job without
+        `weights` rolls back. `collect` deletes what the run no longer needs, in the background.
 
         `url` is the database, by default PREFIX_LEDGER_URL or else the embedded server. `store` is a folder or a URL
         for the tokens, by default in PREFIX_LEDGER_HOME. `keep` is how many checkpoints to retain. Running calls are
@@ -122,6 +130,8 @@ class BaseJob(Generic[RunT, ShardT, RolloutT]):
                 forward=forward,
                 fingerprint=fingerprint,
                 weight_version=version,
+                weights=weights,
+                max_drift=max_drift,
             )
             shard = yield from ledger._join(name, _SHARD, launch=run.launch, flush_seconds=flush_seconds)
         except BaseException:
@@ -148,10 +158,9 @@ class BaseJob(Generic[RunT, ShardT, RolloutT]):
     ) -> Steps[None]:
         """Ends a batch, complete or not. Call it after learning from the batch, and before the new weights generate."""
         names, writer = attempts_of(rollouts), self.shard._writer
-        if writer.has_unflushed_tokens(names):
-            yield from self.shard._flush()  # a redo must find the very tokens that were learned from
-        if self.run._redo_order is not None and not writer.may_be_redoing:
-            self.run._redo_order.over = True  # the shard has ended it
+        # A redo must find the very tokens that were learned from. It dates those without a version by their cuts.
+        if writer.has_unflushed_tokens(None if writer.has_unversioned_calls else names):
+            yield from self.shard._flush()
         yield from self.run._retire_attempts(names, outcome, meta)
         with suppress(errors.LedgerError):  # they are retired, whatever has become of the shard
             yield from writer.do(upkeep.note_retired, list(names))
@@ -170,6 +179,8 @@ class BaseJob(Generic[RunT, ShardT, RolloutT]):
         for left_open in (yield from offload(self.run._link.queries.retained_checkpoints)):
             if left_open.state == "open":
                 yield from self.run._link.send("abort", checkpoint=left_open.checkpoint)
+        if self.run.launch > 1:
+            yield from self.shard._writer.do(end_redo.withdraw_emptied, [])
         checkpoint = yield from self.run._prepare(version, label=label, meta=meta)
         yield from self.shard._contribute(checkpoint)
         return checkpoint
@@ -179,7 +190,7 @@ class BaseJob(Generic[RunT, ShardT, RolloutT]):
         self._saved_version = checkpoint.weight_version
 
     def _finish(self) -> Steps[None]:
-        """Ends the run. It empties the redo log, so save the weights first."""
+        """Ends the run. It empties the redo log, and warns if that has work that no saved weights learned from."""
         yield from self.run._finish()
         self._finished = True
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
 import weakref
@@ -11,19 +12,21 @@ from typing import Any, Generic, Self, TypeVar
 from prefix_ledger.client import arguments, reading
 from prefix_ledger.client.link import Link, RunLink
 from prefix_ledger.client.restore import high_water
-from prefix_ledger.client.restore.fingerprint import record as recorded
+from prefix_ledger.client.restore.fingerprint import Fingerprint
 from prefix_ledger.client.restore.launch import start_or_restore
 from prefix_ledger.client.restore.shards import fragments_for
 from prefix_ledger.client.restore.target import Restart
+from prefix_ledger.client.restore.weights import WeightWatch
 from prefix_ledger.client.run import AsyncRun, BaseRun, Run
 from prefix_ledger.client.shard import AsyncShard, BaseShard, Shard, close_shard
+from prefix_ledger.client.sketch import MAX_DRIFT, Weights
 from prefix_ledger.client.sync_async import Steps, all_of, awaitable, blocking, leaving, offload, to_thread, wait
 from prefix_ledger.client.worker.interval import FlushSeconds
 from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core.commands import DEFAULT_KEEP
 from prefix_ledger.core.errors import UsageError
 from prefix_ledger.core.validation import validate
-from prefix_ledger.postgres.queries.runs import get_run
+from prefix_ledger.postgres.queries.runs import find_run, get_run
 from prefix_ledger.postgres.urls import public_url
 from prefix_ledger.runtime.retry import Retry
 from prefix_ledger.stores.pack import Writer
@@ -32,6 +35,7 @@ from prefix_ledger.stores.registry import store_url
 RunT = TypeVar("RunT", bound=BaseRun[Any])
 ShardT = TypeVar("ShardT", bound=BaseShard[Any, Any])
 
+_log = logging.getLogger("prefix_ledger")
 _POLL_SECONDS = 0.5
 
 
@@ -72,15 +76,17 @@ class BaseLedger(Generic[RunT, ShardT]):
         forward: bool = True,
         fingerprint: Any = None,
         weight_version: int | None = None,
+        weights: Weights | None = None,
+        max_drift: float = MAX_DRIFT,
     ) -> Steps[RunT]:
         """Starts the run, or opens its next launch and fences the one before.
 
         It restores the head, or the `checkpoint` or `label` given, or with no head starts from scratch. `store`, `keep`
         and `meta` are fixed by the first start. The default store is a folder in PREFIX_LEDGER_HOME.
 
-        With `redo`, the run keeps a redo log, and a restart from the head goes forward: it keeps all later work. It
-        rolls back instead with `forward=False`, or if `fingerprint`, which is JSON that describes the learning, is not
-        the last launch's. `weight_version` chooses the checkpoint by the weights that the caller has loaded.
+        A run that was first started with `redo` keeps a redo log, and a restart from the head goes forward: it keeps
+        all later work, unless `forward=False`. `weight_version` chooses the checkpoint by the weights that the caller
+        has loaded. `weights`, `max_drift` and `fingerprint` are as for `open_job`.
         """
         arguments.require("store", store, str | os.PathLike | None, "a path or a URL")
         url = None if store is None else store_url(store)
@@ -99,10 +105,22 @@ class BaseLedger(Generic[RunT, ShardT]):
             weight_version = arguments.number("weight_version", weight_version)
             if restore.keys() & {"checkpoint", "label"}:
                 raise UsageError("give at most one of checkpoint, label and weight_version")
-        asked = Restart(restore, redo, forward, recorded(fingerprint), weight_version)
-        link, restored = yield from start_or_restore(self._link, start, asked)
+        limit = arguments.drift_limit(max_drift)
+        watch = None if weights is None else WeightWatch(weights, limit)
+        found = yield from offload(find_run, self._link.database, run)
+        redo |= found is not None and found.redo
+        if fingerprint is None and redo:
+            described = yield from offload(Fingerprint.of_the_code)
+        else:
+            described = Fingerprint() if fingerprint is None or fingerprint is False else Fingerprint.given(fingerprint)
+        asked = Restart(restore, redo, forward, described, weight_version, watch)
+        link, restored = yield from start_or_restore(self._link, found, start, asked)
         record = yield from offload(get_run, self._link.database, run)
-        handle = yield from offload(self._run_type, link, record, restored)
+        handle = yield from offload(self._run_type, link, record, restored, watch)
+        if redo and fingerprint is None and weights is None:
+            _log.info(
+                "run %s has no weights=, so its weights go unchecked, and any edit to its code rolls it back", run
+            )
         if link.launch > 1:
             yield from offload(handle._count_what_was_kept)
         return handle
@@ -139,7 +157,7 @@ class BaseLedger(Generic[RunT, ShardT]):
         fragments = yield from offload(fragments_for, link, answer["checkpoint"], shard)
         states = yield from reading.shard_states(link, fragments)
         shard_writer = ShardWriter(link, Writer(link.launch, shard, answer["incarnation"]), *pace)
-        shard_writer.went_forward = shard_writer.may_be_redoing = record.went_forward
+        shard_writer.went_forward = record.went_forward
         self._shard_writers[shard_writer] = os.getpid()
         return self._shard_type(shard_writer, states.pop(shard, None), states)
 

@@ -12,12 +12,14 @@ from typing import Any
 from weakref import finalize
 
 from prefix_ledger.client.batcher import Batcher
+from prefix_ledger.client.restore.launch_notes import Notes, Outdated
 from prefix_ledger.client.sync_async import Steps, offload, outlasting_the_store, wait
 from prefix_ledger.core.commands import Answer, Command
 from prefix_ledger.core.errors import PayloadError, StaleLaunch, UsageError, refusal_from
 from prefix_ledger.core.rules import checks
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries.client import JobQueries
+from prefix_ledger.postgres.queries.redo import RedoQueries
 from prefix_ledger.postgres.queries.runs import (
     ExactName,
     RunRecord,
@@ -139,6 +141,7 @@ class RunLink:
     """A link, as seen from one launch of one run."""
 
     warned_of_lost_weights = False
+    _opening: tuple[Notes, Outdated] | None = None
 
     def __init__(self, link: Link, record: RunRecord, launch: int) -> None:
         self.link, self.launch = link, launch
@@ -147,6 +150,27 @@ class RunLink:
     @property
     def queries(self) -> JobQueries:
         return JobQueries(self.link.database, self._id)
+
+    @property
+    def redo_queries(self) -> RedoQueries:
+        return RedoQueries(self.link.database, self._id)
+
+    def _as_opened(self) -> tuple[Notes, Outdated]:
+        if self._opening is None:
+            launches = self.queries.launches(metas_from=self.launch)
+            notes = Notes.of(next((row.meta for row in launches if row.launch == self.launch), None))
+            self._opening = notes, Outdated(notes, launches)
+        return self._opening
+
+    def notes(self) -> Notes:
+        return self._as_opened()[0]
+
+    def learns(self) -> bool:
+        """False where the launch has said that what it retires changes no weights."""
+        return any(self.notes())
+
+    def outdated(self) -> Outdated:
+        return self._as_opened()[1]
 
     @cached_property
     def exact_name(self) -> ExactName:

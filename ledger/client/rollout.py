@@ -42,7 +42,7 @@ class CallRequest:
     sampling: Mapping[str, Any] | None = None
     _: KW_ONLY
     max_tokens: int
-    weight_version: int = 0
+    weight_version: int | None = None
     on_mismatch: OnMismatch = "fail"
     max_staleness: int | None = None
     continues: Collection[str] = ()
@@ -67,9 +67,9 @@ def _checked(request: CallRequest) -> Callable[[RolloutState], Opening]:
     if terms.settings:
         with arguments.naming("the sampling settings are recorded as meta"):
             arguments.field("meta", terms.fingerprints())
-    version = arguments.number("weight_version", request.weight_version)
+    version = None if request.weight_version is None else arguments.number("weight_version", request.weight_version)
     staleness = None if request.max_staleness is None else arguments.number("max_staleness", request.max_staleness)
-    policy = Policy(version, request.on_mismatch, staleness, arguments.names(request.continues), request.ending)
+    policy = Policy(version or 0, request.on_mismatch, staleness, arguments.names(request.continues), request.ending)
     return lambda rollout: Opening(CallState.asked(name, rollout, prompt, digest, terms, sampling, version), policy)
 
 
@@ -96,8 +96,14 @@ def request_calls(shard: BaseShard[Any, Any], requests: Sequence[CallRequest]) -
         rollouts = [named[each.rollout] if isinstance(each.rollout, str) else each.rollout for each in requests]
         openings = [opening_for(rollout._state) for opening_for, rollout in zip(checked, rollouts, strict=True)]
         checked.clear()  # whole prompts, of which a call keeps only what is new
-        calls = yield from open_calls(writer, openings)
+        if shard._is_the_trainers:
+            yield from shard._learner.before_calls(openings)
+        calls = yield from open_calls(writer, openings, shard._learner)
     for opening, call in zip(openings, calls, strict=True):
+        if opening.asked.unversioned:
+            writer.has_unversioned_calls = True
+        else:
+            writer.note_version(opening.policy.weight_version)
         if call.stage == "running":
             call.weight_version = opening.policy.weight_version
     return [handle_of(call, rollout._call_type, rollout) for call, rollout in zip(calls, rollouts, strict=True)]
@@ -155,7 +161,7 @@ class BaseRollout(Generic[CallT]):
         sampling: Mapping[str, Any] | None = None,
         *,
         max_tokens: int,
-        weight_version: int = 0,
+        weight_version: int | None = None,
         on_mismatch: OnMismatch = "fail",
         max_staleness: int | None = None,
         continues: Collection[str] = (),
@@ -164,6 +170,8 @@ class BaseRollout(Generic[CallT]):
     ) -> Steps[CallT]:
         """Begins the call, or continues it from what this attempt or an earlier one has of it.
 
+        `weight_version` is that of the weights which generate now. In a redo, a call that went on under later weights
+        shows its tokens up to these, and takes no more until they have caught up.
         `on_mismatch="restart"` starts afresh where what was left does not fit the request, cannot be read, or has
         tokens from newer weights than `weight_version`.
         `max_staleness` restarts a prefix whose oldest weights are more than that many versions behind.

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import logging
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, Generic, TypeVar
 
 from prefix_ledger.client import arguments, reading
 from prefix_ledger.client.checkpoint import AsyncCheckpoint, BaseCheckpoint, Checkpoint
+from prefix_ledger.client.learner import Learner
 from prefix_ledger.client.link import RunLink
-from prefix_ledger.client.restore import fingerprint, high_water, redo
+from prefix_ledger.client.restore import high_water, launch_notes, redo
 from prefix_ledger.client.restore.shards import reshard
+from prefix_ledger.client.restore.weights import WeightWatch
 from prefix_ledger.client.results import Kept, Trajectory
 from prefix_ledger.client.rollout import BaseRollout
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking, offload
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Command, Outcome
+from prefix_ledger.core.text import counted
 from prefix_ledger.core.validation import validate
 from prefix_ledger.postgres.queries.runs import RunRecord, get_run
 
@@ -58,16 +62,28 @@ class BaseRun(Generic[CheckpointT]):
     _checkpoint_type: type[CheckpointT]
     # A pickle of format 1 has none of these.
     went_forward, kept, _has_redo_log = False, Kept(), False
-    _redo_order: redo.RedoOrder | None = None
+    _weights: WeightWatch | None = None
 
-    def __init__(self, link: RunLink, record: RunRecord, restored: int | None) -> None:
+    def __init__(
+        self, link: RunLink, record: RunRecord, restored: int | None, weights: WeightWatch | None = None
+    ) -> None:
         queries, self._link = link.queries, link
         self.name, self.launch, self.shards, self.store = link.name, link.launch, queries.shards(), link.store
-        self.meta = fingerprint.removed_from(queries.meta())
+        self.meta = launch_notes.removed_from(queries.meta())
         rows = queries.checkpoints([] if restored is None else [restored])
         self.restored = self._checkpoint_type._from_row(link, rows[0]) if rows else None
         self.went_forward, self._has_redo_log = record.went_forward, record.redo
-        self._redo_order = redo.RedoOrder(link) if record.went_forward else None
+        self._weights = weights
+        if weights is not None and restored is not None:
+            weights.note_restored(link, restored)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The model stays in its process."""
+        return {name: value for name, value in vars(self).items() if name not in ("_weights", "_learner")}
+
+    @cached_property
+    def _learner(self) -> Learner:
+        return Learner(self._link, self.went_forward, self._weights)
 
     def _count_what_was_kept(self) -> None:
         queries = self._link.queries
@@ -126,33 +142,23 @@ class BaseRun(Generic[CheckpointT]):
         return (yield from offload(self._names, None, shard))
 
     def _completed(self, shard: str | None = None) -> Steps[list[str]]:
-        """The rollouts that wait to be trained on, in the order of their admission, less those that `redo` gives."""
-        came_back = {name for batch in (yield from self._redo()) for name in batch.names}
-        return [name for name in (yield from offload(self._names, True, shard)) if name not in came_back]
+        """The rollouts that wait to be trained on, oldest first, less those that `redo` gives or has yet to reach."""
+        yield from self._learner.batches()
+        return (yield from self._learner.without_those_to_redo((yield from offload(self._names, True, shard))))
 
     def _redo(self) -> Steps[list[redo.Batch]]:
-        """`(outcome, names)` for each batch that came back from the redo log, in order. Retire them in that order."""
-        if self._redo_order is None or self._redo_order.over:
-            return []
-        batches = yield from offload(redo.batches, self._link)
-        yield from offload(self._link.require_current)
-        self._redo_order.over |= not batches
-        return batches
+        """`(outcome, names)` for each batch that came back from the redo log, in order. Retire them in that order.
+
+        Each is whole. A loop over the list stops early if the redo ends.
+        """
+        return (yield from self._learner.batches())
 
     def _end_redo(self, weight_version: int, reason: str = "the job asked for that") -> Steps[None]:
-        """For a trainer that will not learn again in order: what came forward with newer tokens starts again."""
+        """For a trainer that will not learn again in order: the calls that came forward with newer tokens go."""
         arguments.require("reason", reason, str, "text")
-        yield from self._end_the_redo(arguments.number("weight_version", weight_version), reason)
-
-    def _end_the_redo(self, version: int | None, reason: str, spared: Collection[str] = ()) -> Steps[Collection[str]]:
-        """Gives the rollouts that start again."""
-        if self._redo_order is None:
-            return ()
-        if version is None:
-            version = yield from offload(redo.rebuilt_version, self._link)
-        superseded = yield from redo.end(self._link, version, reason, spared)
-        self._redo_order.over = True
-        return superseded
+        version = arguments.number("weight_version", weight_version)
+        if self.went_forward:
+            yield from self._learner.end(reason, version)
 
     def _read(self, rollouts: str | Iterable[str]) -> Steps[list[Trajectory]]:
         """These complete rollouts, in this order, each checked against the ledger's counts and digests."""
@@ -176,34 +182,32 @@ class BaseRun(Generic[CheckpointT]):
         yield from self._retire_attempts(attempts_of(rollouts), outcome, meta)
 
     def _retire_attempts(self, attempts: Mapping[str, int | None], outcome: Outcome, meta: Meta | None) -> Steps[None]:
-        order = self._redo_order
         batch = redo.batch_number(attempts) if self._has_redo_log else None
         fields = {"outcome": outcome, "batch": batch, "meta": arguments.as_json(meta)}
         commands = _all_valid(self._link.command("retire", rollout=n, attempt=a, **fields) for n, a in attempts.items())
-        if order is not None and not order.over and (yield from offload(order.departs, outcome, attempts)):
-            # The batch itself keeps its tokens: a later redo must learn from the same ones.
-            yield from self._end_the_redo(None, "a batch was retired out of order", spared=attempts)
-        yield from self._link.link.send(commands)
-        if order is not None:
-            order.note_retired(attempts)
+        if self._has_redo_log and commands:
+            yield from self._learner.retire(commands, outcome)
+        else:
+            yield from self._link.link.send(commands)
 
     def _supersede(self, rollouts: Rollouts, *, carry: bool, reason: str | None = None) -> Steps[None]:
         """Has the shards try these rollouts again: with `carry` from what they have, without it from nothing."""
         attempts = attempts_of(rollouts)
-        rows, _ = yield from offload(self._link.queries.rollouts_and_calls, attempts)
+        commands = yield from offload(self._superseding, attempts, carry, reason)
+        if not carry and (yield from self._learner.before_restarting(attempts)):
+            # Ending the redo has moved some of them on to their next attempts.
+            commands = yield from offload(self._superseding, dict.fromkeys(attempts), carry, reason)
+        yield from self._link.link.send(commands)
+
+    def _superseding(self, attempts: Mapping[str, int | None], carry: bool, reason: str | None) -> list[Command]:
+        rows, _ = self._link.queries.rollouts_and_calls(attempts)
         current = {row.rollout: row.attempt for row in rows}
-        commands = (
+        return _all_valid(
             self._link.command(
                 "supersede", rollout=name, attempt=attempt or current.get(name, 0), carry=carry, reason=reason
             )
             for name, attempt in attempts.items()
         )
-        checked = _all_valid(commands)
-        # Without it, its batch would rebuild other weights, and nothing in the redo log would show that.
-        if not carry and self.went_forward and (yield from offload(self._link.queries.came_back, attempts)):
-            ended = yield from self._end_the_redo(None, "a rollout of the redo log starts again")
-            checked = [command for command in checked if command["rollout"] not in ended]
-        yield from self._link.link.send(checked)
 
     def _prepare(
         self, weight_version: int, *, label: str | None = None, meta: Meta | None = None, last: bool = False
@@ -215,8 +219,9 @@ class BaseRun(Generic[CheckpointT]):
         started, version = time.time(), arguments.number("weight_version", weight_version)
         meta = arguments.as_json(meta)
         yield from offload(high_water.check_if_reachable, self._link)  # or its number might be given out twice
+        evidence = yield from self._learner.checkpoint_evidence()
         answer = yield from self._link.send(
-            "prepare", weight_version=version, label=label, meta=meta, last=last or None
+            "prepare", weight_version=version, label=label, meta=meta, last=last or None, evidence=evidence
         )
         checkpoint = self._checkpoint_type(self._link, answer["checkpoint"], version, label, meta)
         checkpoint._since = started
@@ -248,7 +253,15 @@ class BaseRun(Generic[CheckpointT]):
 
     def _finish(self) -> Steps[None]:
         """Ends the run and its live rollouts. Committed checkpoints stay, with their data, until they are released."""
+        learns = self._has_redo_log and (yield from offload(self._link.learns))
+        unsaved = (yield from offload(self._link.redo_queries.count_unsaved)) if learns else 0
         yield from self._link.send("finish")
+        if unsaved:
+            _log.warning(
+                "run %s has finished, which gives up %s that no saved weights have learned from. Save the last weights "
+                "in a checkpoint before `finish`, so that a crash in that save costs nothing",
+                *(self.name, counted(unsaved, "trained rollout")),
+            )
 
 
 _Sync = BaseRun[Checkpoint]

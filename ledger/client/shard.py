@@ -14,6 +14,7 @@ from weakref import finalize
 from prefix_ledger.client import arguments
 from prefix_ledger.client.call import AsyncCall, BaseCall, Call
 from prefix_ledger.client.checkpoint import BaseCheckpoint
+from prefix_ledger.client.learner import Learner
 from prefix_ledger.client.results import CallResult, Contribution
 from prefix_ledger.client.rollout import (
     AsyncRollout,
@@ -61,6 +62,8 @@ class BaseShard(Generic[RolloutT, CallT]):
         self.launch, self.name, self.incarnation = writer.identity
         self.state, self.inherited = state, inherited
         self._watched_state: StateSource = None
+        self._learner = Learner(writer.run, writer.went_forward, writer=writer)
+        self._is_the_trainers = False  # as in a job of one process, which then shares the trainer's `_learner`
         finalize(self, writer.stop_after_a_flush).atexit = False  # its rollouts, calls and watcher keep it alive
 
     def __repr__(self) -> str:

@@ -65,6 +65,16 @@ class SchemaMismatch(LedgerError):
     code = "schema_mismatch"
 
 
+class WrongWeights(UsageError):
+    """The weights that a job has loaded are not those of the checkpoint that it restarts from."""
+
+    code = "wrong_weights"
+    advice = (
+        "Load all of the saved weights before you open the job. To go on from these instead, and give up the work "
+        "since that checkpoint, pass forward=False."
+    )
+
+
 class HistoryRewound(LedgerError):
     """The database has lost events that were once committed."""
 

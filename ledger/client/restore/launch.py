@@ -7,28 +7,27 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from prefix_ledger.client.link import Link, RunLink
-from prefix_ledger.client.restore import fingerprint, high_water, snapshots, target
-from prefix_ledger.client.restore.shards import reshard
-from prefix_ledger.client.restore.target import Restart
+from prefix_ledger.client.restore import high_water, outdated, snapshots, target
+from prefix_ledger.client.restore.shards import contribute_nothing, reshard
+from prefix_ledger.client.restore.target import STAND_IN, Restart
 from prefix_ledger.client.sync_async import Steps, offload
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import DEFAULT_KEEP, Answer, Command
-from prefix_ledger.core.digests import fragment_digest
 from prefix_ledger.postgres.queries.removal import undo_start
 from prefix_ledger.postgres.queries.runs import RunRecord, find_run, get_run
 from prefix_ledger.stores.registry import located, open_store, store_url
 
 _log = logging.getLogger("prefix_ledger")
-_STAND_IN = "first-checkpoint"
 
 
-def start_or_restore(link: Link, start: Command, asked: Restart) -> Steps[tuple[RunLink, int | None]]:
-    """Given the `start` that it may send, returns the new launch and the checkpoint that it came from.
+def start_or_restore(
+    link: Link, record: RunRecord | None, start: Command, asked: Restart
+) -> Steps[tuple[RunLink, int | None]]:
+    """Given the run, if it exists, and the `start` to send if not. Returns the launch and its checkpoint.
 
     All that can be checked is checked before the previous launch is fenced.
     """
     name = start["run"]
-    record = yield from offload(find_run, link.database, name)
     if record is None:
         if asked.restore.keys() & {"checkpoint", "label"} and not asked.wants_first_checkpoint:
             raise errors.CheckpointUnavailable(f"the ledger has no run {name!r}, and so no checkpoint", {"state": None})
@@ -81,7 +80,7 @@ def _start(link: Link, start: Command, asked: Restart) -> Steps[bool]:
     if asked.redo and in_memory:
         _log.warning("run %s will roll back to its last checkpoint after a crash: %s", start["run"], target.NOT_DURABLE)
     with suppress(errors.RunExists):
-        meta = fingerprint.added_to(start.get("meta"), asked.fingerprint)
+        meta = asked.notes().added_to(start.get("meta"))
         yield from link.send([{**start, "redo": asked.redo and not in_memory, "meta": meta}])
         return True
     return False
@@ -110,16 +109,12 @@ def _first_checkpoint(run: RunLink, shards: list[str], asked: Restart) -> Steps[
     """
     if not asked.wants_first_checkpoint:
         return None
-    _, joined, prepared = yield from run.link.send(
-        [
-            run.command("reshard", shards=[_STAND_IN]),
-            run.command("join", shard=_STAND_IN),
-            run.command("prepare", weight_version=asked.weight_version or 0, label=asked.restore.get("label")),
-        ]
-    )
+    version, evidence = asked.weight_version or 0, asked.weights and {"sketch": asked.weights.loaded}
+    prepare = run.command("prepare", weight_version=version, label=asked.restore.get("label"), evidence=evidence)
+    _, prepared = yield from run.link.send([run.command("reshard", shards=[STAND_IN]), prepare])
     number: int = prepared["checkpoint"]
-    fragment = run.command("fragment", checkpoint=number, shard=_STAND_IN, incarnation=joined["incarnation"], calls=[])
-    yield from run.link.send([{**fragment, "digest": fragment_digest(fragment)}, run.command("reshard", shards=shards)])
+    yield from contribute_nothing(run, number, [STAND_IN])
+    yield from run.send("reshard", shards=shards)
     yield from offload(snapshots.save, run, number)
     yield from run.send("commit", checkpoint=number)
     return number
@@ -133,22 +128,19 @@ def _restore(link: Link, record: RunRecord, shards: list[str], asked: Restart) -
         yield from offload(high_water.require_whole_history, previous, folder)  # the claim may have been long ago
     if in_memory:
         yield from offload(snapshots.require_whole_history, previous)
+    asked = yield from offload(target.with_weights_checked, previous, record, asked)
     restore = yield from target.choose(previous, record, asked)
+    meta = (yield from offload(asked.notes, previous)).added_to()
     if restore is None:
         # Going forward gives up nothing, should the last launch do some work before it is fenced.
         how = "forward" if record.redo and not record.finished and not in_memory else "from_scratch"
-        opening = {
-            "op": "restore",
-            "run": record.name,
-            how: True,
-            "meta": fingerprint.added_to(None, asked.fingerprint),
-        }
+        opening = {"op": "restore", "run": record.name, how: True, "meta": meta}
         answer = yield from _send_restore(previous, opening, None, in_memory)
         if answer["checkpoint"] is not None or (yield from offload(previous.queries.has_work)):
             now = yield from offload(get_run, link.database, record.name)
             return (yield from _restore(link, replace(now, launch=record.launch), shards, asked))
     else:
-        answer = yield from _forward_or_back(previous, asked, restore, in_memory, asked.redo or record.redo)
+        answer = yield from _forward_or_back(previous, asked, {**restore, "meta": meta}, in_memory)
     run, restored = RunLink(link, record, answer["launch"]), answer["checkpoint"]
     if in_memory:
         yield from offload(snapshots.load, run, restored)
@@ -156,12 +148,13 @@ def _restore(link: Link, record: RunRecord, shards: list[str], asked: Restart) -
         yield from reshard(run, shards, {})
     if restore is None or "from_scratch" in restore:
         restored = yield from _first_checkpoint(run, shards, asked)
+    yield from outdated.reopen(run)
     yield from offload(high_water.mark_progress, run)
     return run, restored
 
 
-def _forward_or_back(previous: RunLink, asked: Restart, restore: Command, in_memory: bool, redo: bool) -> Steps[Answer]:
-    restore = {**restore, "meta": fingerprint.added_to(None, asked.fingerprint)}
+def _forward_or_back(previous: RunLink, asked: Restart, restore: Command, in_memory: bool) -> Steps[Answer]:
+    redo = asked.redo
     reason = (yield from offload(target.why_not_forward, previous, asked, restore, in_memory)) if redo else None
     if redo and reason is None:
         try:

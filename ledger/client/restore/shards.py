@@ -8,6 +8,7 @@ from typing import Any
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.restore import snapshots
 from prefix_ledger.client.sync_async import Steps, offload
+from prefix_ledger.core.digests import fragment_digest
 
 
 def successors(before: Collection[str], after: Collection[str]) -> dict[str, str]:
@@ -22,6 +23,16 @@ def reshard(run: RunLink, shards: list[str], chosen: Mapping[str, str]) -> Steps
     live = yield from offload(run.queries.live)
     moves = {row.rollout: successor[row.shard] for row in live if row.shard in successor}
     yield from run.send("reshard", shards=shards, moves={**moves, **chosen})
+
+
+def contribute_nothing(run: RunLink, checkpoint: int, shards: list[str]) -> Steps[None]:
+    """Joins as each of these shards and gives an empty fragment, in a launch in which no call has begun."""
+    joined = yield from run.link.send(run.command("join", shard=shard) for shard in shards)
+    fragments = (
+        run.command("fragment", checkpoint=checkpoint, shard=shard, incarnation=answer["incarnation"], calls=[])
+        for shard, answer in zip(shards, joined, strict=True)
+    )
+    yield from run.link.send({**fragment, "digest": fragment_digest(fragment)} for fragment in fragments)
 
 
 def fragments_for(run: RunLink, head: int | None, shard: str) -> list[Any]:

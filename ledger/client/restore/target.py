@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from prefix_ledger.client.link import RunLink
-from prefix_ledger.client.restore import fingerprint, snapshots
+from prefix_ledger.client.restore import snapshots, unfinished_save
+from prefix_ledger.client.restore.fingerprint import Fingerprint
+from prefix_ledger.client.restore.launch_notes import Notes, stretches
+from prefix_ledger.client.restore.weights import WeightWatch, recorded_for
 from prefix_ledger.client.sync_async import Steps, offload
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Command
 from prefix_ledger.postgres.queries.runs import RunRecord, get_run
 
 NOT_DURABLE = "its store is memory until it is saved, and so keeps no redo log"
+STAND_IN = "first-checkpoint"  # the shard of the empty checkpoint that a run begins with
 
 
 @dataclass(frozen=True)
@@ -23,34 +27,88 @@ class Restart:
     restore: Command  # with the checkpoint, label or `from_scratch` that was named
     redo: bool
     forward: bool
-    fingerprint: fingerprint.Record | None
+    fingerprint: Fingerprint
     weight_version: int | None
+    weights: WeightWatch | None
+    objection: str | None = None  # why the loaded weights rule out going forward
 
     @property
     def wants_first_checkpoint(self) -> bool:
         """The weights that a job starts from are a checkpoint too: the one that its first redo log begins at."""
         return self.weight_version is not None or (self.redo and "label" in self.restore)
 
+    def notes(self, previous: RunLink | None = None) -> Notes:
+        launches = [] if previous is None else previous.queries.launches()
+        unlike = (row.launch for row in launches if self.fingerprint.change_from(Notes.of(row.meta).fingerprint))
+        return Notes(self.fingerprint.record, self.weights.loaded if self.weights else None, stretches(unlike))
+
+
+def with_weights_checked(previous: RunLink, record: RunRecord, asked: Restart) -> Restart:
+    """Comes before `choose`, which may commit a checkpoint on the word of the caller's weights."""
+    if asked.weights is None or "from_scratch" in asked.restore:
+        return asked
+    named = asked.weight_version is not None or asked.restore.keys() & {"checkpoint", "label"}
+    checkpoint = _named(previous, record, asked) if named else record.head
+    if checkpoint is None and named:
+        return asked
+    saved, began_with = recorded_for(previous, checkpoint)
+    if (newest := began_with or saved) is None or asked.weights.are_loaded(newest):
+        return asked
+    if not asked.forward or (saved and asked.weights.are_loaded(saved)):
+        return replace(asked, objection="these are not the weights that its last launch began with")
+    is_first = checkpoint is None or [row.shard for row in previous.queries.fragments(checkpoint)] == [STAND_IN]
+    if is_first and checkpoint == record.head and "checkpoint" not in asked.restore:
+        afresh = {**asked.restore, "from_scratch": True}
+        return replace(asked, restore=afresh, objection="it starts from other weights, and so is a new experiment")
+    raise errors.WrongWeights(
+        f"the weights given are not those that run {previous.name!r} saved in checkpoint {checkpoint}",
+        {"checkpoint": checkpoint},
+    )
+
+
+def _fitting(previous: RunLink, asked: Restart) -> dict[int, Any]:
+    """The retained checkpoints that have the weight version, label or number that the caller named."""
+    named = {**asked.restore, "weight_version": asked.weight_version}
+    field = next(name for name in ("weight_version", "label", "checkpoint") if named.get(name) is not None)
+    return {
+        row.checkpoint: row for row in previous.queries.retained_checkpoints() if getattr(row, field) == named[field]
+    }
+
+
+def _named(previous: RunLink, record: RunRecord, asked: Restart) -> int | None:
+    """The checkpoint that `choose` will take."""
+    fitting = _fitting(previous, asked)
+    if asked.weight_version is not None and record.head in fitting:
+        return record.head
+    if record.open in fitting and not _has_all_fragments(previous, record.open):
+        del fitting[record.open]
+    if fitting or asked.weight_version is None:
+        return max(fitting, default=None)
+    aborted = previous.redo_queries.aborted_save(asked.weight_version)
+    return None if aborted is None else int(aborted.checkpoint)
+
 
 def choose(previous: RunLink, record: RunRecord, asked: Restart) -> Steps[Command | None]:
     """The `restore` that fits the weights which the caller has loaded, or None if there is nothing to restore."""
     restore, version = asked.restore, asked.weight_version
-    if "from_scratch" in restore or (version is None and "label" not in restore):
+    if "from_scratch" in restore:
+        return {name: value for name, value in restore.items() if name != "label"}
+    if version is None and "label" not in restore:
         return restore
-    field, wanted = ("label", restore["label"]) if version is None else ("weight_version", version)
-    retained = yield from offload(previous.queries.retained_checkpoints)
-    fitting = {row.checkpoint: row for row in retained if getattr(row, field) == wanted}
+    fitting = yield from offload(_fitting, previous, asked)
     blank = asked.wants_first_checkpoint and record.head is None and not (yield from offload(previous.queries.has_work))
     if blank and (version is not None or not fitting.keys() - {record.open}):
         return None
-    if version is not None and record.head in fitting:
-        return {**restore, "checkpoint": record.head}
-    if record.open in fitting and (yield from _commit_if_only_that_was_left(previous, fitting[record.open])):
-        return restore if version is None else {**restore, "checkpoint": record.open}
+    number = yield from offload(_named, previous, record, asked)
+    if number is not None and number == record.open:
+        yield from _commit(previous, fitting[number])
     if version is None:
         return restore
-    if committed := [number for number, row in fitting.items() if row.state == "committed"]:
-        return {**restore, "checkpoint": max(committed)}
+    if number in fitting:
+        return {**restore, "checkpoint": number}
+    if aborted := (yield from offload(previous.redo_queries.aborted_save, version)):
+        return {**restore, "checkpoint": (yield from unfinished_save.make_again(previous, aborted))}
+    retained = yield from offload(previous.queries.retained_checkpoints)
     held = sorted({row.weight_version for row in retained if row.state == "committed"})
     raise errors.CheckpointUnavailable(
         f"run {previous.name!r} has no checkpoint of weight version {version}. It holds "
@@ -59,11 +117,13 @@ def choose(previous: RunLink, record: RunRecord, asked: Restart) -> Steps[Comman
     )
 
 
-def _commit_if_only_that_was_left(run: RunLink, checkpoint: Any) -> Steps[bool]:
+def _has_all_fragments(run: RunLink, checkpoint: int) -> bool:
+    return all(fragment.position for fragment in run.queries.fragments(checkpoint))
+
+
+def _commit(run: RunLink, checkpoint: Any) -> Steps[None]:
     """The trainer has found this checkpoint's weights, so the crash fell between their save and the commit."""
     number = checkpoint.checkpoint
-    if not all(fragment.position for fragment in (yield from offload(run.queries.fragments, number))):
-        return False
     try:
         yield from offload(snapshots.save, run, number)
     except errors.WrongStore as lost:
@@ -72,7 +132,6 @@ def _commit_if_only_that_was_left(run: RunLink, checkpoint: Any) -> Steps[bool]:
         raise errors.CheckpointUnavailable(message, {"state": "open"}) from lost
     with suppress(errors.CheckpointUnavailable, errors.StaleLaunch):  # someone else has settled it meanwhile
         yield from run.send("commit", checkpoint=number)
-    return True
 
 
 def why_not_forward(previous: RunLink, asked: Restart, restore: Command, in_memory: bool) -> str | None:
@@ -82,15 +141,20 @@ def why_not_forward(previous: RunLink, asked: Restart, restore: Command, in_memo
         "it was asked to start from scratch": "from_scratch" in restore and not record.finished,
         NOT_DURABLE: in_memory,
         "it was started without a redo log": not record.redo,
-        "redo=True was not given": not asked.redo,
         "forward=False was given": not asked.forward,
         "it had finished": record.finished,
     }
     first = next((reason for reason, applies in obstacles.items() if applies), None)
-    return first or fingerprint_change(previous, asked)
+    return asked.objection or first or fingerprint_change(previous, asked)
 
 
 def fingerprint_change(previous: RunLink, asked: Restart) -> str | None:
-    """Against every launch from the previous one on, since a rival may have opened others."""
-    changes = (fingerprint.change(meta, asked.fingerprint) for meta in previous.queries.launch_metas(previous.launch))
+    """Against every launch from the previous one on, since a rival may have opened others.
+
+    Where both launches give their weights, those will show whether the change matters.
+    """
+    notes = (Notes.of(row.meta) for row in previous.queries.launches(previous.launch) if row.launch >= previous.launch)
+    changes = (
+        asked.fingerprint.change_from(each.fingerprint) for each in notes if not (asked.weights and each.weights)
+    )
     return next(filter(None, changes), None)

@@ -68,7 +68,8 @@ class Sender:
     def begin(self, call: CallState, restart: str | None) -> Command:
         terms = call.terms
         asked = {"admission": terms.admission, "prompt_tokens": terms.prompt_tokens, "max_tokens": terms.max_tokens}
-        return self.command("begin", call.rollout, call=call.name, **asked, restart=restart, meta=terms.fingerprints())
+        meta = terms.fingerprints() | ({"unversioned": True} if call.unversioned else {})
+        return self.command("begin", call.rollout, call=call.name, **asked, restart=restart, meta=meta)
 
     def consume(self, call: CallState, weight_version: int) -> Command:
         asked = {"admission": call.terms.admission, "prompt_tokens": call.terms.prompt_tokens}

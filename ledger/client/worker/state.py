@@ -17,11 +17,11 @@ from prefix_ledger.client.results import CallResult
 from prefix_ledger.client.worker.token_buffer import TokenBuffer
 from prefix_ledger.core.errors import LedgerError, RolloutComplete, StaleAttempt
 from prefix_ledger.core.once_format import StoredResult, result_name
-from prefix_ledger.core.resume import Ending, Terms
+from prefix_ledger.core.resume import Ending, Terms, weights_regressed
 from prefix_ledger.stores.chains import Expected, Pieces, TerminalRow
 from prefix_ledger.stores.payload import Payload, PromptPart, TokenDigest
 
-# consumed: the ledger has handed it over, and its payloads are not yet read and verified.
+# consumed: the ledger has handed it over, and its payloads are not yet read and verified, or are partly hidden.
 # dropped: it will never be sealed, because it restarted or its attempt is over.
 Stage = Literal["consumed", "running", "sealing", "sealed", "dropped"]
 
@@ -49,6 +49,8 @@ class RolloutState:
     handed_out: bool = False
     terminal_rows: dict[str, Any] | None = None  # the ledger's, by call, once they have been needed
     results: dict[str, StoredResult] = field(default_factory=dict)  # those that this attempt stored or found valid
+    # The calls that a stored result's function made, by the number of calls that this attempt had asked for by then.
+    inside_results: dict[int, list[str]] = field(default_factory=dict)
     handle: weakref.ref[Any] | None = None  # the caller's
 
     def default_calls(self) -> list[str]:
@@ -57,13 +59,20 @@ class RolloutState:
         An agent that restored its own state skips its earlier turns, and they belong to the trajectory. One that
         replays them and then stops sooner than last time has left the later ones behind.
         """
-        earlier, asked = [], self.calls.copy()
+        earlier, asked = [], self.asked_calls()
         for name, sealed in self.left.copy().items():
             if name in asked:
                 break
             if sealed and result_name(name) is None:
                 earlier.append(name)
         return [*earlier, *asked]
+
+    def asked_calls(self) -> dict[str, None]:
+        """In order, with those that a function would have asked for had its result not been stored."""
+        names = list(self.calls.copy())
+        for place, inner in sorted(self.inside_results.copy().items(), reverse=True):
+            names[place:place] = [name for name in inner if self.left.get(name)]
+        return dict.fromkeys(names)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -83,6 +92,8 @@ class CallState:
     durable_prompt_arrays: object = None
     final_tokens: int = 0  # while `sealing`
     stored: Stored | None = None  # while `consumed`
+    hidden_version: int | None = None  # the newest, while its buffer leaves out tokens of weights not yet rebuilt
+    unversioned: bool = False  # the caller gave no weight version
     result: CallResult | None = None
     # The caller's. The shard's threads never take the lock, which is only for callers that append at once.
     handle: weakref.ref[Any] | None = None
@@ -98,7 +109,7 @@ class CallState:
         digest: TokenDigest,
         terms: Terms,
         sampling: Any,
-        weight_version: int,
+        weight_version: int | None,
     ) -> CallState:
         context, part = Pieces(), PromptPart(None, None, 0, prompt)
         if (base := rollout.last_sealed) is not None and base.name != name:
@@ -106,7 +117,8 @@ class CallState:
             if shared := covered.shared_with(prompt):
                 context = covered.head(shared)
                 part = PromptPart(base.name, base.durable_digest, shared, prompt[shared:])
-        return cls(rollout, name, terms, sampling, weight_version, context.plus(part.ids), part, digest)
+        whole, unversioned = context.plus(part.ids), weight_version is None
+        return cls(rollout, name, terms, sampling, weight_version or 0, whole, part, digest, unversioned=unversioned)
 
     def __str__(self) -> str:
         return f"call {self.name!r} of {self.rollout.name!r}"
@@ -118,11 +130,17 @@ class CallState:
 
     @property
     def newest_version(self) -> int:
-        newest = self.buffer.newest_version(self.tokens)
+        newest = self.hidden_version or self.buffer.newest_version(self.tokens)
         return self.weight_version if newest is None else newest
 
     def why_dropped(self) -> LedgerError:
         return self.rollout.over or StaleAttempt(f"{self} was asked for again and restarted. Use the newer handle")
+
+    def why_not_running(self) -> LedgerError | None:
+        """None if it is running, sealed or being sealed."""
+        if self.stage == "consumed" and self.hidden_version is not None:
+            return weights_regressed(str(self), self.hidden_version, self.weight_version)
+        return self.why_dropped() if self.stage == "dropped" else None
 
     def terminal_row(self, tokens: int, prompt_arrays: Any) -> Payload:
         payload = self.buffer.payload(0, tokens, prompt_arrays)

@@ -62,6 +62,11 @@ class TokenBuffer:
         buffer._starts = [(span.start, span.weight_version) for span in row.spans]
         return buffer
 
+    def up_to(self, version: int) -> TokenBuffer:
+        """A copy of the tokens that this weight version and older ones made."""
+        end = next((start for start, its_version in self._starts if its_version > version), len(self))
+        return self.of([self.payload(0, end, self.prompt_arrays)])
+
     def __len__(self) -> int:
         return len(self.ids)
 

@@ -23,6 +23,7 @@ from prefix_ledger.client.worker.sender import Sender, Task
 from prefix_ledger.client.worker.state import CallState, RolloutState
 from prefix_ledger.client.worker.uploads import forget_variables
 from prefix_ledger.core.errors import DatabaseUnreachable, Fenced, LedgerError, UsageError
+from prefix_ledger.core.resume import Policy
 from prefix_ledger.runtime.threads import Future
 from prefix_ledger.stores.pack import Writer
 
@@ -86,7 +87,11 @@ class ShardWriter:
         self.retry, self.poll_seconds = run.link.retry, run.link.poll_seconds
         self.interval = FlushInterval(flush_seconds, identity.shard)
         self.preempted = False
-        self.went_forward = self.may_be_redoing = False
+        self.went_forward = False
+        self.newest_version: int | None = None  # of the weights, as far as the calls have said
+        self.has_unversioned_calls = False
+        self.ahead: dict[CallState, Policy] = {}  # the calls that hide tokens of later weights, and how each was asked
+        self.unreadable_results: dict[str, set[str]] = {}  # by rollout, until they are stored again
         self.watched = False  # someone contributes to checkpoints unasked
         self.drains = False  # the generating loop will call `drain`
         self._inbox: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
@@ -120,6 +125,9 @@ class ShardWriter:
             return bool(state.unflushed())
         known = filter(None, map(state.rollouts.get, rollouts))
         return any(call.tokens > call.durable for rollout in known for call in rollout.calls.copy().values())
+
+    def note_version(self, version: int) -> None:
+        self.newest_version = max(version, self.newest_version or 0)
 
     def require_usable(self, rollout: RolloutState | None = None) -> None:
         self.poller.require_usable(rollout)

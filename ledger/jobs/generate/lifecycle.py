@@ -199,7 +199,7 @@ def _take_over(job: Job, name: str, plan: Plan, prompts: Prompts) -> tuple[Plan,
 def _open_run(ledger: Ledger, job: Job, names: list[str], meta: dict[str, object], *, from_scratch: bool) -> Run:
     def attempt(name: str) -> Run:
         return ledger.start_or_restore(
-            name, job.shard_names, job.store, meta=meta, redo=True, from_scratch=from_scratch
+            name, job.shard_names, job.store, meta=meta, redo=True, fingerprint=False, from_scratch=from_scratch
         )
 
     for name in names[:-1]:

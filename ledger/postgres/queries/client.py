@@ -72,9 +72,8 @@ _DETAILS = (
 )
 _LIVE_KEYS = (keys.c.run == _RUN, keys.c.rollout == _NAMES, keys.c.died.is_(None))
 _TERMINAL_ROWS = (
-    select(
-        *keys.c["rollout", "call", "key", "tokens", "digest", "ending", "admission", "prompt_tokens", "weight_version"]
-    )
+    select(*keys.c["rollout", "call", "key", "tokens", "digest", "ending", "admission", "prompt_tokens"])
+    .add_columns(keys.c.weight_version, keys.c.recorded)
     .where(*_LIVE_KEYS, keys.c.kind == "terminal")
     .order_by(keys.c.recorded)
 )
@@ -102,14 +101,6 @@ _FORMER_HOME = select(captures.c.shard).where(
 
 _LAUNCHED = select(runs.c.lineage[func.cardinality(runs.c.lineage)]).where(runs.c.id == _RUN).scalar_subquery()
 # These go from each live rollout to its own rows. OFFSET 0 keeps the planner from reading all of the run's instead.
-_UNDONE_RETIREMENTS = """
-SELECT o.rollout, r.position, e.launch, e.data ->> 'outcome' AS outcome, CAST(e.data ->> 'batch' AS bigint) AS batch
-FROM ledger_state.rollouts AS o,
-    LATERAL (SELECT position FROM ledger_state.retired
-        WHERE run = o.run AND rollout = o.rollout AND position >= o.redo_position OFFSET 0) AS r,
-    LATERAL (SELECT launch, data FROM ledger_state.events WHERE run = o.run AND position = r.position OFFSET 0) AS e
-WHERE o.run = :run AND o.redo_position IS NOT NULL ORDER BY r.position
-"""
 _LIVE_CALLS = """
 ledger_state.rollouts AS o, LATERAL (
     SELECT call, max(tokens) AS tokens, max(weight_version) AS weight_version
@@ -135,25 +126,10 @@ FROM unnest((
     WHERE o.run = :run AND k.last IS NOT NULL
 )) AS span
 """
-_NEWER_CALLS = """
-SELECT o.rollout, o.attempt, c.call FROM ledger_state.rollouts AS o, LATERAL (
-    SELECT DISTINCT call FROM ledger_state.keys
-    WHERE run = o.run AND rollout = o.rollout AND died IS NULL AND weight_version > :version
-        AND recorded < (SELECT forwarded_at FROM ledger_state.runs WHERE id = :run)
-) AS c
-WHERE o.run = :run ORDER BY o.redo_position DESC NULLS FIRST, o.admitted, c.call
-"""
-_NEWEST_VERSION_USED = f"""
-SELECT coalesce(greatest(
-    (SELECT weight_version FROM ledger_state.checkpoints WHERE run = r.id AND checkpoint = r.head),
-    (SELECT max(c.weight_version) FROM {_LIVE_CALLS} WHERE o.run = r.id AND o.rollout = ANY (CAST(:names AS text[]))),
-    (SELECT max(coalesce(cut_weights, CAST(data ->> 'weight_version' AS bigint))) FROM ledger_state.events
-        WHERE run = r.id AND position > r.forwarded_at AND op IN ('consume', 'cut', 'seal') AND code IS NULL)
-), 0) FROM ledger_state.runs AS r WHERE id = :run
-"""
-_LAUNCH_METAS = """
-SELECT data -> 'meta' FROM ledger_state.events
-WHERE run = :run AND op IN ('start', 'restore') AND code IS NULL AND launch >= :first ORDER BY position
+_LAUNCHES = """
+SELECT launch, position, CAST(answer ->> 'checkpoint' AS bigint) AS checkpoint,
+    CASE WHEN launch >= :first THEN data -> 'meta' END AS meta
+FROM ledger_state.events WHERE run = :run AND op IN ('start', 'restore') AND code IS NULL ORDER BY position
 """
 _HAS_WORK = """
 SELECT EXISTS (SELECT FROM ledger_state.rollouts WHERE run = :run)
@@ -162,7 +138,7 @@ FROM ledger_state.runs AS r WHERE id = :run
 """
 
 
-class JobQueries:
+class RunQueries:
     def __init__(self, database: Database, run: int) -> None:
         self._database, self._run = database, run
 
@@ -180,12 +156,14 @@ class JobQueries:
 
         return self._database.read(read)
 
+
+class JobQueries(RunQueries):
     def meta(self) -> Any:
         return self._rows(select(_meta_of(literal(1))))[0][0]
 
-    def launch_metas(self, first: int) -> list[Any]:
-        """Of the `start` or `restore` that opened each launch, from this one on."""
-        return [meta for (meta,) in self._rows(_LAUNCH_METAS, first=first)]
+    def launches(self, metas_from: int = 1) -> Rows:
+        """The `start` or `restore` that opened each launch. A `meta` can be large, so earlier ones' are left out."""
+        return self._rows(_LAUNCHES, first=metas_from)
 
     def has_work(self) -> bool:
         """Whether any rollout is live or in the redo log."""
@@ -199,23 +177,6 @@ class JobQueries:
     def seconds_to_generate(self) -> float:
         """An estimate, for the tokens that `kept` counts."""
         return max(float(self._rows(_SECONDS_TO_GENERATE)[0][0]), 0.0)
-
-    def came_back(self, names: Collection[str]) -> set[str]:
-        """Those of these that came back from the redo log."""
-        query = select(rollouts.c.rollout).where(rollouts.c.run == _RUN, rollouts.c.rollout == _NAMES)
-        return {name for (name,) in self._rows(query.where(rollouts.c.redo_position.is_not(None)), names=list(names))}
-
-    def undone_retirements(self) -> Rows:
-        """Each `retire` that going forward undid, of the rollouts that are still live, oldest first."""
-        return self._rows(_UNDONE_RETIREMENTS)
-
-    def newer_calls_that_came_forward(self, version: int) -> Rows:
-        """The latest batch first, so that a crash after superseding only some leaves no gap in the redo log."""
-        return self._rows(_NEWER_CALLS, version=version)
-
-    def newest_version_used(self, names: Collection[str]) -> int:
-        """By the head, by these rollouts, or by any call since this launch went forward."""
-        return int(self._rows(_NEWEST_VERSION_USED, names=list(names))[0][0])
 
     def shards(self) -> list[str]:
         query = select(shards.c.shard).where(shards.c.run == _RUN, shards.c.active).order_by(shards.c.shard)

@@ -16,7 +16,7 @@ class Loop:
 
     def __init__(self, url, store):
         self.options = {"url": url, "store": store, "collect": False, "flush_seconds": NO_TIMED_FLUSH}
-        self.generated = 0
+        self.generated = self.first_token = 0
 
     def open(self, weight_version=0, **options):
         self.generated = 0
@@ -28,7 +28,7 @@ class Loop:
             call = ask(rollout, **{"weight_version": step, **options})
             self.generated += (missing := tokens - call.tokens)
             if not call.done:
-                generate(call, *range(missing))
+                generate(call, *range(self.first_token, self.first_token + missing))
                 if tokens == 4:
                     call.seal("stop")
         return batch
@@ -186,7 +186,8 @@ def test_the_order_after_a_departure_is_the_one_that_made_the_newest_weights(job
     run.retire("c")
     assert run.completed() == ["b", "late"]
     run = pickle.loads(pickle.dumps(job.launch(redo=True)))
-    assert (run.redo(), run.completed()) == ([("trained", ["a"]), ("dropped", ["late"]), ("trained", ["c"])], ["b"])
+    assert (run.redo(), run.completed()) == ([("trained", ["a"]), ("trained", ["c"])], ["b", "late"])
+    assert job.column("SELECT rollout FROM ledger.redo ORDER BY position") == ["a", "c"]
 
 
 def test_skipping_a_batch_is_refused_with_the_ways_out_and_ends_the_redo_once(loop, caplog):
@@ -221,7 +222,7 @@ def test_a_damaged_trajectory_fails_one_read_and_not_every_start(job):
     assert (run.redo(), with_tokens(job)) == ([("trained", ["0"])], ["0"])
 
 
-def test_a_call_that_restarts_ends_the_redo(loop, job, caplog):
+def test_a_call_that_restarts_with_other_tokens_ends_the_redo(loop, job, caplog):
     loop.crash_in_step(3)
     with loop.open() as again:
         loop.train(again, 0)
@@ -229,10 +230,13 @@ def test_a_call_that_restarts_ends_the_redo(loop, job, caplog):
         with pytest.raises(errors.AdmissionMismatch):
             loop.batch(again, 1, sampling={"top_k": 2})
         assert len(with_tokens(job)) == 6
+        loop.first_token = 5
         again.retire(loop.batch(again, 1, sampling={"top_k": 2}, on_mismatch="restart"))
         assert (with_tokens(job), ask(fetched_early, weight_version=2).tokens) == ([], 0)
         loop.train(again, 2, 3)
-    assert caplog.text.count("ends its redo at weight version 1, because a call of '1.0' starts afresh. 4 ") == 1
+    assert (
+        caplog.text.count("ends its redo at weight version 1, because the tokens or results in the batch of '1.0'") == 1
+    )
     with loop.open() as again:
         loop.train(again, 0)
         again.retire(loop.batch(again, 1, sampling={"top_k": 2}))
@@ -258,7 +262,7 @@ def test_a_trainer_that_cannot_catch_up_keeps_the_turns_of_its_own_weights(loop,
         a, b, c = batch = again.rollouts(["a", "b", "c"])
         turn(b, 0, 0)
         for rollout in (a, b, c):
-            assert rollout.once("task", lambda: "fresh") == ("fresh" if rollout is c else "stored")
+            assert rollout.once("task", lambda: "fresh") == "stored"
             for number in range(3):
                 turn(rollout, number, 0)
             rollout.complete()
@@ -266,29 +270,31 @@ def test_a_trainer_that_cannot_catch_up_keeps_the_turns_of_its_own_weights(loop,
         with again.checkpoint(1):
             pass
     seals = job.column("SELECT rollout FROM ledger.events WHERE type = 'seal' AND call = 't0'")
-    assert (seals, verify("job", url, store=True).ok) == (["a", "b", "c", "c"], True)
+    assert (seals, verify("job", url, store=True).ok) == (["a", "b", "c"], True)
 
 
 @pytest.mark.parametrize("damaged", ["call", "result"])
-def test_a_damaged_payload_ends_the_redo_there(loop, job, damaged):
-    def step(opened, number):
+@pytest.mark.parametrize("again", [1, 2])
+def test_a_damaged_payload_ends_the_redo_there_unless_it_is_made_again_the_same(loop, job, damaged, again):
+    def step(opened, number, value=1):
         [rollout] = opened.rollouts([str(number)])
         call, before = ask(rollout, weight_version=number), set(job.packs("terminal"))
         packs = {"call": set()}
         if not call.done:
-            generate(call, 1).seal("stop")
+            generate(call, value).seal("stop")
             packs["call"] = set(job.packs("terminal")) - before
-        rollout.once("reward", lambda: 1)
+        rollout.once("reward", lambda: value)
         opened.retire(rollout)
         return {**packs, "result": set(job.packs("terminal")) - before - packs["call"]}
 
     with loop.open() as first:
         [pack] = [step(first, number) for number in range(3)][1][damaged]
     pack.write_bytes(pack.read_bytes()[:-3] + b"???")
-    with loop.open() as again:
-        assert [bool(step(again, number)["call"]) for number in range(3)] == [False, damaged == "call", True]
-    with loop.open() as again:
-        assert [step(again, number) for number in range(3)] == [{"call": set(), "result": set()}] * 3
+    with loop.open() as second:
+        generated = [bool(step(second, number, again)["call"]) for number in range(3)]
+        assert generated == [False, damaged == "call", again != 1]
+    with loop.open() as third:
+        assert [step(third, number) for number in range(3)] == [{"call": set(), "result": set()}] * 3
 
 
 def test_superseding_a_rollout_of_the_redo_log_ends_the_redo(loop, job):

@@ -37,7 +37,7 @@ def start_next(
                 elif call in state.running:
                     going_on.append(call)
         # Only now: had someone else superseded the attempt, these would take calls that nobody then runs.
-        _take_again(sender, going_on)
+        take_again(sender, going_on)
 
     sender.send([sender.command("supersede", rollout, carry=True, reason=reason) for rollout in listed], settle)
 
@@ -59,7 +59,7 @@ def give_up(sender: Sender, call: CallState) -> None:
         rollout.last_sealed = None
 
 
-def _take_again(sender: Sender, calls: list[CallState]) -> None:
+def take_again(sender: Sender, calls: list[CallState]) -> None:
     def settle(answers: list[Answer]) -> None:
         for call, answer in zip(calls, answers, strict=True):
             if not answer["ok"]:

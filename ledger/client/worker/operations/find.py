@@ -50,7 +50,7 @@ def find(writer: ShardWriter, metas: Mapping[str, Any], *, admit: bool) -> Steps
 
 
 def _find(sender: Sender, lookups: list[_Lookup], again: bool = True) -> None:
-    shard, found = sender.identity.shard, _read(sender, {lookup.name for lookup in lookups})
+    shard, found = sender.identity.shard, read(sender, {lookup.name for lookup in lookups})
     for lookup in lookups:
         home, fresh = found.get(lookup.name) or (shard, RolloutState(lookup.name, 1, lookup.meta, {}, admitted=False))
         if home == shard:
@@ -85,7 +85,7 @@ def note_admitted(sender: Sender, rollout: RolloutState, answer: Answer) -> None
         sender.state.end(rollout, sender.refused(answer))
 
 
-def _read(sender: Sender, names: Collection[str]) -> dict[str, tuple[str, RolloutState]]:
+def read(sender: Sender, names: Collection[str]) -> dict[str, tuple[str, RolloutState]]:
     """Each live one with its home shard."""
     rollouts, calls = sender.run.queries.rollouts_and_calls(names) if names else ((), ())
     found = {row.rollout: (row.shard, RolloutState(row.rollout, row.attempt, row.meta, {})) for row in rollouts}
@@ -122,7 +122,7 @@ def _refresh(sender: Sender, listings: list[_Listing]) -> None:
     state, shard = sender.state, sender.identity.shard
     attempts = {row.rollout: row.attempt for row in sender.run.queries.live(complete=False, shard=shard)}
     known = {name: rollout.attempt for name, rollout in state.rollouts.items() if rollout.admitted}
-    found = _read(sender, [name for name, attempt in attempts.items() if known.get(name) != attempt])
+    found = read(sender, [name for name, attempt in attempts.items() if known.get(name) != attempt])
     sender.poller.poll()  # last, so that a fenced process never takes its successor's attempts for its own
     for name, attempt in known.items():
         if attempts.get(name) != attempt and (rollout := state.rollouts.get(name)):

@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from prefix_ledger.client import arguments
-from prefix_ledger.client.sync_async import Steps
-from prefix_ledger.client.worker.operations import attempts, end_redo, find
+from prefix_ledger.client.sync_async import Steps, offload
+from prefix_ledger.client.worker.operations import attempts, find
 from prefix_ledger.client.worker.sender import Sender, Task
 from prefix_ledger.client.worker.state import RolloutState
 from prefix_ledger.client.worker.writer import ShardWriter, raise_first
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer, Command
 from prefix_ledger.core.digests import canonical_json
-from prefix_ledger.core.once_format import MAX_NAME_BYTES, StoredResult, call_name, result_name
+from prefix_ledger.core.once_format import MAX_NAME_BYTES, StoredResult, call_name, last_results, result_name
 from prefix_ledger.stores import chains
 from prefix_ledger.stores.payload import Payload, PromptPart, TokenDigest, encode_payload
 
@@ -47,10 +47,16 @@ def once(
     known.update({rollout: results[name] for rollout, results in found.items()})
     if damaged:
         _log.warning("the stored result %r of %d rollouts is damaged, so it is computed again", name, len(damaged))
-        yield from end_redo.before_restarting(writer, dict.fromkeys(damaged, ()), None)
+        for rollout in damaged:
+            writer.unreadable_results.setdefault(rollout.name, set()).add(call_name(name))
         yield from writer.do(_reopen, damaged, gated=True)
     if missing := [each for each in dict.fromkeys(rollouts) if each not in known]:
         known.update((yield from _compute(writer, name, missing, compute)))
+        for rollout in missing:
+            writer.unreadable_results.get(rollout.name, set()).discard(call_name(name))
+    for rollout, result in known.items():
+        if result.inner:
+            rollout.inside_results.setdefault(len(rollout.calls), []).extend(result.inner)
     return [known[rollout].value for rollout in rollouts]
 
 
@@ -65,8 +71,9 @@ def _compute(
         if rollout.completed:
             raise errors.RolloutComplete(f"{rollout.name!r} is complete, and has no result {name!r}")
         writer.require_usable(rollout)
-    calls = [_sealed_calls(rollout) for rollout in rollouts]
-    digests = list(map(_calls_digest, rollouts, calls))
+    calls = [_sealed(rollout, rollout.default_calls()) for rollout in rollouts]
+    asked = [rollout.asked_calls() for rollout in rollouts]
+    bound = [_identities(rollout, its_calls) for rollout, its_calls in zip(rollouts, calls, strict=True)]
     values = compute(rollouts)
     if inspect.isawaitable(values):
         values = yield values
@@ -74,21 +81,23 @@ def _compute(
     if isinstance(values, str | bytes | Mapping) or len(values := list(values)) != len(rollouts):
         raise errors.UsageError(f"the function must return a list with a value for each of {len(rollouts)} rollouts")
     writes = []
-    for rollout, value, its_calls, digest in zip(rollouts, values, calls, digests, strict=True):
+    for rollout, value, earlier, before, identities in zip(rollouts, values, calls, asked, bound, strict=True):
+        inner = _sealed(rollout, (call for call in rollout.asked_calls() if call not in before))
+        digest = _digest(identities | _identities(rollout, inner))
         with arguments.naming(f"result {name!r} of {rollout.name!r}"):
-            writes.append(_Write(rollout, name, StoredResult.of(value, its_calls, digest)))
+            writes.append(_Write(rollout, name, StoredResult.of(value, earlier, inner, digest)))
     yield from writer.do_with_the_store(_write, writes, gated=True)
     raise_first(writes)
     return {write.rollout: write.result for write in writes}
 
 
-def _sealed_calls(rollout: RolloutState) -> list[str]:
+def _sealed(rollout: RolloutState, calls: Iterable[str]) -> list[str]:
     """A call that is still running, in another task, has given the function nothing to depend on."""
-    return [name for name in rollout.default_calls() if (call := rollout.calls.get(name)) is None or call.result]
+    return [name for name in calls if (call := rollout.calls.get(name)) is None or call.result]
 
 
-def _calls_digest(rollout: RolloutState, calls: Iterable[str]) -> str:
-    """Covers how each call was asked for and what it generated."""
+def _identities(rollout: RolloutState, calls: Iterable[str]) -> dict[str, list[str | None]]:
+    """How each call was asked for, and what it generated."""
 
     def identity(name: str) -> list[str | None]:
         if (call := rollout.calls.get(name)) is not None:
@@ -96,7 +105,24 @@ def _calls_digest(rollout: RolloutState, calls: Iterable[str]) -> str:
         row = (rollout.terminal_rows or {}).get(name)
         return [] if row is None else [row.admission, row.digest]
 
-    return hashlib.sha256(canonical_json(list(map(identity, calls)))).hexdigest()
+    return {name: identity(name) for name in calls}
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(canonical_json(value)).hexdigest()
+
+
+def _with_its_calls(rollout: RolloutState, result: StoredResult) -> StoredResult | None:
+    """None if any call that the result is bound to has changed."""
+    if result.earlier is None:
+        return result if result.calls_digest == _digest(list(_identities(rollout, result.calls).values())) else None
+    # They are the first that this attempt has asked for. If it asks in another order, they are the first in the ledger.
+    in_the_ledger = (name for name in rollout.terminal_rows or () if result_name(name) is None)
+    for order in (_sealed(rollout, rollout.default_calls()), in_the_ledger):
+        calls = [*[name for name in order if name not in result.inner][: result.earlier], *result.inner]
+        if result.calls_digest == _digest(_identities(rollout, calls)):
+            return result._replace(calls=calls)
+    return None
 
 
 def stored_results(
@@ -110,6 +136,13 @@ def stored_results(
         for name in names[rollout]
         if (row := (rollout.terminal_rows or {}).get(call_name(name)))
     }
+    if rows and (outdated := (yield from offload(writer.run.outdated))):
+        # Another fingerprint made these. One that a later turn may rest on stays, as that turn does.
+        rows = {
+            (rollout, name): row
+            for (rollout, name), row in rows.items()
+            if row.recorded not in outdated or row.call not in last_results(rollout.left.copy())
+        }
     stored = yield from writer.run.read([row.key for row in rows.values()])
     found: dict[RolloutState, dict[str, StoredResult]] = {}
     damaged = []
@@ -119,8 +152,8 @@ def stored_results(
             damaged.append(rollout)
             continue
         result = StoredResult.from_words(checked.prompt.joined())
-        if rollout.completed or result.calls_digest == _calls_digest(rollout, result.calls):
-            found.setdefault(rollout, {})[name] = result
+        if valid := _with_its_calls(rollout, result) or (result if rollout.completed else None):
+            found.setdefault(rollout, {})[name] = valid
     if found:
         yield from writer.do(_note_valid, list(found.items()))
     return found, damaged

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.sync_async import Steps, offload
-from prefix_ledger.client.worker.operations import attempts, end_redo, find, seal
+from prefix_ledger.client.worker.operations import attempts, find, seal
 from prefix_ledger.client.worker.sender import Sender
 from prefix_ledger.client.worker.state import CallState, RolloutState, Stored
 from prefix_ledger.client.worker.token_buffer import TokenBuffer
@@ -19,7 +19,16 @@ from prefix_ledger.core.resume import Ending, Left, Policy, Restart
 from prefix_ledger.stores import chains
 from prefix_ledger.stores.payload import Payload, TokenDigest
 
-_CONFLICTS = (errors.TokenCountMismatch, errors.AdmissionMismatch, errors.WeightsRegressed)
+_MISMATCHES = (errors.TokenCountMismatch, errors.AdmissionMismatch)
+_CONFLICTS = (*_MISMATCHES, errors.WeightsRegressed)
+
+
+class Redo(Protocol):
+    """What opening a call has to ask of the job's redo, and to tell it."""
+
+    def had_begun(self, call: CallState) -> Steps[bool]: ...
+
+    def before_declining(self, calls: list[CallState]) -> Steps[None]: ...
 
 
 class _Loaded(NamedTuple):
@@ -39,38 +48,99 @@ class Opening:
     policy: Policy
     call: CallState | None = None  # `asked`, unless this attempt had the call already
     loaded: _Loaded | None = None
+    later_version: int = 0  # of the call's newest tokens, where a redo has yet to rebuild those weights
+    hides: bool = False  # it is given without those tokens
     restart: str | None = None
     ending: Ending | None = None
     error: errors.LedgerError | None = None
 
+    @property
+    def version_to_consume(self) -> int:
+        return max(self.policy.weight_version, self.later_version)
 
-def open_calls(writer: ShardWriter, openings: list[Opening]) -> Steps[list[CallState]]:
+
+def open_calls(writer: ShardWriter, openings: list[Opening], redo: Redo) -> Steps[list[CallState]]:
     """Raises the first failure once every other call is open. Asking again goes on from where each had come."""
     writer.require_usable()
+    yield from _take(writer, openings)
+    if ahead := [each for each in openings if _may_be_ahead(writer, each, each.error)]:
+        for each in ahead:
+            each.later_version, each.error = each.error.details["expected"] if each.error else 0, None
+        yield from _take(writer, ahead)
+    yield from _load(writer.run, openings)
+    too_new = []
+    for each in openings:
+        if isinstance(each.error, errors.AdmissionMismatch):
+            each.error = yield from offload(_explained, writer.run, each.asked, each.error)
+        problem = _problem(each)
+        if each.loaded and _may_be_ahead(writer, each, problem):
+            each.hides = yield from _was_under_way(each, each.loaded, redo)
+        is_orphan = isinstance(problem, _MISMATCHES) and (
+            yield from offload(_has_lost_its_context, writer.run, each.asked)
+        )
+        if is_orphan or (writer.went_forward and isinstance(problem, errors.PayloadError)):
+            each.policy = each.policy._replace(on_mismatch="restart")  # or it would come forward and fail every start
+        if not each.hides:
+            _decide(each, problem)
+        if each.restart and isinstance(problem, errors.WeightsRegressed):
+            too_new.append(each.asked)
+    if continued := [each for each in openings if each.loaded and not (each.error or each.restart)]:
+        yield from writer.do(_continue, continued)
+        writer.ahead.update({each.call: each.policy for each in continued if each.hides and each.call})
+    if too_new:
+        yield from redo.before_declining(too_new)
+    if restarts := [each for each in openings if each.restart]:
+        yield from writer.do(_restart, restarts, gated=True)
+    yield from seal.seal(writer, [(each.call, each.ending) for each in openings if each.call and each.ending])
+    raise_first(openings)
+    return [each.call for each in openings if each.call]
+
+
+def catch_up(writer: ShardWriter, version: int | None, redo: Redo) -> Steps[None]:
+    """Asks again for the calls that hide tokens, as the weights of this version would, or with None the newest.
+
+    One whose tokens the end of the redo has taken begins again, under the handle that the job has.
+    """
+    openings = []
+    for call in list(writer.ahead):
+        policy, rollout = writer.ahead.pop(call), call.rollout
+        is_held = call.handle is not None and call.handle() is not None and rollout.calls.get(call.name, call) is call
+        if is_held and call.hidden_version is not None and (rollout.over is None or rollout.completed):
+            is_forgotten = call.name not in rollout.left
+            reached = call.hidden_version if version is None else min(version, call.hidden_version)
+            call.weight_version = max(call.weight_version, (writer.newest_version or 0) if is_forgotten else reached)
+            writer.note_version(call.weight_version)
+            openings.append(Opening(call, policy._replace(weight_version=call.weight_version)))
+    yield from open_calls(writer, openings, redo)
+
+
+def _take(writer: ShardWriter, openings: list[Opening]) -> Steps[None]:
     complete = [each for each in openings if each.asked.rollout.completed]
     if under_way := [each for each in openings if not each.asked.rollout.completed]:
         yield from writer.do(_open, under_way, gated=True)
     yield from find.load_terminal_rows(writer, [each.asked.rollout for each in complete])
     for each in complete:
         _open_stored(each)
-    yield from _load(writer.run, openings)
-    for each in openings:
-        if isinstance(each.error, errors.AdmissionMismatch):
-            each.error = yield from offload(_explained, writer.run, each.asked, each.error)
-        if writer.went_forward and isinstance(each.error, errors.PayloadError):
-            each.policy = each.policy._replace(on_mismatch="restart")  # or it would come forward and fail every start
-        _decide(each)
-    if continued := [each for each in openings if each.loaded and not (each.error or each.restart)]:
-        yield from writer.do(_continue, continued)
-    if restarts := [each for each in openings if each.restart]:
-        calls: dict[RolloutState, list[str]] = {}
-        for each in restarts:
-            calls.setdefault(each.asked.rollout, []).append(each.asked.name)
-        yield from end_redo.before_restarting(writer, calls, min(each.asked.weight_version for each in restarts))
-        yield from writer.do(_restart, restarts, gated=True)
-    yield from seal.seal(writer, [(each.call, each.ending) for each in openings if each.call and each.ending])
-    raise_first(openings)
-    return [each.call for each in openings if each.call]
+
+
+def _may_be_ahead(writer: ShardWriter, opening: Opening, problem: errors.LedgerError | None) -> bool:
+    """Whether the call may have gone on under weights that the redo is yet to rebuild."""
+    return writer.went_forward and opening.policy.on_mismatch == "fail" and isinstance(problem, errors.WeightsRegressed)
+
+
+def _was_under_way(opening: Opening, loaded: _Loaded, redo: Redo) -> Steps[bool]:
+    """Whether the call had begun under the caller's weights. If not, the caller is skipping ahead."""
+    call = opening.call or opening.asked
+    if call.hidden_version is not None or (loaded.buffer.oldest_version or 0) <= opening.policy.weight_version:
+        return True
+    return (yield from redo.had_begun(call))
+
+
+def _has_lost_its_context(run: RunLink, call: CallState) -> bool:
+    """Whether a turn or a result that was asked for before it has been made again since, so that its prompt differs."""
+    rollout = call.rollout
+    earlier = {*rollout.calls.copy(), *map(call_name, rollout.results.copy())} - {call.name}
+    return bool(earlier) and run.redo_queries.any_restarted_since(rollout.name, call.name, earlier)
 
 
 def _open(sender: Sender, openings: list[Opening]) -> None:
@@ -113,7 +183,9 @@ def _open(sender: Sender, openings: list[Opening]) -> None:
     for each in first.values():
         call, is_new = each.asked, each.asked.name not in each.asked.rollout.left
         commands.append(
-            sender.begin(call, each.restart) if is_new or each.restart else sender.consume(call, call.weight_version)
+            sender.begin(call, each.restart)
+            if is_new or each.restart
+            else sender.consume(call, each.version_to_consume)
         )
     sender.send(commands, settle)
     for each in openings:
@@ -125,6 +197,8 @@ def _open(sender: Sender, openings: list[Opening]) -> None:
 def _note_opened(call: CallState, answer: Answer) -> None:
     if "keys" not in answer:
         call.stage, call.stored, call.durable, call.durable_digest = "running", None, 0, None
+        if call.hidden_version is not None:
+            call.buffer, call.hidden_version = TokenBuffer(), None
         return
     ending = None
     if answer["state"] == "sealed":
@@ -139,7 +213,7 @@ def _open_stored(opening: Opening) -> None:
     if (row := (call.rollout.terminal_rows or {}).get(call.name)) is None:
         opening.error = errors.RolloutComplete(f"{call.rollout.name!r} is complete, and has no call {call.name!r}")
         return
-    opening.error = resume.conflict(str(call), row, row.weight_version, call.terms, call.weight_version)
+    opening.error = resume.conflict(str(call), row, row.weight_version, call.terms, opening.version_to_consume)
     if opening.error is None:
         opening.call = call
         _note_opened(
@@ -169,9 +243,19 @@ def _load(run: RunLink, openings: list[Opening]) -> Steps[None]:
     yield from offload(verify)
 
 
-def _decide(opening: Opening) -> None:
+def _problem(opening: Opening) -> errors.LedgerError | None:
+    """Why the call, as this attempt now has it, does not fit the request or cannot be read."""
+    asked, call = opening.asked, opening.call
+    if call is None:
+        return opening.error
+    buffer = opening.loaded.buffer if opening.loaded else call.buffer
+    newest = buffer.newest_version(len(buffer)) or 0
+    return resume.conflict(str(call), call.terms, newest, asked.terms, opening.policy.weight_version) or opening.error
+
+
+def _decide(opening: Opening, problem: errors.LedgerError | None) -> None:
     """Gives the resume rules what there is of the call, wherever that was found, and notes their verdict."""
-    asked, call, problem = opening.asked, opening.call, opening.error
+    asked, call = opening.asked, opening.call
     if call is None:
         if not isinstance(problem, _CONFLICTS):
             return
@@ -180,9 +264,6 @@ def _decide(opening: Opening) -> None:
         buffer = opening.loaded.buffer if opening.loaded else call.buffer
         stored = opening.loaded.stored if opening.loaded else call.stored
         sealed = bool(stored.ending) if stored else call.stage == "sealed"
-        if call is not asked:
-            newest = buffer.newest_version(len(buffer)) or 0
-            problem = resume.conflict(str(call), call.terms, newest, asked.terms, asked.weight_version) or problem
         if problem and not (buffer.ids or stored or sealed):  # after a crash, a call without tokens is forgotten
             opening.restart = f"{problem.code}: it had no tokens"
             return
@@ -198,6 +279,10 @@ def _continue(sender: Sender, openings: list[Opening]) -> None:
         call, loaded = each.call, each.loaded
         if call is None or loaded is None or call.stage != "consumed" or call.stored is not loaded.stored:
             continue  # another caller got here first
+        call.hidden_version = loaded.buffer.newest_version(len(loaded.buffer)) if each.hides else None
+        if each.hides:
+            call.buffer = loaded.buffer.up_to(each.policy.weight_version)
+            continue
         if loaded.terminal_row and loaded.stored.ending:
             call.prompt_part = loaded.terminal_row.prompt or call.prompt_part
             sender.state.note_sealed(call, loaded.terminal_row, loaded.stored.expected.digest, loaded.stored.ending)

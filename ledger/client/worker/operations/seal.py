@@ -96,7 +96,7 @@ def _write(sender: Sender, sealings: list[_Sealing]) -> Task[None]:
     started = []
     for each in sealings:
         call = each.call
-        each.error = call.why_dropped() if call.stage == "dropped" else None
+        each.error = call.why_not_running()
         if call.stage == "running":
             call.stage = "sealing"  # before the count, so an `append` that the count misses is sure to see this
             each.tokens = call.final_tokens = len(call.buffer)

@@ -202,6 +202,7 @@ class _Loop:
             task.prompt,
             sampling,
             max_tokens=sampling.pop("max_tokens"),
+            weight_version=0,
             continues=engine.continues,
             ending=ending if sampling["stop"] else None,
         )

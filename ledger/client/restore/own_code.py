@@ -1,0 +1,123 @@
+"""Digests of the program's own modules, which stand in for a fingerprint where the job gives none."""
+
+from __future__ import annotations
+
+import ast
+import hashlib
+import os
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator
+from functools import lru_cache
+from importlib.machinery import PathFinder
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+_MOST_MODULES = 400  # the digests are recorded as `meta`, which has a limit
+_LONGEST_NAME = 80
+_INSTALLED = {"site-packages", "dist-packages"}
+
+
+class _Source(NamedTuple):
+    digest: str
+    imports: list[tuple[int, str]]  # how many packages up each begins, and its name from there
+
+
+def module_digests() -> dict[str, str]:
+    """By name. A module that the program imports only later, inside a function, is found from its `import`."""
+    paths = sysconfig.get_paths()
+    folders = [paths["stdlib"], paths["scripts"], os.path.join(site.getuserbase(), "bin")]
+    foreign = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
+    digests: dict[str, str] = {}
+    waiting = list(_loaded())
+    seen = {name for name, _ in waiting}
+    while waiting:
+        name, file = waiting.pop()
+        if not _is_own(name, file, foreign) or (source := _read(file)) is None:
+            continue
+        digests[name] = source.digest
+        package = name.split(".") if file.endswith("__init__.py") else _package_of(name)
+        for level, imported in source.imports:
+            parts = [*(package[: len(package) - level + 1] if level else ()), *filter(None, imported.split("."))]
+            for found in _not_yet_loaded(parts):
+                if found[0] not in seen:
+                    seen.add(found[0])
+                    waiting.append(found)
+    return _within_the_limit(digests)
+
+
+def _attributes(name: str) -> dict[str, object]:
+    """Without touching the module, since a lazy one would import what it stands for."""
+    module = sys.modules.get(name)
+    return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+
+
+def _loaded() -> Iterator[tuple[str, str]]:
+    for name in list(sys.modules):
+        if name != "__mp_main__" and isinstance(file := _attributes(name).get("__file__"), str):
+            yield name, file
+
+
+def _package_of(name: str) -> list[str]:
+    return str(_attributes(name).get("__package__") or name.rpartition(".")[0]).split(".")
+
+
+def _is_own(name: str, file: str, foreign: tuple[str, ...]) -> bool:
+    if not file.endswith(".py") or _INSTALLED.intersection(file.split(os.sep)):
+        return False
+    return "prefix_ledger" not in (name, _package_of(name)[0]) and not os.path.realpath(file).startswith(foreign)
+
+
+def _not_yet_loaded(parts: list[str]) -> Iterator[tuple[str, str]]:
+    """The modules along a dotted name, with their files. It imports nothing, as `find_spec` would for a parent."""
+    folders: list[str] | None = None
+    for depth in range(1, len(parts) + 1):
+        name = ".".join(parts[:depth])
+        if name in sys.modules:
+            inside = _attributes(name).get("__path__")
+        elif spec := PathFinder.find_spec(parts[depth - 1], folders):
+            inside = spec.submodule_search_locations
+            if spec.origin:
+                yield name, spec.origin
+        else:
+            return
+        if not hasattr(inside, "__iter__") or not (folders := list(inside)):  # type: ignore[call-overload]
+            return
+
+
+def _read(file: str) -> _Source | None:
+    try:
+        return _parsed(Path(file).read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):  # then it is not what the program runs either
+        return None
+
+
+@lru_cache(maxsize=_MOST_MODULES)
+def _parsed(text: bytes) -> _Source:
+    """The syntax tree has no comments and no layout. Docstrings count, since a tool's goes into the prompt."""
+    tree, imports = ast.parse(text), []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            imports += [(0, each.name) for each in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            imports += [(node.level, f"{node.module or ''}.{each.name}") for each in node.names]
+    return _Source(_digest(ast.unparse(tree)), imports)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:12]
+
+
+def _within_the_limit(digests: dict[str, str]) -> dict[str, str]:
+    """A very large program gets a digest for each package, and at worst one for all."""
+    depth = max((name.count(".") + 1 for name in digests), default=0)
+    while True:
+        groups: dict[str, list[str]] = {}
+        for name in sorted(digests):
+            group = ascii(".".join(name.split(".")[:depth]))[1:-1][:_LONGEST_NAME] or "the program"
+            groups.setdefault(group, []).append(digests[name])
+        if len(groups) <= _MOST_MODULES:
+            return {group: _digest("".join(each)) for group, each in groups.items()}
+        depth -= 1

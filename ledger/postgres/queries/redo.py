@@ -1,0 +1,138 @@
+"""What a job reads to compare its learning with that of earlier launches."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from prefix_ledger.postgres.queries.client import Rows, RunQueries
+
+# These go from each live rollout to its own rows. OFFSET 0 keeps the planner from reading all of the run's instead.
+_UNDONE_RETIREMENTS = """
+SELECT o.rollout, r.position, e.launch, e.data ->> 'outcome' AS outcome, CAST(e.data ->> 'batch' AS bigint) AS batch,
+    e.data -> 'evidence' AS evidence
+FROM ledger_state.rollouts AS o,
+    LATERAL (SELECT position FROM ledger_state.retired
+        WHERE run = o.run AND rollout = o.rollout AND position >= o.redo_position OFFSET 0) AS r,
+    LATERAL (SELECT launch, data FROM ledger_state.events WHERE run = o.run AND position = r.position OFFSET 0) AS e
+WHERE o.run = :run AND o.redo_position IS NOT NULL ORDER BY r.position
+"""
+_OWN_KEYS = "ledger_state.keys AS k WHERE k.run = o.run AND k.rollout = o.rollout AND k.died IS NULL"
+_OWN_EVENTS = "ledger_state.events AS e WHERE e.run = o.run AND e.rollout = o.rollout AND e.code IS NULL"
+_NAMED = "o.rollout = ANY (CAST(:names AS text[]))"
+_COMPLETION = "ledger_state.events WHERE run = o.run AND position = o.completed"
+_CONTENTS = f"""
+SELECT o.rollout, o.attempt, o.completed IS NOT NULL AS complete, (SELECT data -> 'meta' FROM {_COMPLETION}) AS meta,
+    (SELECT json_object_agg(call, digest) FROM (
+        SELECT DISTINCT ON (k.call) k.call, k.digest FROM {_OWN_KEYS} ORDER BY k.call, k.recorded DESC
+    ) AS ends) AS calls
+FROM ledger_state.rollouts AS o WHERE o.run = :run AND {_NAMED}
+"""
+_NEWEST_VERSION = f"""
+SELECT coalesce(greatest(
+    (SELECT weight_version FROM ledger_state.checkpoints WHERE run = r.id AND checkpoint = r.head),
+    (SELECT max((SELECT max(k.weight_version) FROM {_OWN_KEYS} AND k.recorded < :position))
+        FROM ledger_state.rollouts AS o WHERE o.run = r.id)
+), 0) FROM ledger_state.runs AS r WHERE id = :run
+"""
+_LATER_CALLS = f"""
+SELECT o.rollout, c.call, c.weight_version FROM ledger_state.rollouts AS o, LATERAL (
+    SELECT k.call, max(k.weight_version) AS weight_version, max(k.recorded) AS recorded FROM {_OWN_KEYS}
+        AND k.tokens > 0 AND k.recorded < (SELECT forwarded_at FROM ledger_state.runs WHERE id = :run)
+    GROUP BY k.call
+) AS c
+WHERE o.run = :run AND CASE
+    WHEN c.weight_version > :version THEN true
+    WHEN c.weight_version = 0 AND c.recorded > :position THEN EXISTS (
+        SELECT FROM {_OWN_EVENTS} AND e.op = 'begin' AND e.call = c.call AND e.data -> 'meta' ->> 'unversioned' = 'true'
+        OFFSET 0)
+    END
+"""
+_BEGUN_BEFORE = """
+SELECT coalesce(max(position) < :position, false) FROM ledger_state.events
+WHERE run = :run AND rollout = :rollout AND call = :call AND op = 'begin' AND code IS NULL
+"""
+_RESTARTED_SINCE = """
+SELECT coalesce(max(position) FILTER (WHERE call = ANY (CAST(:others AS text[])) AND data -> 'restart' IS NOT NULL)
+    > max(position) FILTER (WHERE call = :call), false)
+FROM ledger_state.events WHERE run = :run AND rollout = :rollout AND op = 'begin' AND code IS NULL
+"""
+_COMPLETE = f"""
+SELECT o.rollout, o.attempt, o.completed, (SELECT data -> 'meta' IS NOT NULL FROM {_COMPLETION}) AS has_meta,
+    (SELECT json_agg(json_build_array(k.call, k.recorded) ORDER BY k.recorded) FROM {_OWN_KEYS}) AS calls
+FROM ledger_state.rollouts AS o WHERE o.run = :run AND o.completed IS NOT NULL
+"""
+_EMPTIED = f"""
+SELECT o.rollout, o.attempt FROM ledger_state.rollouts AS o
+WHERE o.run = :run AND o.completed IS NULL AND o.redo_position IS NULL AND NOT {_NAMED} AND CASE
+    WHEN NOT EXISTS (SELECT FROM {_OWN_KEYS} AND k.tokens > 0 OFFSET 0)
+    THEN EXISTS (SELECT FROM {_OWN_EVENTS} AND e.op IN ('cut', 'seal') AND e.call NOT LIKE '%#once-%' OFFSET 0)
+    END
+"""
+_UNSAVED = """
+SELECT count(*) FROM ledger_state.runs AS r, LATERAL (
+    SELECT FROM ledger_state.redo_entries WHERE run = r.id AND retired > r.redo_from AND redo_outcome = 'trained'
+    UNION ALL SELECT FROM ledger_state.rollouts WHERE run = r.id AND redo_outcome = 'trained'
+) AS trained WHERE r.id = :run
+"""
+_PREPARATION = """
+SELECT e.position, e.data -> 'evidence' AS evidence FROM ledger_state.checkpoints AS c, ledger_state.events AS e
+WHERE c.run = :run AND c.checkpoint = :checkpoint AND e.run = :run AND e.position = c.prepared
+"""
+_ABORTED_SAVE = """
+SELECT c.checkpoint, c.launch, c.prepared, c.weight_version, c.label, c.meta
+FROM ledger_state.runs AS r JOIN ledger_state.checkpoints AS c ON c.run = r.id AND c.ended > r.redo_from
+WHERE r.id = :run AND c.state = 'aborted' AND c.weight_version = :version AND c.prepared > r.redo_from
+    AND NOT EXISTS (SELECT FROM ledger_state.fragments
+        WHERE run = r.id AND checkpoint = c.checkpoint AND (position IS NULL OR state_key IS NOT NULL))
+    AND NOT EXISTS (SELECT FROM ledger_state.events
+        WHERE run = r.id AND position > c.prepared AND op = 'end_redo' AND code IS NULL)
+ORDER BY c.checkpoint DESC LIMIT 1
+"""
+
+
+class RedoQueries(RunQueries):
+    def undone_retirements(self) -> Rows:
+        """Each `retire` that going forward undid, of the rollouts that are still live, oldest first."""
+        return self._rows(_UNDONE_RETIREMENTS)
+
+    def contents(self, names: Collection[str]) -> Rows:
+        """Of each live one: its attempt, how it was completed, and the digest at the end of each call and result."""
+        return self._rows(_CONTENTS, names=list(names))
+
+    def newest_version_before(self, position: int) -> int:
+        """Of the head, and of the live payloads that were recorded before this position."""
+        return int(self._rows(_NEWEST_VERSION, position=position)[0][0])
+
+    def later_calls(self, version: int, position: int, names: Collection[str] | None = None) -> Rows:
+        """Those that came forward with newer tokens or, if they gave no version, with tokens after this position."""
+        if names is None:
+            return self._rows(_LATER_CALLS, version=version, position=position)
+        return self._rows(f"{_LATER_CALLS} AND {_NAMED}", version=version, position=position, names=list(names))
+
+    def was_begun_before(self, rollout: str, call: str, position: int) -> bool:
+        return bool(self._rows(_BEGUN_BEFORE, rollout=rollout, call=call, position=position)[0][0])
+
+    def any_restarted_since(self, rollout: str, call: str, others: Collection[str]) -> bool:
+        """Whether any of these other calls has been started afresh since this one was begun."""
+        return bool(self._rows(_RESTARTED_SINCE, rollout=rollout, call=call, others=list(others))[0][0])
+
+    def complete_rollouts(self) -> Rows:
+        """Each with the positions of its completion and of its calls, oldest first."""
+        return self._rows(_COMPLETE)
+
+    def emptied(self, but: Collection[str]) -> Rows:
+        """The live rollouts that have had tokens and have none now."""
+        return self._rows(_EMPTIED, names=list(but))
+
+    def count_unsaved(self) -> int:
+        """How many rollouts were trained on after the head was prepared."""
+        return int(self._rows(_UNSAVED)[0][0])
+
+    def preparation(self, checkpoint: int) -> Any:
+        """The position and the evidence of its `prepare`."""
+        return self._own_row(_PREPARATION, checkpoint=checkpoint)
+
+    def aborted_save(self, version: int) -> Any:
+        """The newest checkpoint of this version that lacked only its commit, and that the redo log can rebuild."""
+        return next(iter(self._rows(_ABORTED_SAVE, version=version)), None)
