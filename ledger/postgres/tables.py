@@ -111,6 +111,17 @@ events = _of_a_run(
             "'abort', 'pin', 'release', 'hold')"
         ),
     ),
+    Index(
+        "events_of_redos",
+        "run",
+        "op",
+        "launch",
+        "position",
+        postgresql_where=text(
+            "code IS NULL AND op IN ('retire', 'end_redo') "
+            "AND (op = 'end_redo' OR json_typeof(data -> 'evidence' -> 'drift') = 'number')"
+        ),
+    ),
     Index("events_refused", "run", "position", postgresql_where=text("code IS NOT NULL")),
 )
 

@@ -1,7 +1,7 @@
 """Random commands for one run: most of them what a sound job would send next, the rest slightly wrong."""
 
 from tests.support.commands import Commands, digest, entry, signed
-from tests.support.oracle import end_of, payloads, running_calls
+from tests.support.oracle import end_of, payloads, payloads_of, running_calls
 
 SHARDS = ("s0", "s1", "s2")
 CALLS = ("c", "d", 'NULL, {"é"} \\')
@@ -15,6 +15,8 @@ WEIGHTS = {
     "supersede": 3,
     "complete": 3,
     "retire": 2,
+    "withdraw": 0.7,
+    "end_redo": 0.2,
     "join": 2,
     "reshard": 2,
     "restore": 2,
@@ -33,7 +35,7 @@ class CommandSource:
 
     def __init__(self, run, oracle, random, redo=False):
         self.run, self.oracle, self.random, self.redo = run, oracle, random, redo
-        self.weights = {**WEIGHTS, "retire": 4, "restore": 3} if redo else WEIGHTS
+        self.weights = {**WEIGHTS, "retire": 4, "restore": 3, "end_redo": 2} if redo else WEIGHTS
         self.count = self.version = 0
         self.with_ids = []
 
@@ -194,6 +196,18 @@ class CommandSource:
     def _retire(self):
         batch = {"batch": self.pick([None, self.count // 20])} if self.redo else {}
         return self._on_rollout(lambda name, _: self.c.retire(name, outcome=self.pick(["trained", "dropped"]), **batch))
+
+    def _withdraw(self):
+        return self._on_rollout(lambda name, _: self.c.withdraw(name))
+
+    def _end_redo(self):
+        """Its limits are taken from the live payloads, so that some fall on each side of them."""
+        live = [each for rollout in self.oracle.rollouts.values() for each in payloads_of(rollout)]
+        near = self.pick(live)
+        version, position = (near.version, near.at) if near else (self.version, 1)
+        span = {"after": position - self.chance(0.5), "up_to": self.pick([0, version])}
+        given = {"unversioned": self.pick([None, span]), "evidence": self.pick([None, {"drift": self.count / 64}])}
+        return self.c.end_redo(max(0, version - self.chance(0.5)), reason=self.pick([None, "why"]), **given)
 
     def _join(self):
         return self.c.join(self.pick(self.oracle.shards, "s0"))

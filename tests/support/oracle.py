@@ -1,7 +1,7 @@
 """The protocol done the naive way, to compare the product with. It shares no code or idea with `core`.
 
 A checkpoint is a deep copy, the redo log keeps whole rollouts, a key is protected if a search finds it, and no rule
-knows of positions. It takes only commands of a valid shape.
+knows of positions unless a command names one. It takes only commands of a valid shape.
 """
 
 from copy import deepcopy
@@ -235,6 +235,27 @@ class Oracle:
             rollout.retirement = (len(self.event_types) + 1, c.outcome, c.batch)
             self.redo_log[c.rollout] = rollout
 
+    def _withdraw(self, c):
+        self._rollout(c, may_be_complete=True)
+        refuse(checkpoint_open=self.open)
+        del self.rollouts[c.rollout]
+        self.came_back.pop(c.rollout, None)
+
+    def _end_redo(self, c):
+        def is_later(each):
+            span = c.unversioned
+            by_time = span and each.end and each.at > span["after"] and each.version <= span["up_to"]
+            return each.key in self.came_forward and (by_time or each.version > c.weight_version)
+
+        forgotten, tokens = {}, 0
+        for name, rollout in self.rollouts.items():
+            self.came_back.pop(name, None)
+            if lost := sorted(which for which, call in rollout.calls.items() if any(map(is_later, payloads(call)))):
+                tokens += sum(end_of(rollout.calls.pop(which))[0] for which in lost)
+                forgotten[name], rollout.complete = lost, False
+                _carry(rollout)
+        return {"rollouts": len(forgotten), "tokens": tokens, "forgotten": forgotten}
+
     def _begin(self, c):
         calls = self._rollout(c).calls
         if left := calls.get(c.call):
@@ -273,7 +294,7 @@ class Oracle:
             **own_codes,
         )
         self.recorded[c.key], call.only_consumed = (kind, c.bytes), False
-        return Record(key=c.key, end=end, digest=c.digest, version=c.weight_version)
+        return Record(key=c.key, end=end, digest=c.digest, version=c.weight_version, at=len(self.event_types) + 1)
 
     def _cut(self, c):
         call = self._held_call(c)

@@ -53,7 +53,9 @@ def _line(event: dict[str, Any]) -> str:
     if event["code"]:
         fields = {"op": event["op"], "code": event["code"], **fields, "message": event["answer"]["message"]}
     else:
-        both = {**event["answer"], **event["data"]}
+        # Of the evidence, only the drift means anything to a reader. The rest is digests, and kilobytes of base64.
+        drift = event["data"].get("evidence", {}).get("drift")
+        both = {**event["answer"], **event["data"], "evidence": None, "drift": drift}
         fields.update((name, value) for name, value in both.items() if name not in _LEFT_OUT)
     details = " ".join(f"{name}={_brief(value)}" for name, value in fields.items() if value is not None)
     return _LINE.format(event["position"], moment(event["at"]), event["launch"], event["type"], details)

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Annotated, Any
 
 import typer
@@ -97,7 +97,7 @@ def _state(run: Row) -> str:
 
 
 def _say_status(found: Row) -> None:
-    now, rollouts = found["now"], found["rollouts"]
+    now, rollouts, drift = found["now"], found["rollouts"], found["drift"]
     if found["mode"] == "archived":
         say(f"{found['run']}: archived. The view ledger.archives names the file that has its events.")
         return
@@ -115,6 +115,8 @@ def _say_status(found: Row) -> None:
         *([["Stored results", f"{found['results']:,}"]] if found["results"] else []),
         *([["Restart", _saving(found["last_restore"])]] if found["last_restore"] else []),
         *([["Redo log", _redo_log(found["redo_log"])]] if found["redo_log"] else []),
+        *([["Drift", f"{drift['latest']:.3g} at the last step, {drift['highest']:.3g} at most"]] if drift else []),
+        *([["Redo ended", _redo_end(found["redo_end"], now)]] if found["redo_end"] else []),
         ["Store", found["store"]],
         ["Collector", ", ".join(passes) or "has never passed"],
     ]
@@ -144,6 +146,12 @@ def _saving(restore: Row) -> str:
 def _redo_log(redo: Row) -> str:
     held = f"{counted(redo['rollouts'], 'retired rollout')}, {size(redo['bytes'])}"
     return f"{held}; {redo['to_learn_again']:,} more to learn from again" if redo["to_learn_again"] else held
+
+
+def _redo_end(end: Row, now: datetime) -> str:
+    forgotten = counted(end["tokens_forgotten"], "later token")
+    what = f"{ago(end['at'], now)}, at weight version {end['weight_version']}, giving up {forgotten}"
+    return f"{what}: {end['reason']}" if end["reason"] else what
 
 
 def _say_shards(shards: Sequence[Row]) -> None:

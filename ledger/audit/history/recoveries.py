@@ -9,11 +9,19 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from prefix_ledger.audit.evidence import drift_in
 from prefix_ledger.audit.history.reuse import KeptRollout, Piece, seconds_generating
 from prefix_ledger.core.events import Event
 from prefix_ledger.core.state import Call, Rollout, RunState
 
 LATEST = 500
+
+
+@dataclass(slots=True)
+class RedoEnd:
+    position: int
+    weight_version: int
+    reason: str | None
 
 
 @dataclass(slots=True)
@@ -30,11 +38,13 @@ class Recovery:
     restarted: int = 0  # those that it has declined
     # Of a restore only:
     reused: int = 0
-    discarded: int = 0  # kept, and then restarted, superseded or left out of a trajectory
+    discarded: int = 0  # kept, and then restarted, superseded, left out of a trajectory or left by the redo
     rollouts_reused: int = 0
     since_save: int = 0  # tokens recorded between the checkpoint and the restore
     reused_since_save: int = 0
     seconds_saved: float = 0.0
+    highest_drift: float | None = None
+    redo_end: RedoEnd | None = None  # the first, if the launch went forward
 
 
 @dataclass(slots=True)
@@ -69,7 +79,7 @@ class Recoveries:
                 self._record(event, state, time)
             case "fragment":
                 self._note_left_out(state, state.homes[command["shard"]].values())
-            case "retire":
+            case "retire" | "withdraw":
                 rollout = state.rollouts[command["rollout"]]
                 self._note_left_out(state, [rollout])
                 for call in rollout.calls:
@@ -79,11 +89,15 @@ class Recoveries:
         command, answer = event.command, event.answer
         if answer["ok"] and self._restore and (kept := self._kept.get(command.get("rollout", ""))):
             self._restore.discarded += kept.see(command)
+        if self._restore and (drift := drift_in(event.type, command)) is not None:
+            self._restore.highest_drift = max(drift, self._restore.highest_drift or 0)
         match event.type:
             case "consume" | "begin" if command["call"] in self._left.get(command["rollout"], ()):
                 self._take_over(event, self._left[command["rollout"]])
-            case "supersede" | "retire" if not command.get("carry"):
+            case "supersede" | "retire" | "withdraw" if not command.get("carry"):
                 self._left.pop(command["rollout"], None)
+            case "end_redo" if self._restore and self._restore.forward:
+                self._end_redo(event, self._restore)
             case "prepare":
                 self._checkpointed = {n: c for n, c in self._checkpointed.items() if state.checkpoints[n].retained}
                 self._checkpointed[answer["checkpoint"]] = _Checkpointed(self._line.copy(), self._line[state.launch])
@@ -104,6 +118,14 @@ class Recoveries:
             restore.reused_since_save = sum(piece.tokens for piece in reused if piece.position > self._saved_at)
             restore.seconds_saved = seconds_generating(reused)
             self.totals["reused"] += restore.reused
+
+    def _end_redo(self, event: Event, restore: Recovery) -> None:
+        if restore.redo_end is None:
+            restore.redo_end = RedoEnd(event.position, event.command["weight_version"], event.command.get("reason"))
+        for name, calls in event.answer["forgotten"].items():
+            restore.discarded += self._kept[name].supersede(calls)
+            for call in calls:
+                self._left.get(name, {}).pop(call, None)
 
     def _pieces_of(self, call: Call) -> list[Piece]:
         return [piece for key in call.keys for piece in self._pieces[key.key]]

@@ -34,14 +34,22 @@ class KeptRollout:
             self.consumed.add(command["call"])
         elif op == "begin":
             discarded = [command["call"]]
-        elif op == "supersede":
-            self.complete, discarded = False, () if command["carry"] else list(self.calls)
+        elif op in ("supersede", "withdraw"):
+            return self.supersede(() if command.get("carry") else list(self.calls))
         else:
             self.advanced = True
             self.carried_on |= self.consumed
             if op == "complete":
                 self.complete, discarded = True, self.calls.keys() - command["calls"]
-        return sum(piece.tokens for call in discarded for piece in self.calls.pop(call, ()))
+        return self._discard(discarded)
+
+    def supersede(self, losing: Iterable[str]) -> int:
+        """Gives the number of kept tokens in the calls that it loses."""
+        self.complete = False
+        return self._discard(losing)
+
+    def _discard(self, calls: Iterable[str]) -> int:
+        return sum(piece.tokens for call in calls for piece in self.calls.pop(call, ()))
 
     def reused(self) -> Iterator[Piece]:
         for call, pieces in self.calls.items():

@@ -76,6 +76,8 @@ def _describe(event: Event) -> str:
         case "supersede":
             carry = "with carry" if command["carry"] else "without carry"
             return f"{carry}: {command['reason']}" if "reason" in command else carry
+        case "withdraw":
+            return "its calls are forgotten, and its name is free again"
         case "complete":
             calls = sum(result_name(call) is None for call in command["calls"])
             results = len(command["calls"]) - calls
@@ -123,7 +125,7 @@ class Story:
             self._saved[number] = self._tip
         else:
             self._note(event, f"by checkpoint {number}, without its calls: they are newer", self._attempt, "capture")
-            self._saved[number] = min(self._branch())
+            self._saved[number] = next(index for index in self._branch() if self.steps[index].type == "admit")
 
     def _see_on_run(self, event: Event, state: RunState, attempt: int | None, shard: str | None) -> None:
         match event.type:
@@ -142,6 +144,11 @@ class Story:
                     self._advance(event, f"{origin}, with {counted(tokens, 'token')}", attempt)
                 elif self._tip != before:
                     self._note(event, f"{origin}, without this rollout", None)
+            case "end_redo" if lost := event.answer["forgotten"].get(self.rollout):
+                what = f"forgets {counted(len(lost), 'call')} from after weights {event.command['weight_version']}"
+                self._advance(
+                    event, f"{what}: {event.command['reason']}" if "reason" in event.command else what, attempt
+                )
             case "finish" if self._attempt is not None:
                 self._advance(event, "the run ends", self._attempt)
             case "join" if attempt != self._attempt:
@@ -181,7 +188,7 @@ class Story:
             self._note(event, f"{len(moved)} of its keys", None)
 
     def _branch(self) -> Iterator[int]:
-        """The steps that stand, back to the rollout's admission."""
+        """The steps that stand, back to the rollout's first admission."""
         index = self._tip
         while index is not None:
             yield index

@@ -29,6 +29,16 @@ _LAST_RESTORE = """
 SELECT forward, checkpoint, rollouts_reused, tokens_reused, share_reused, time_saved, partial
 FROM ledger.last_restore WHERE run = :run
 """
+# These two read an index that has entries only for the steps of a redo.
+_DRIFT = """
+SELECT (array_agg(drift ORDER BY position DESC))[1] AS latest, max(drift) AS highest
+FROM ledger.drift WHERE run = :run AND launch = :launch HAVING count(*) > 0
+"""
+_REDO_END = """
+SELECT position, at, data -> 'weight_version' AS weight_version, data ->> 'reason' AS reason,
+    sum(CAST(answer ->> 'tokens' AS numeric)) OVER () AS tokens_forgotten
+FROM ledger.events WHERE run = :run AND launch = :launch AND op = 'end_redo' AND code IS NULL ORDER BY position LIMIT 1
+"""
 _ROLLOUTS = """
 SELECT count(*) AS live, count(*) FILTER (WHERE complete) AS complete FROM ledger.rollouts WHERE run = :run
 """
@@ -57,6 +67,8 @@ def status(views: RunViews) -> Row:
         "calls": {state: calls.get(state, {"calls": 0, "tokens": 0}) for state in ("running", "offered", "sealed")},
         "results": calls.get("result", {"calls": 0})["calls"],
         "last_restore": views.first(_LAST_RESTORE),
+        "drift": views.first(_DRIFT, launch=run["launch"]),
+        "redo_end": views.first(_REDO_END, launch=run["launch"]) if run["went_forward"] else None,
         "checkpoints": views.checkpoints(retained_only=True),
         "waiting_for": [row["shard"] for row in views.rows(_MISSING, number=run["open_checkpoint"] or 0)],
         "holds": views.holds(),

@@ -190,8 +190,10 @@ def _standing(views: RunViews, live: Row | None, last: Row) -> tuple[str, str, s
         return "live", "complete", f"is complete on shard {live['shard']}, and waits to be trained on and retired."
     if live:
         return "live", "under_way", f"is live on shard {live['shard']}, in attempt {live['attempt']}."
+    where = f"at position {last['position']}, in launch {last['launch']}"
+    if last["type"] == "withdraw":
+        return "ended", "withdrawn", f"was withdrawn {where}. Its name can be admitted again."
     if last["type"] == "retire":
-        where = f"at position {last['position']}, in launch {last['launch']}"
         return "retired", last["outcome"], f"was retired as {last['outcome']} {where}."
     if views.about("finished")["finished"] and views.first(_NEXT_ENDING, after=last["position"]) == {"op": "finish"}:
         return "ended", "finished", "was still live when the run was finished."

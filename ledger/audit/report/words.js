@@ -16,7 +16,14 @@ const whatDied = (crash) => (crash.shard === null ? "The whole job restarted" : 
 function howItCameBack(crash) {
   if (crash.shard !== null) return `It rejoined launch ${crash.launch}.`;
   const origin = crash.checkpoint === null ? "the start" : `checkpoint ${crash.checkpoint}`;
-  return `Launch ${crash.launch} ${crash.forward ? "went forward from" : "rolled back to"} ${origin}.`;
+  return `Launch ${crash.launch} ${crash.forward ? "went forward from" : "rolled back to"} ${origin}.${howTheRedoWent(crash)}`;
+}
+
+function howTheRedoWent({ highest_drift: drift, redo_end: ended }) {
+  const drifted = drift === null ? "" : ` Its weights drifted by at most ${Number(drift.toPrecision(3))}.`;
+  if (ended === null) return drifted;
+  const why = ended.reason ? ` (${ended.reason})` : "";
+  return `${drifted} The redo ended at weight version ${ended.weight_version}${why}.`;
 }
 
 // Each token that the ledger had at the crash is in exactly one of these: [tokens, tone, what became of them].

@@ -25,6 +25,9 @@ def breach(event: Event, fold: Fold, custody: Custody) -> str | None:
         return _on_rollout(event, state) or (_on_call(event, state, custody) if "call" in command else None)
     if event.type in ("condemn", "deleted"):
         return _on_keys(event, fold, custody)
+    if event.type == "end_redo":
+        is_right = event.answer["forgotten"] == custody.left_behind_by(command)
+        return None if is_right else "the calls that it forgets are not those that came forward from later weights"
     return _on_checkpoint(event, state)
 
 
@@ -41,6 +44,8 @@ def _on_rollout(event: Event, state: RunState) -> str | None:
         return f"incarnation {command['incarnation']} of {rollout.shard!r} is not the latest"
     if event.type == "complete" and not all(c in rollout.calls and rollout.calls[c].sealed for c in command["calls"]):
         return f"it completes {name!r} with a call that is not sealed"
+    if event.type == "withdraw" and state.open is not None:
+        return f"it withdraws {name!r} while checkpoint {state.open} is open"
     return None
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
+from typing import NamedTuple
 
 from prefix_ledger.core.commands import Command
 from prefix_ledger.core.events import Event
@@ -24,6 +25,14 @@ class Tally:
     def add(self, size: int, sign: int = 1) -> None:
         self.keys += sign
         self.bytes += sign * size
+
+
+class _Origin(NamedTuple):
+    """Where a call's payload came from."""
+
+    position: int
+    weight_version: int
+    has_tokens: bool
 
 
 @dataclass(slots=True)
@@ -58,7 +67,8 @@ class Custody:
         self._has_redo_log = False
         self._open: int | None = None
         self._sizes: dict[str, int] = {}
-        self._weights: dict[str, int] = {}
+        self._origins: dict[str, _Origin] = {}  # only in a run with a redo log
+        self._went_forward_at = 0  # or 0, if this launch did not
         self._condemned_sizes: dict[str, int] = {}
 
     def see(self, event: Event, state: RunState) -> None:
@@ -67,6 +77,10 @@ class Custody:
         command, answer = event.command, event.answer
         if "rollout" in command:
             self._see_on_rollout(command)
+            if self._has_redo_log and "key" in command:
+                self._origins[command["key"]] = _Origin(
+                    event.position, command["weight_version"], command["tokens"] > 0
+                )
             return
         match command["op"]:
             case "start":
@@ -89,15 +103,19 @@ class Custody:
             case "restore" | "finish":
                 if self._open is not None:
                     self._give_up(self._open)
+                self._went_forward_at = event.position if answer.get("forward") else 0
                 if answer.get("forward"):
                     self.live, self.redo_log = self.live | self.redo_log, {}
                 else:
                     self._replace_rollouts(answer.get("checkpoint"))
+            case "end_redo":
+                for rollout, calls in answer["forgotten"].items():
+                    self._forget(self.live[rollout], calls)
             case "condemn":
                 for key in answer["condemned"]:
                     if key in self._sizes and key not in self.holders:
                         size = self._condemned_sizes[key] = self._sizes.pop(key)
-                        self._weights.pop(key, None)
+                        self._origins.pop(key, None)
                         self.collectable.add(size, -1)
                         self.condemned.add(size)
             case "deleted":
@@ -109,6 +127,29 @@ class Custody:
         lists = {"a live call": _keys_of(self.live), "the redo log": _keys_of(self.redo_log)}
         lists |= {f"checkpoint {number}": saved.held() for number, saved in self.saved.items()}
         return [holder for holder, keys in lists.items() if key in keys]
+
+    def left_behind_by(self, end_redo: Command) -> dict[str, list[str]]:
+        """The calls that this command must forget, by rollout."""
+        span = end_redo.get("unversioned")
+
+        def is_later(origin: _Origin) -> bool:
+            if (
+                span
+                and origin.has_tokens
+                and origin.weight_version <= span["up_to"]
+                and origin.position > span["after"]
+            ):
+                return True
+            return bool(origin.weight_version > end_redo["weight_version"])
+
+        later = {
+            key for key, origin in self._origins.items() if origin.position < self._went_forward_at and is_later(origin)
+        }
+        return {
+            rollout: names
+            for rollout, calls in self.live.items()
+            if (names := sorted(name for name, keys in calls.items() if not later.isdisjoint(keys)))
+        }
 
     def _see_on_rollout(self, command: Command) -> None:
         op, rollout = command["op"], command["rollout"]
@@ -123,6 +164,8 @@ class Custody:
             self._forget(calls, calls.keys() - command["calls"])
         elif op == "supersede" and not command["carry"]:
             self._forget(calls, list(calls))
+        elif op == "withdraw":
+            self._forget(self.live.pop(rollout), list(calls))
         elif op == "retire":
             self._capture(rollout)
             del self.live[rollout]
@@ -136,8 +179,6 @@ class Custody:
         size = self._sizes[key] = payload.get("bytes", 0)
         self.holders[key] = self.holders.get(key, 0) + 1
         self.protected.add(size)
-        if self._has_redo_log:
-            self._weights[key] = payload.get("weight_version", 0)
         return key
 
     def _hold(self, keys: Iterable[str]) -> None:
@@ -161,7 +202,8 @@ class Custody:
         if self._open is not None and rollout in (saved := self.saved[self._open]).awaited:
             saved.awaited.remove(rollout)
             calls = self.live[rollout]
-            too_new = any(self._weights.get(keys[-1], 0) > saved.weight_version for keys in calls.values())
+            ends = filter(None, (self._origins.get(keys[-1]) for keys in calls.values()))
+            too_new = any(end.weight_version > saved.weight_version for end in ends)
             saved.rollouts[rollout] = {} if too_new else calls.copy()
             self._hold(chain.from_iterable(saved.rollouts[rollout].values()))
 

@@ -10,6 +10,7 @@ from prefix_ledger.audit.report.page import summarise
 from prefix_ledger.audit.results import result_name
 from prefix_ledger.audit.verify.verifier import verify
 from prefix_ledger.core import once_format
+from prefix_ledger.core.rules import checks
 from prefix_ledger.core.state import RunState
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries.collector import CollectionQueries
@@ -19,6 +20,7 @@ from tests.support.operations import login, operate, report, select, send, tuple
 from tests.support.recorded_runs import amend, exported, rewrite, tamper
 
 ONE, TWO, THREE = (Commands(launch=launch) for launch in (1, 2, 3))
+SKETCH = "c2tldGNo" * 400
 REWARD = once_format.call_name("reward")
 
 
@@ -184,3 +186,95 @@ def test_a_stored_result_is_not_shown_as_generation(url):
     send(url, TWO.complete("r", ["c", REWARD], attempt=2))
     story = operate(url, "replay", "run", "--rollout", "r").stdout
     assert ("the result 'reward' is stored" in story, "1 call and 1 result" in story) == (True, True)
+
+
+def departed(url):
+    """After `two_steps_past_a_save`, launch 2 learns from `a` again, and ends the redo at position 22."""
+    two_steps_past_a_save(url)
+    send(url, ONE.restore(forward=True), TWO.join(), TWO.retire("a", evidence={"sketch": SKETCH, "drift": 0.02}))
+    send(url, TWO.end_redo(1, reason="the weights differ", evidence={"drift": 0.75}))
+
+
+def test_the_drift_and_the_end_of_the_redo_are_in_sql_status_and_the_report(url):
+    departed(url)
+    send(url, TWO.retire("b", evidence={"drift": 0.5}), TWO.end_redo(1, reason="said twice"))
+    auditor, columns = login(url, "auditor"), "launch, position, drift, ended_redo, reason, weight_version"
+    assert tuples(auditor, f"SELECT {columns} FROM ledger.drift ORDER BY position") == [
+        (2, 21, 0.02, False, None, None),
+        (2, 22, 0.75, True, "the weights differ", 1),
+        (2, 23, 0.5, False, None, None),
+    ]
+    found, end = report(auditor, "status", "run"), {"position": 22, "weight_version": 1, "reason": "the weights differ"}
+    assert found["drift"] == {"latest": 0.5, "highest": 0.75}
+    assert found["redo_end"] == {**end, "at": found["redo_end"]["at"], "tokens_forgotten": 50}
+    text = operate(auditor, "status", "run").stdout
+    assert "0.5 at the last step, 0.75 at most" in text
+    assert "at weight version 1, giving up 50 later tokens: the weights differ" in text
+    [crash] = drawn(url)["crashes"]
+    assert [crash[name] for name in ("highest_drift", "redo_end", "reused", "discarded")] == [0.75, end, 300, 50]
+
+    send(url, TWO.restore(forward=True))
+    found = report(url, "status", "run")
+    assert (found["drift"], found["redo_end"]) == (None, None)
+
+
+def test_evidence_of_any_shape_breaks_no_reader(url):
+    send(url, ONE.start(redo=True), ONE.restore(forward=True))
+    for number, drift in enumerate(["high", None, True, [1], 10**400]):
+        send(url, TWO.admit(f"r{number}"), TWO.retire(f"r{number}", evidence={"drift": drift}))
+    assert tuples(url, "SELECT drift FROM ledger.drift") == [(1e308,)]
+    assert "1e+308 at most" in operate(url, "status", "run").stdout
+    assert drawn(url)["crashes"][0]["highest_drift"] == 1e308
+
+
+def test_why_replay_and_events_tell_of_the_end_of_the_redo_without_the_sketch(url):
+    departed(url)
+    send(url, TWO.withdraw("c", attempt=3), TWO.condemn("c/chunk"))
+    why = report(url, "why", "run", "c/chunk")["explanation"]
+    assert "the redo ended before the weights that made it were rebuilt (end_redo at position 22)" in why
+    assert "was withdrawn at position 23, in launch 2" in report(url, "why", "run", "c")["explanation"]
+    steps = report(url, "replay", "run", "--rollout", "c")["history"]
+    assert [(step["type"], step["attempt"], step["what"]) for step in steps[-3:-1]] == [
+        ("end_redo", 3, "forgets 1 call from after weights 1: the weights differ"),
+        ("withdraw", 3, "its calls are forgotten, and its name is free again"),
+    ]
+    events = operate(url, "events", "run").stdout
+    assert "outcome=trained drift=0.02" in events
+    assert SKETCH[:16] not in events + operate(url, "replay", "run", "--rollout", "a").stdout
+    assert SKETCH in operate(url, "events", "run", "--json").stdout
+
+
+@pytest.mark.parametrize("forgotten", [{}, {"b": ["c"], "c": ["c"]}], ids=["too little", "too much"])
+def test_verify_works_out_for_itself_what_the_end_of_a_redo_forgets(url, tmp_path, forgotten):
+    departed(url)
+    path = exported(url, tmp_path / "run.jsonl")
+    assert verify(None, file=path).ok
+    rewrite(path, lambda lines: amend(lines[21], "answer", forgotten=forgotten))
+    assert [(fault.position, fault.check) for fault in verify(None, file=path).faults] == [(22, "rule")]
+
+
+def test_verify_refuses_a_withdrawal_while_a_checkpoint_is_open(url, monkeypatch):
+    monkeypatch.setattr(checks, "no_open_checkpoint", lambda state: None)
+    send(url, ONE.start(), ONE.admit("r"), ONE.prepare(), ONE.withdraw("r"))
+    assert "withdraws 'r' while checkpoint 1 is open" in verify("run", url).faults[0].message
+
+
+@pytest.mark.parametrize(("fragments_before", "reused"), [([], 0), (["s0"], 100), (["s0", "s1"], 200)])
+def test_a_rollback_undoes_the_end_of_the_redo_for_the_rollouts_that_were_captured_before_it(
+    url, fragments_before, reused
+):
+    send(url, ONE.start(["s0", "s1"], redo=True))
+    for shard in ("s0", "s1"):
+        send(url, ONE.admit(shard, shard), *generated(shard, 100, version=1)[1:])
+    send(url, ONE.restore(forward=True), TWO.join("s0"), TWO.join("s1"), TWO.prepare(1))
+    later = [TWO.fragment(shard=shard) for shard in ("s0", "s1") if shard not in fragments_before]
+    send(url, *(TWO.fragment(shard=shard) for shard in fragments_before), TWO.end_redo(0), *later, TWO.commit())
+    send(url, TWO.restore(), THREE.retire("s0"), THREE.retire("s1"))
+    assert figures(url, "tokens_reused")[-1] == (reused,) == (drawn(url)["crashes"][-1]["reused"],)
+
+
+def test_a_completion_that_a_rollback_left_out_does_not_count_as_reuse(url):
+    send(url, ONE.start(redo=True), *generated("r", 100, version=1), ONE.restore(forward=True), TWO.join(), *TWO.save())
+    send(url, TWO.restore(), THREE.begin("r", attempt=2), THREE.cut("r", "anew", attempt=2))
+    send(url, THREE.restore(forward=True), Commands(launch=4).retire("r", outcome="dropped"))
+    assert figures(url, "tokens_reused") == [(0,), (0,), (0,)]

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from prefix_ledger.audit.admin import retention
-from prefix_ledger.audit.live.public_views import RunViews
+from prefix_ledger.audit.live.public_views import RunViews, read_run
 from prefix_ledger.audit.live.status import status
 from prefix_ledger.audit.live.why import why
 from prefix_ledger.postgres.database import Database
@@ -130,6 +130,39 @@ def test_going_forward_keeps_status_flat_and_the_logs_views_linear(url):
         for view in ("violations", "recoveries"):
             reader = as_in_psql(f"{view} WHERE run = :run")
             assert rows_handled(database, "old", reader) < 1.3 * OLD / YOUNG * rows_handled(database, "young", reader)
+
+
+def test_the_drift_in_status_does_not_read_the_redos_of_earlier_launches(url):
+    def with_ended_redos(run, steps):
+        for command in training(run, steps, redo=True):
+            if command["op"] == "consume" and command["rollout"].endswith(".0"):
+                yield Commands(run, command["launch"]).end_redo(evidence={"drift": 0.5})
+            yield {**command, "evidence": {"drift": 0.1}} if command["op"] == "retire" else command
+
+    with journal_on(url) as journal:
+        accepted(journal, *with_ended_redos("young", YOUNG), *with_ended_redos("old", OLD))
+    select(url, "VACUUM ANALYZE")
+    with Database(url) as database:
+        assert read_run(database, "old", status)["drift"] == {"latest": 0.1, "highest": 0.5}
+        assert rows_handled(database, "old", status) <= 1.1 * rows_handled(database, "young", status)
+
+
+def test_an_end_redo_that_names_many_rollouts_is_not_read_again_for_each(url):
+    def ended_early(run, count):
+        one, two, names = Commands(run), Commands(run, launch=2), [f"r{n}" for n in range(count)]
+        yield one.start(redo=True)
+        for name in names:
+            yield from (one.admit(name), one.begin(name), one.seal(name, name, weight_version=5), one.retire(name))
+        yield from (one.restore(forward=True), two.join(), two.end_redo(1), *two.save(weight_version=2))
+        yield from (two.condemn(*names), two.restore())
+
+    with journal_on(url) as journal:
+        accepted(journal, *ended_early("few", 100), *ended_early("many", 400))
+    select(url, "VACUUM ANALYZE")
+    with Database(url) as database:
+        for view in ("violations", "recoveries"):
+            reader = as_in_psql(f"{view} WHERE run = :run")
+            assert rows_handled(database, "many", reader) < 1.3 * 4 * rows_handled(database, "few", reader)
 
 
 def test_status_and_a_preview_stay_linear_under_statistics_from_a_quiet_moment(url):

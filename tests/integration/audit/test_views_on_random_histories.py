@@ -132,6 +132,10 @@ class History:
             saved = self.prepared.get(answer["checkpoint"], 0)
             self.launch = SimpleNamespace(at=at, saved=saved, kept=kept, consumed=[], used=[], advanced=set(), ends={})
             self.launch.ends = {name: (r.complete, list(r.calls.values())) for name, r in rollouts.items()}
+        elif launch and op == "end_redo":
+            launch.ends |= {n: (False, list(self.oracle.rollouts[n].calls.values())) for n in answer["forgotten"]}
+        elif launch and name in launch.ends and op == "withdraw":
+            launch.ends[name] = (False, [])
         elif launch and name in launch.ends:
             if op == "consume":
                 launch.consumed.append((name, calls[name, command["call"]][1]))
@@ -259,11 +263,13 @@ def test_each_deletion_names_an_event_that_gives_its_ground(module_url, historie
         "superseded": {"supersede"},
         "forgotten": {"complete"},
         "retired": {"retire"},
+        "withdrawn": {"withdraw"},
+        "redo_ended": {"end_redo"},
         "abandoned": {"restore"},
         "finished": {"finish"},
         "checkpoint_gone": {"abort", "commit", "release", "restore", "finish"},
         "orphan": {"condemn"},
     }
     found = tuples(module_url, "SELECT DISTINCT ground, ground_event FROM ledger.deletions")
-    assert len({ground for ground, _ in found}) >= 7
+    assert len({ground for ground, _ in found}) >= 9
     assert [(ground, event) for ground, event in found if event not in allowed[ground]] == []

@@ -125,7 +125,7 @@ class Machine:
 
     def batch_on_rollouts(self):
         size = self.random.choice([3, 9, 16])
-        run, kinds = self.runs[0], ["work", "admit", "supersede", "complete", "retire"]
+        run, kinds = self.runs[0], ["work", "admit", "supersede", "complete", "retire", "withdraw"]
         self.send((run, run.source.next(kinds)) for _ in range(size))
 
     def flush(self):
@@ -134,7 +134,7 @@ class Machine:
 
     def batch_of_saves_and_crashes(self):
         size = self.random.choice([4, 12, 25])
-        run, kinds = self.random.choice(self.runs), ["checkpoint", "restore", "restore", "retire"]
+        run, kinds = self.random.choice(self.runs), ["checkpoint", "restore", "restore", "retire", "end_redo"]
         self.send((run, run.source.next(kinds)) for _ in range(size))
 
     def send(self, commands, spoil=0.0):
@@ -176,6 +176,7 @@ class Machine:
                 emptied = payloads_of(before[name]) and not oracle.open.rollouts[name].calls
                 self.reached["too new to capture"] += bool(emptied)
             self.reached["released by keep"] += len(answer.get("released", ()))
+            self.reached["left by the redo"] += len(answer.get("forgotten", ()))
             self.reached["kept"] += len(answer.get("kept", ()))
             self.reached["moves"] += len(command.get("moves", ()))
         return answer
@@ -233,6 +234,7 @@ def test_postgres_agrees_with_the_oracle_and_with_replay(url, monkeypatch, as_if
     print(dict(reached))
     hard_cases = ["commit", "rollback", "revived keys", "released by keep", "moves", "condemn", "kept", "retried"]
     hard_cases += ["came back", "came back twice", "trimmed", "too new to capture", "flushes", "chunk_tombstones"]
+    hard_cases += ["withdraw", "left by the redo"]
     hard_cases += ["slices", "keys moved by the server", "rollouts captured by the server"] * as_if_large
     assert {case: reached[case] for case in hard_cases if reached[case] < 5} == {}
     # A few rare codes may not come up. Each has a test of its own as well.

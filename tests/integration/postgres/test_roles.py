@@ -8,6 +8,7 @@ import psycopg
 import pytest
 from psycopg.conninfo import make_conninfo
 
+from prefix_ledger.core.commands import SHAPES
 from prefix_ledger.core.errors import DatabaseRefused
 from prefix_ledger.postgres import roles
 from prefix_ledger.postgres.connections import connect
@@ -71,7 +72,7 @@ def test_no_role_can_change_or_remove_an_event(users, role):
 def test_the_writer_can_send_every_command(users):
     oracle, commands = Oracle(), []
     source = CommandSource("random", oracle, Random(1))
-    while len(set(oracle.event_types)) < 23:
+    while len(set(oracle.event_types)) < len({*SHAPES, "refused"}):
         commands.append(source.next())
         oracle.answer(commands[-1])
     with journal_on(users["writer"]) as journal:
