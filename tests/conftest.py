@@ -15,7 +15,7 @@ from prefix_ledger.postgres import embedded
 from prefix_ledger.postgres.embedded.server import Server
 from tests.support.processes import free_port, run_cli
 
-pytest_plugins = ["tests.support.job"]
+pytest_plugins = ["tests.support.job", "tests.support.learner"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

@@ -227,7 +227,8 @@ class Learner:
             yield from offload(self._order.read)
         return any(batch.outcome == "trained" for batch in self._order.batches_of(names))
 
-    def checkpoint_evidence(self) -> Steps[dict[str, Any] | None]:
+    def before_saving(self) -> Steps[dict[str, Any] | None]:
+        """Gives the evidence for the `prepare`."""
         upcoming = yield from self._upcoming()
         # A checkpoint leaves out the tokens of later weights, and can tell them only by their version.
         if upcoming and (yield from offload(self._run.redo_queries.later_calls, MAX_NUMBER, upcoming.position)):

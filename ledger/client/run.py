@@ -219,7 +219,7 @@ class BaseRun(Generic[CheckpointT]):
         started, version = time.time(), arguments.number("weight_version", weight_version)
         meta = arguments.as_json(meta)
         yield from offload(high_water.check_if_reachable, self._link)  # or its number might be given out twice
-        evidence = yield from self._learner.checkpoint_evidence()
+        evidence = yield from self._learner.before_saving()
         answer = yield from self._link.send(
             "prepare", weight_version=version, label=label, meta=meta, last=last or None, evidence=evidence
         )

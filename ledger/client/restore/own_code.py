@@ -83,7 +83,7 @@ def _not_yet_loaded(parts: list[str]) -> Iterator[tuple[str, str]]:
                 yield name, spec.origin
         else:
             return
-        if not hasattr(inside, "__iter__") or not (folders := list(inside)):  # type: ignore[call-overload]
+        if not hasattr(inside, "__iter__") or not (folders := list(inside)):
             return
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from prefix_ledger.client.learner import Learner
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.restore import redo
 from prefix_ledger.client.restore.shards import contribute_nothing
@@ -27,6 +28,7 @@ def make_again(previous: RunLink, aborted: Any) -> Steps[int]:
         for batch in learned
         for name in batch.names
     )
+    yield from Learner(run, went_forward=True).before_saving()
     evidence = (yield from offload(run.redo_queries.preparation, aborted.checkpoint)).evidence
     as_it_was = {"weight_version": aborted.weight_version, "label": aborted.label, "meta": aborted.meta}
     number: int = (yield from run.send("prepare", **as_it_was, evidence=evidence))["checkpoint"]

@@ -57,6 +57,14 @@ SELECT coalesce(max(position) FILTER (WHERE call = ANY (CAST(:others AS text[]))
     > max(position) FILTER (WHERE call = :call), false)
 FROM ledger_state.events WHERE run = :run AND rollout = :rollout AND op = 'begin' AND code IS NULL
 """
+_ORDER_BEFORE_RESTARTS = f"""
+SELECT o.rollout, b.calls FROM ledger_state.rollouts AS o, LATERAL (
+    SELECT array_agg(call ORDER BY first) AS calls, bool_or(restarted) AS restarted FROM (
+        SELECT e.call, min(e.position) AS first, bool_or(e.data -> 'restart' IS NOT NULL) AS restarted
+        FROM {_OWN_EVENTS} AND e.op = 'begin' AND e.position > o.admitted GROUP BY e.call
+    ) AS begun
+) AS b WHERE o.run = :run AND {_NAMED} AND b.restarted
+"""
 _COMPLETE = f"""
 SELECT o.rollout, o.attempt, o.completed, (SELECT data -> 'meta' IS NOT NULL FROM {_COMPLETION}) AS has_meta,
     (SELECT json_agg(json_build_array(k.call, k.recorded) ORDER BY k.recorded) FROM {_OWN_KEYS}) AS calls
@@ -116,6 +124,10 @@ class RedoQueries(RunQueries):
     def any_restarted_since(self, rollout: str, call: str, others: Collection[str]) -> bool:
         """Whether any of these other calls has been started afresh since this one was begun."""
         return bool(self._rows(_RESTARTED_SINCE, rollout=rollout, call=call, others=list(others))[0][0])
+
+    def order_before_restarts(self, names: Collection[str]) -> dict[str, list[str]]:
+        """For those of these rollouts in which a call has started afresh: the order in which its calls first began."""
+        return {row.rollout: row.calls for row in self._rows(_ORDER_BEFORE_RESTARTS, names=list(names))}
 
     def complete_rollouts(self) -> Rows:
         """Each with the positions of its completion and of its calls, oldest first."""

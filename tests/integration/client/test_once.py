@@ -1,13 +1,18 @@
 """Stored results of tools and rewards, and rollouts that are found by name."""
 
 import asyncio
+import hashlib
 import itertools
+import json
+from array import array
 
 import numpy as np
 import pytest
 
 from prefix_ledger import AsyncLedger, CallRequest, errors
 from prefix_ledger.audit.verify.verifier import verify
+from prefix_ledger.core.digests import canonical_json
+from prefix_ledger.core.once_format import StoredResult
 from tests.support.job import PROMPT, ask, generate
 
 
@@ -202,3 +207,62 @@ def test_a_rollout_by_name_is_admitted_once_and_then_found(job):
         shard.rollout("a")
     with pytest.raises(errors.RolloutExists, match="'w1'"):
         shard.rollout("theirs")
+
+
+def test_a_call_made_inside_a_function_stays_in_the_trajectory_and_binds_the_result(job):
+    def agent(rollout, function):
+        answer(rollout, "plan")
+        result = rollout.once("outer", lambda: rollout.once("inner", function))
+        answer(rollout, "answer")
+        return result
+
+    shard, rollout = job.start()
+    assert agent(rollout, lambda: answer(rollout, "sub-agent").ids) == [1, 2]
+    shard, rollout = job.crash(shard)
+    assert agent(rollout, never) == [1, 2]
+    rollout.complete()
+    assert [call.name for call in job.run.read("a")[0].calls] == ["plan", "sub-agent", "answer"]
+    rollout = job.join().rollout("a")
+    answer(rollout, "sub-agent", 7, prompt=[5], on_mismatch="restart")
+    assert agent(rollout, lambda: "again") == "again"
+
+
+def test_a_result_holds_whatever_the_order_in_which_its_calls_are_asked_for(job):
+    shard, rollout = job.start()
+    first, second, third = (ask(rollout, name) for name in "abc")
+    for call in (third, first):
+        generate(call, 1).seal("stop")
+    rollout.once("tool", lambda: 1)
+    generate(second, 1).seal("stop")
+    for order in ("abc", "ca", ""):
+        shard, rollout = job.crash(shard)
+        for name in order:
+            answer(rollout, name)
+        assert rollout.once("tool", never) == 1
+
+
+def test_a_results_size_does_not_grow_with_the_turns_before_it(job):
+    _, rollout = job.start()
+    for turn in range(40):
+        answer(rollout, f"turn-{turn}")
+        rollout.once(f"tool-{turn}", lambda: "ok")
+    sizes = job.column("SELECT (data ->> 'bytes')::int FROM ledger.events WHERE type = 'seal' AND call LIKE 'tool-%%'")
+    assert max(sizes) - min(sizes) <= 4
+
+
+def test_a_result_of_format_2_holds_until_its_call_changes(job, monkeypatch):
+    def as_format_2(result):
+        identities = [[call.terms.admission, call.durable_digest] for call in rollout._state.calls.values()]
+        digest = hashlib.sha256(canonical_json(identities)).hexdigest()
+        whole = json.dumps([result.calls, digest, False, len(result.data)]).encode() + b"\n" + result.data
+        return array("I", whole + bytes(-len(whole) % 4))
+
+    shard, rollout = job.start()
+    answer(rollout)
+    with monkeypatch.context() as patch:
+        patch.setattr(StoredResult, "to_words", as_format_2)
+        rollout.once("reward", lambda: "old")
+    _, rollout = job.crash(shard)
+    assert rollout.once("reward", never) == "old"
+    answer(rollout, prompt=[5], on_mismatch="restart")
+    assert rollout.once("reward", lambda: "new") == "new"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -154,6 +155,7 @@ def _open(sender: Sender, openings: list[Opening]) -> None:
             known is None or known.stage == "dropped" or (each.restart and known is each.call)
         ):
             first.setdefault((rollout, name), each)
+    _put_restarted_calls_in_their_place(sender, first)
     new = list({rollout: None for rollout, _ in first if not rollout.admitted})
 
     def settle(answers: list[Answer]) -> None:
@@ -192,6 +194,18 @@ def _open(sender: Sender, openings: list[Opening]) -> None:
         rollout, name = each.asked.rollout, each.asked.name
         each.error = rollout.over or first.get((rollout, name), each).error
         each.call = None if each.error else rollout.calls.get(name)
+
+
+def _put_restarted_calls_in_their_place(sender: Sender, asked: Iterable[tuple[RolloutState, str]]) -> None:
+    """A turn that was made again is newer than the turns after it, which would pass for ones that the agent skips."""
+    firsts: dict[RolloutState, str] = {}
+    for rollout, name in asked:
+        if not rollout.calls and name in rollout.left:
+            firsts.setdefault(rollout, name)
+    skipping = {each.name: each for each, name in firsts.items() if each.default_calls()[:1] not in ([], [name])}
+    for name, order in (sender.run.redo_queries.order_before_restarts(skipping) if skipping else {}).items():
+        left = skipping[name].left
+        skipping[name].left = {call: left[call] for call in order if call in left} | left
 
 
 def _note_opened(call: CallState, answer: Answer) -> None:

@@ -1,0 +1,167 @@
+"""A restart that gives `weights=`, and has learned or loaded the same weights or others."""
+
+import asyncio
+import logging
+import pickle
+
+import numpy as np
+import pytest
+
+from prefix_ledger import errors, open_async_job
+from prefix_ledger.audit.verify.verifier import verify
+from tests.support.job import ask, generate
+
+
+@pytest.mark.parametrize(
+    ("training", "options", "generated"),
+    [
+        ({}, {}, []),
+        ({"noise": 0.05}, {}, []),
+        ({"noise": 0.05}, {"max_drift": 0.01}, [1, 2, 3]),
+        ({"rate": 2e-3}, {}, [1, 2, 3]),
+        ({"rate": -1e-3}, {}, [1, 2, 3]),
+        ({"rate": 0.0}, {}, [1, 2, 3]),
+        ({"rate": np.nan}, {}, None),
+    ],
+)
+def test_rounding_keeps_the_work_and_other_learning_ends_the_redo(learner, url, job, training, options, generated):
+    learner.life()
+    if generated is None:
+        learner.life(1, training=training)
+        assert job.column("SELECT rollout FROM ledger.calls WHERE tokens > 0") == []
+    else:
+        assert learner.life(training=training, **options) == generated
+        assert learner.life(training=training, **options) == []
+    assert verify("job", url, store=True).ok
+
+
+def test_the_drift_is_logged_and_recorded(learner, job, caplog):
+    caplog.set_level(logging.INFO, "prefix_ledger")
+    learner.life()
+    with learner.open() as again:
+        learner.train(again, [0])
+        learner.train(again, [1], rate=3e-3)
+    assert "has redone a step, with a drift of 0\n" in caplog.text
+    assert "ends its redo at weight version 1, because this step gave other weights (drift 1." in caplog.text
+    [first, *_, last] = job.column("SELECT drift FROM ledger.drift ORDER BY position")
+    assert (first, last) == (0, pytest.approx(2**0.5, rel=0.2))
+
+
+def test_other_weights_before_any_save_are_a_new_experiment(learner, caplog):
+    learner.life()
+    assert learner.life(shift=0.01) == [0, 1, 2, 3]
+    assert "new experiment" in caplog.text
+    assert learner.life(shift=0.01) == []
+
+
+@pytest.mark.parametrize("block_raises", [False, True])
+def test_other_weights_than_were_saved_are_refused_and_nothing_changes(learner, job, block_raises):
+    with learner.open() as first:
+        learner.train(first, range(2))
+        try:
+            with first.checkpoint(2):
+                learner.saved[2] = learner.weights
+                if block_raises:
+                    raise OSError
+        except OSError:
+            pass
+        learner.train(first, range(2, 4))
+        events = job.column("SELECT count(*) FROM ledger.events")
+        with pytest.raises(errors.WrongWeights, match="forward=False"):
+            learner.open(2, shift=np.eye(1, len(learner.weights))[0] * 1e-4)
+        assert job.column("SELECT count(*) FROM ledger.events") == events
+    with learner.open(2) as again:
+        learner.train(again, range(2, 4))
+    assert learner.generated == []
+
+
+def test_weights_that_forward_false_has_accepted_are_what_the_later_work_belongs_to(learner):
+    with learner.open() as first:
+        learner.train(first, [0])
+        learner.save(first, 1)
+        learner.train(first, [1])
+    for options, generated in [({"shift": 0.1, "forward": False}, [1, 2]), ({"shift": 0.1}, []), ({}, [1, 2])]:
+        with learner.open(1, **options) as again:
+            learner.train(again, [1, 2])
+        assert learner.generated == generated
+
+
+def test_the_rounding_in_weights_saved_in_mid_redo_does_not_end_the_next(learner):
+    learner.life(42)
+    with learner.open() as again:
+        learner.train(again, range(40), noise=0.1)
+        learner.save(again, 40)
+    with learner.open(40) as again:
+        learner.train(again, range(40, 42), noise=0.1)
+    assert learner.generated == []
+
+
+def test_a_changed_fingerprint_costs_only_the_rewards_while_they_come_out_the_same(learner):
+    def life(judge, reward=1, steps=4):
+        scored = []
+        training = {"reward": lambda step: scored.append(step) or reward}
+        return learner.life(steps, training=training, fingerprint={"judge": judge}), scored
+
+    life("first")
+    assert life("mistyped", steps=0) == life("first") == ([], [])
+    assert life("tidied") == ([], [0, 1, 2, 3])
+    assert life("tidied") == ([], [])
+    assert life("fixed", reward=2) == ([1, 2, 3], [0, 1, 2, 3])
+
+
+def test_a_changed_fingerprint_is_not_excused_by_weights_that_were_never_recorded(learner):
+    learner.life(checked=False, fingerprint=1)
+    assert learner.life(0, fingerprint=1) == []
+    assert learner.life(fingerprint=2) == [1, 2, 3]
+    assert learner.life(checked=False, fingerprint=3) == [0, 1, 2, 3]
+    assert learner.life(fingerprint=4) == [0, 1, 2, 3]
+
+
+def test_the_loop_over_a_trainers_redo_stops_where_the_weights_differ(job):
+    weights = np.zeros(3)
+    run, shard = job.launch(redo=True, weight_version=0, weights=weights), job.join()
+    for step in range(4):
+        generate(ask(shard.rollout(str(step)), weight_version=step), 1).seal("stop", complete=True)
+        weights += 1
+        run.retire(str(step))
+    generate(ask(shard.rollout("waiting"), weight_version=4), 1).seal("stop", complete=True)
+    weights[:], trained = 0, []
+    run = job.launch(redo=True, weight_version=0, weights=weights)
+    assert run.completed() == []
+    for outcome, names in run.redo():
+        trained += run.read(names)
+        weights += len(trained)
+        run.retire(names, outcome)
+    assert ([each.name for each in trained], run.redo(), run.completed()) == (["0", "1"], [], [])
+    assert [rollout.name for rollout in job.join().rollouts()] == ["2", "3", "waiting"]
+
+
+def test_a_pickled_run_leaves_the_model_behind_and_says_so(learner, caplog):
+    learner.life()
+    with learner.open() as again:
+        pickle.loads(pickle.dumps(again.run)).retire("0")
+    assert "this handle has no weights=" in caplog.text
+
+
+def test_an_async_job_checks_its_weights(learner):
+    async def life(rate):
+        weights, stored = np.ones(3), []
+        async with open_async_job("job", weights=weights, **learner.options) as job:
+            for step in range(3):
+                call = await ask(await job.rollout(str(step)), weight_version=step)
+                stored.append(call.done)
+                if not call.done:
+                    await generate(call, 1).seal("stop")
+                weights += rate
+                await job.retire(call.rollout)
+        return stored
+
+    assert [asyncio.run(life(rate)) for rate in (1, 1, 2)] == [[False] * 3, [True] * 3, [True, False, False]]
+
+
+@pytest.mark.parametrize("options", [{"weights": "model.pt"}, {"weights": {}}, {"max_drift": -1}, {"max_drift": "x"}])
+def test_bad_weights_fence_nothing(learner, options):
+    with learner.open() as job:
+        with pytest.raises(errors.UsageError):
+            learner.open(**options)
+        learner.train(job, [0])
