@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from typing import Self
 
 from prefix_ledger.core.errors import DatabaseRefused, UnknownRun, Unreachable, UsageError
+from prefix_ledger.gc.announcer import Announcer
 from prefix_ledger.gc.logs import PassLog
 from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.report import UNREACHABLE, Report
@@ -28,10 +29,15 @@ _SECONDS_BETWEEN_CENSUSES = 60.0
 
 
 class Collector:
-    """It connects on first use. One thread at a time may call it; several collectors may share a ledger."""
+    """It connects on first use. One thread at a time may call it; several collectors may share a ledger.
 
-    def __init__(self, url: str | None = None) -> None:
-        self._url = url
+    `watch` announces its `min_age` in the ledger, and each pass keeps to any longer one that has been announced. So a
+    job's own collector does not delete what an operator wants kept. One `for_operator`, as `prefix-ledger gc` is, keeps
+    to its own age alone, so that space can always be freed, and announces that of a single pass too.
+    """
+
+    def __init__(self, url: str | None = None, *, for_operator: bool = False) -> None:
+        self._url, self._for_operator = url, for_operator
         self._connected: tuple[Database, Journal] | None = None
         self._memories: defaultdict[str, Memory] = defaultdict(Memory)
         self._passes: dict[str, threading.Thread] = {}  # the latest of each run, by uid
@@ -62,11 +68,15 @@ class Collector:
         It raises only if it cannot start. `progress` gets each unfinished report now and then, on another thread.
         """
         stop = stop or threading.Event()
-        options = PassOptions(dry_run, _seconds("min_age", min_age), always_list=True, stop=stop, progress=progress)
+        options = PassOptions(
+            dry_run, _seconds("min_age", min_age), self._for_operator, always_list=True, stop=stop, progress=progress
+        )
         try:
             self._await_passes(stop)
             busy = self._busy()
             records = [record for record in self._records(run) if record.uid not in busy]
+            if self._for_operator:
+                Announcer(run, options).announce_if_due(self._connect()[0])
             visits = self._start_passes(records, options, lambda visit: None)
             self._await_passes(stop)
         except KeyboardInterrupt:
@@ -95,8 +105,8 @@ class Collector:
         """
         if not _seconds("interval", interval):
             raise UsageError("interval must be more than 0 seconds")
-        options = PassOptions(dry_run, _seconds("min_age", min_age), always_list=False, stop=stop)
-        log, reporting = PassLog(), threading.Lock()
+        options = PassOptions(dry_run, _seconds("min_age", min_age), self._for_operator, always_list=False, stop=stop)
+        log, reporting, announcer = PassLog(), threading.Lock(), Announcer(run, options, interval)
         with ExitStack() as stack:
             metrics = None
             if metrics_port is not None:
@@ -120,6 +130,7 @@ class Collector:
                 if time.monotonic() >= next_census:  # which finds a resting run that has been removed
                     resting, next_census = [], time.monotonic() + _SECONDS_BETWEEN_CENSUSES
                 try:
+                    announcer.announce_if_due(self._connect()[0])  # first, since the run may be yet to start
                     records, error = self._records(run, resting), None
                 except (Unreachable, DatabaseRefused, UnknownRun) as raised:
                     records, error = [], raised

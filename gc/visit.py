@@ -15,6 +15,7 @@ from prefix_ledger.gc.snapshots import remove_ended_snapshots
 from prefix_ledger.gc.sweep import Stopped, Sweep
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries.collector import CollectionQueries
+from prefix_ledger.postgres.queries.min_ages import announced_min_age
 from prefix_ledger.postgres.queries.runs import ExactName, RunRecord, find_run, note_store_marked
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.stores.registry import open_store
@@ -27,6 +28,7 @@ class PassOptions:
 
     dry_run: bool
     min_age: float
+    for_operator: bool  # then no other collector's minimum age counts
     always_list: bool
     stop: threading.Event
     progress: Callable[[Report], None] | None = None
@@ -80,9 +82,11 @@ class Visit:
         if memory.rewound or self.record.position < memory.position:
             raise HistoryRewound(f"run {self.record.name!r} had reached position {memory.position}, and lost events")
         memory.position = self.record.position
+        announced = 0 if options.for_operator else announced_min_age(self._database, self.record.name)
+        min_age = max(options.min_age, announced)
         with closing(RunFolder(open_store(store, self.record.name))) as folder:
             if not options.dry_run:  # first, because snapshots outlast the memory that they were saved from
-                remove_ended_snapshots(self._database, self.record, folder.store, options.min_age, self.report)
+                remove_ended_snapshots(self._database, self.record, folder.store, min_age, self.report)
             self._claim(folder)
             high_water = HighWaterKeeper(self._database, folder, self.report)
             if due := options.always_list or memory.high_water_is_due():
@@ -95,7 +99,7 @@ class Visit:
                 high_water,
                 memory,
                 self.report,
-                options.min_age,
+                min_age,
                 self._between_steps,
             )
             sweep.run(always_list=options.always_list)

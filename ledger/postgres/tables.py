@@ -14,6 +14,7 @@ from sqlalchemy import (
     Boolean,
     Column,
     DateTime,
+    Double,
     Identity,
     Index,
     Integer,
@@ -300,6 +301,16 @@ collectors = _of_a_run(
     _required("terminal_missing", _NUMBER),
 )
 Index("checkpoints_by_end", checkpoints.c.run, checkpoints.c.ended, postgresql_where=text("ended IS NOT NULL"))
+
+# And the minimum ages that collectors have announced, for one run's name or, under '', for all.
+min_ages = Table(
+    "min_ages",
+    metadata,
+    _key("run_name", _NAME),
+    _key("seconds", Double()),
+    _required("host", _TEXT),
+    _required("lapses", _TIME),
+)
 
 # Records that go only with their run. The first lets `rebuild` make a lost row of `runs` again.
 identities = _of_a_run(

@@ -19,7 +19,7 @@ from prefix_ledger import client, gc
 from prefix_ledger.client import link
 from prefix_ledger.client.worker import signals
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.queries import collector, runs
+from prefix_ledger.postgres.queries import collector, min_ages, runs
 from prefix_ledger.postgres.queries.client import JobQueries
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.runtime import batching, retry, threads
@@ -61,6 +61,8 @@ def _stand_ins(world):
         (open_store, lambda url, run: SimulatedStore(world)),
         (Database, functools.partial(SimulatedDatabase, world)),
         (Journal, SimulatedJournal),
+        (min_ages.announce_min_age, lambda *arguments: None),
+        (min_ages.announced_min_age, lambda database, run: 0),
         (JobQueries, queries.JobQueries),
         (collector.CollectionQueries, queries.CollectionQueries),
         *((getattr(runs, name), getattr(queries, name)) for name in of_runs),

@@ -48,7 +48,7 @@ def gc(
     from prefix_ledger.gc.signals import stop_on_signals
 
     stop = stop_on_signals()
-    with Collector(url) as collector:
+    with Collector(url, for_operator=True) as collector:
         if watch:
             _log_as_json_lines()
             collector.watch(
