@@ -134,14 +134,15 @@ class Trainer:
         self.processes: dict[str, BaseProcess] = {}
         self.preempted = False
         version = self.weights.newest_version()
-        self.run = ledger.start_or_restore(
-            options.run, SHARDS, options.dir / "store", redo=True, weight_version=version
-        )
         if version:
             saved = torch.load(self.weights.path(version), weights_only=True)
             self.policy.load_state_dict(saved["policy"])
             self.optimiser.load_state_dict(saved["optimiser"])
             self.progress = saved["progress"]
+        # Only now, since it checks that these are the weights which the checkpoint saved.
+        self.run = ledger.start_or_restore(
+            options.run, SHARDS, options.dir / "store", redo=True, weight_version=version, weights=self.policy
+        )
         if self.run.launch > 1:
             log(event="restored", step=self.step, went_forward=self.run.went_forward, tokens_kept=self.run.kept.tokens)
         self.weights.folder.mkdir(parents=True, exist_ok=True)

@@ -29,6 +29,13 @@ CallT = TypeVar("CallT", bound=BaseCall[Any])
 RolloutT = TypeVar("RolloutT", bound="BaseRollout[Any]")
 
 
+class _Unstated(int):
+    """The weight version of a call that gives none. It counts as 0, but says nothing of which weights made a token."""
+
+
+_UNSTATED = _Unstated(0)
+
+
 @dataclass(frozen=True, repr=False)
 class CallRequest:
     """The arguments of `rollout.call`, for asking for many calls at once with `shard.calls`.
@@ -42,7 +49,7 @@ class CallRequest:
     sampling: Mapping[str, Any] | None = None
     _: KW_ONLY
     max_tokens: int
-    weight_version: int | None = None
+    weight_version: int = _UNSTATED
     on_mismatch: OnMismatch = "fail"
     max_staleness: int | None = None
     continues: Collection[str] = ()
@@ -67,7 +74,8 @@ def _checked(request: CallRequest) -> Callable[[RolloutState], Opening]:
     if terms.settings:
         with arguments.naming("the sampling settings are recorded as meta"):
             arguments.field("meta", terms.fingerprints())
-    version = None if request.weight_version is None else arguments.number("weight_version", request.weight_version)
+    unstated = isinstance(request.weight_version, _Unstated)
+    version = None if unstated else arguments.number("weight_version", request.weight_version)
     staleness = None if request.max_staleness is None else arguments.number("max_staleness", request.max_staleness)
     policy = Policy(version or 0, request.on_mismatch, staleness, arguments.names(request.continues), request.ending)
     return lambda rollout: Opening(CallState.asked(name, rollout, prompt, digest, terms, sampling, version), policy)
@@ -161,7 +169,7 @@ class BaseRollout(Generic[CallT]):
         sampling: Mapping[str, Any] | None = None,
         *,
         max_tokens: int,
-        weight_version: int | None = None,
+        weight_version: int = _UNSTATED,
         on_mismatch: OnMismatch = "fail",
         max_staleness: int | None = None,
         continues: Collection[str] = (),

@@ -7,14 +7,9 @@ import re
 import signal
 from collections import Counter
 
-import psycopg
-
 from tests.support.jobs.puppets import Puppet, Role
-from tests.support.processes import ROOT, wait_until
+from tests.support.readme import LOOP, wait_for_a_flush
 
-LOOP = re.search(
-    r"```python\n(from prefix_ledger import open_job\n.*?)```", (ROOT / "README.md").read_text(), re.DOTALL
-)[1]
 STEPS_BETWEEN_SAVES = int(re.search(r"% (\d+) == 0", LOOP)[1])
 TOKENS = 10
 
@@ -45,20 +40,17 @@ class Training(Role):
     def stream(self, context, max_tokens):
         for position in range(len(context) - 2, TOKENS):
             if [*context[:2], position] == self.dies_before:
-                self.wait_for_a_flush(position)
+                wait_for_a_flush(self.url, position)
                 os.kill(os.getpid(), signal.SIGKILL)
             os.write(self.work, f"token {context[:2]} {position}\n".encode())
             yield [(self.weights + context[1] + position) % 1000], [-position / 3]
 
-    def wait_for_a_flush(self, tokens):
-        with psycopg.connect(self.url, autocommit=True) as sql:
-            query = "SELECT FROM ledger.calls WHERE state = 'running' AND tokens = %s"
-            wait_until(lambda: sql.execute(query, [tokens]).rowcount)
-
     def main(self, dies_before=None):
         self.dies_before = dies_before
         names = {name: getattr(self, name) for name in ("load_weights", "save_weights", "train", "judge")}
-        names.update(engine=self, sampling={}, prompts=lambda step: [[step, i] for i in range(8)])
+        names.update(
+            model=lambda: [self.weights], engine=self, sampling={}, prompts=lambda step: [[step, i] for i in range(8)]
+        )
         exec(LOOP, {**names, "STEPS": STEPS_BETWEEN_SAVES + 3})
         return self.weights
 

@@ -21,9 +21,9 @@ class Learner:
         weights = {"weights": lambda: {"w": self.weights}} if checked else {}
         return open_job("job", weight_version=first, **{**self.options, **weights, **options})
 
-    def rollout(self, job, step, name=None, **options):
+    def rollout(self, job, step, name=None, versioned=True):
         rollout = job.rollout(name or str(step))
-        call = ask(rollout, **{"weight_version": step, **options})
+        call = ask(rollout, **({"weight_version": step} if versioned else {}))
         if not call.done:
             generate(call, int(abs(self.weights.sum()) * 1e6) % 50_000).seal("stop")
             self.generated.append(step)

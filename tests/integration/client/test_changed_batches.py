@@ -49,7 +49,7 @@ def completed(job, rollout):
     rollout.complete({"reward": 1})
 
 
-@pytest.mark.parametrize("asked", [{}, {"weight_version": None}], ids=["versioned", "unversioned"])
+@pytest.mark.parametrize("asked", [{}, {"versioned": False}], ids=["versioned", "unversioned"])
 @pytest.mark.parametrize(
     ("before", "now"),
     [
@@ -69,7 +69,7 @@ def test_another_batch_ends_the_redo_at_that_step(learner, url, before, now, ask
     assert verify("job", url, store=True).ok
 
 
-@pytest.mark.parametrize("asked", [{}, {"weight_version": None}], ids=["versioned", "unversioned"])
+@pytest.mark.parametrize("asked", [{}, {"versioned": False}], ids=["versioned", "unversioned"])
 def test_a_step_that_is_passed_over_ends_the_redo_before_a_later_token_is_given(learner, asked):
     life(learner, nothing, **asked)
     assert life(learner, lambda job, rollout: True, **asked) == [1, 2, 3]
@@ -110,9 +110,9 @@ def test_a_damaged_result_that_cannot_be_computed_again_is_not_taken_for_learned
 
 
 def test_a_save_in_mid_redo_takes_no_unversioned_tokens_of_later_weights_along(learner):
-    life(learner, nothing, weight_version=None)
+    life(learner, nothing, versioned=False)
     with learner.open(checked=False) as job:
-        job.retire(learner.rollout(job, 0, weight_version=None))
+        job.retire(learner.rollout(job, 0, versioned=False))
         learner.save(job, 1)
     with learner.open(1, checked=False, forward=False) as job:
         assert [ask(job.rollout(name)).done for name in "123"] == [True, False, False]
