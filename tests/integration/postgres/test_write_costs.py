@@ -48,6 +48,21 @@ def rows_handled(journal, command):
 
 
 @pytest.mark.parametrize("upkeep", ["VACUUM", "VACUUM ANALYZE"])
+def test_ending_a_redo_costs_no_more_for_an_uncollected_past(url, sql, upkeep):
+    costs = {}
+    with journal_on(url) as journal:
+        for run, rollouts in (("young", YOUNG), ("old", OLD)):
+            first, second = Commands(run), Commands(run, launch=2)
+            past = (each for n in range(rollouts) for each in life(first, f"past{n}"))
+            accepted(journal, first.start(redo=True), first.join(), *past, *first.save())
+            accepted(journal, *life(first, "newer", version=2), first.restore(forward=True))
+            sql.execute(upkeep)
+            commands = (second.end_redo(unversioned={"after": 0, "up_to": 0}), second.withdraw("newer", attempt=2))
+            costs[run] = sum(rows_handled(journal, command) for command in commands)
+    assert 0 < costs["old"] < costs["young"] + OLD // 10
+
+
+@pytest.mark.parametrize("upkeep", ["VACUUM", "VACUUM ANALYZE"])
 def test_no_write_costs_more_for_a_long_redo_log_or_an_uncollected_past(url, sql, upkeep):
     costs = {}
     with journal_on(url) as journal:
