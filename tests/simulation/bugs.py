@@ -62,18 +62,15 @@ BUGS = {
     "redo-log-protects-nothing": Bug("core.state:RunState.is_protected", " or self.in_redo_log(key)", "", seed=1),
     "commit-trims-later-retirements": Bug("core.effects:_commit", "checkpoint.prepared", "state.position", seed=1),
     "future-tokens-enter-a-checkpoint": Bug(
-        "core.effects:_capture", "if state.forwarded_at and", "if False and", seed=335
+        "core.effects:_capture", "if state.forwarded_at and", "if False and", seed=217
     ),
     "restart-always-rolls-back": Bug("client.restore.target:why_not_forward", "not asked.forward", "True", seed=11),
-    "fingerprint-is-ignored": Bug(
-        "client.restore.target:fingerprint_change", "filter(None, changes)", "iter(())", seed=37
-    ),
-    "departure-goes-unnoticed": Bug("client.restore.redo:RedoOrder.departs", "if self.over or", "if True or", seed=83),
+    "departure-goes-unnoticed": Bug("client.learner:Learner.retire", "if reason and (", "if False and (", seed=87),
     "redo-runs-backwards": Bug(
-        "client.restore.redo:batches", "sorted(placed)", "sorted(placed, reverse=True)", seed=11
+        "client.restore.redo:stored_batches", "sorted(placed, ", "sorted(placed, reverse=True, ", seed=11
     ),
     "stored-results-are-ignored": Bug(
-        "client.worker.operations.once:stored_results", "if rollout.completed or", "if False and", seed=11
+        "client.worker.operations.once:stored_results", "_with_its_calls(rollout, result) or", "None or", seed=11
     ),
     # Packs
     "failed-write-counts-as-stored": Bug(

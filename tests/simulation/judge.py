@@ -14,7 +14,7 @@ from prefix_ledger.stores.payload import decode_payload
 from prefix_ledger.stores.run_folder import HIGH_WATER
 from tests.simulation.job import model
 from tests.simulation.scheduler import fail
-from tests.support.oracle import Oracle, end_of
+from tests.support.oracle import Oracle, end_of, payloads
 
 # The job always asks for the same thing, so only a client or collector that has lost track could earn one of these.
 _NEVER_EARNED = {
@@ -58,8 +58,6 @@ class Judge(logging.Handler):
     def _accepted(self, op, command):
         if op == "restore" and command.get("forward"):
             self.seen["forward restore"] += 1
-        elif op == "supersede" and command.get("reason", "").startswith("the redo has ended"):
-            self.seen["end of a redo"] += 1
         elif op == "commit" and self.oracle.came_back.keys() & self.oracle.rollouts.keys():
             self.seen["commit in mid-redo"] += 1
         if op == "seal" and result_name(command["call"]):
@@ -135,10 +133,20 @@ class Judge(logging.Handler):
                 if durable < count:
                     fail("tokens lost", f"{call} of {name} had {count} tokens, and only {durable} are kept")
 
-    def generating(self, launch, rollout, call):
-        durable = self._durable[rollout.name, call.name]
-        if self._loses_nothing and self.is_current(launch, rollout) and call.tokens < durable:
-            fail("generated twice", f"{call} goes to the engine, and {durable} of its tokens were durable")
+    def generating(self, launch, rollout, call, version):
+        """A call hides the tokens of weights that are yet to be rebuilt. `appended` checks that it takes no others."""
+        if self._loses_nothing and self.is_current(launch, rollout):
+            stored = self.oracle.rollouts[rollout.name].calls.get(call.name)
+            if not stored or all(each.version <= version for each in payloads(stored)):
+                self._require_every_token(rollout, call, call.tokens)
+
+    def appended(self, launch, rollout, call, offset):
+        if self._loses_nothing and self.is_current(launch, rollout):
+            self._require_every_token(rollout, call, offset)
+
+    def _require_every_token(self, rollout, call, tokens):
+        if tokens < (durable := self._durable[rollout.name, call.name]):
+            fail("generated twice", f"{call} goes on from token {tokens}, and {durable} of its tokens were durable")
 
     def tool_answered(self, rollout, name, result):
         if self._loses_nothing and self._tool_results.setdefault((rollout, name), result) != result:

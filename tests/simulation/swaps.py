@@ -21,11 +21,12 @@ from prefix_ledger.client.worker import signals
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries import collector, min_ages, runs
 from prefix_ledger.postgres.queries.client import JobQueries
+from prefix_ledger.postgres.queries.redo import RedoQueries
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.runtime import batching, retry, threads
 from prefix_ledger.stores import run_folder
 from prefix_ledger.stores.registry import open_store
-from tests.simulation.parts import primitives, queries
+from tests.simulation.parts import primitives, queries, redo_queries
 from tests.simulation.parts.store import SimulatedStore
 from tests.simulation.parts.transport import SimulatedDatabase, SimulatedJournal
 
@@ -64,6 +65,7 @@ def _stand_ins(world):
         (min_ages.announce_min_age, lambda *arguments: None),
         (min_ages.announced_min_age, lambda database, run: 0),
         (JobQueries, queries.JobQueries),
+        (RedoQueries, redo_queries.RedoQueries),
         (collector.CollectionQueries, queries.CollectionQueries),
         *((getattr(runs, name), getattr(queries, name)) for name in of_runs),
     ]

@@ -16,7 +16,7 @@ _STEPS_BETWEEN_CRASHES = 41  # `--crash-everywhere` leaves out none
 _MUST_HAPPEN = (
     *("consume resumed", "consume exhausted", "consume sealed", "call across weights", "reshard", "supersede", "hold"),
     *("stale_launch", "stale_attempt", "checkpoint_due", "missing_fragments", "delete"),
-    *("forward restore", "commit in mid-redo", "end of a redo", "unbroken weights"),
+    *("forward restore", "commit in mid-redo", "end_redo", "unbroken weights"),
 )
 
 

@@ -149,14 +149,14 @@ class Worker:
     def _generate(self, rollout, turn, prompt):
         while True:
             self._weights = self._trainer.weights
+            version = self._weights.version
             terms = {"max_tokens": turn.max_tokens, "max_staleness": self._world.plan.max_staleness}
-            call = rollout.call(turn.name, prompt, model.SAMPLING, weight_version=self._weights.version, **terms)
+            call = rollout.call(turn.name, prompt, model.SAMPLING, weight_version=version, **terms)
             if call.done:
                 return call.result
-            self._judge.generating(self._shard.launch, rollout, call)
-            self._running[rollout] = call
+            self._judge.generating(self._shard.launch, rollout, call, version)
             ended = self._stream(call, prompt)
-            del self._running[rollout]
+            self._running.pop(rollout, None)
             if ended:
                 return call.seal(model.finish_reason(call.ids))
 
@@ -171,4 +171,6 @@ class Worker:
                 self._weights = self._trainer.weights
             logprobs = [model.logprob(state, self._weights.fingerprints[-1]) for _, state in piece]
             call.append([token for token, _ in piece], logprobs, weight_version=self._weights.version)
+            self._running[call.rollout] = call
+            self._judge.appended(self._shard.launch, call.rollout, call, call.tokens - len(piece))
         return True
