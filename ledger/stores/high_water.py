@@ -8,7 +8,7 @@ and a mark goes only once a later one is there.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Set
 from typing import NamedTuple
 
 from prefix_ledger.core.errors import HistoryRewound
@@ -30,15 +30,21 @@ class Mark(NamedTuple):
 
 
 class HighWater:
-    """The marks of a claimed folder, held against the log, as both were when this was made."""
+    """The marks of a claimed folder, held against the log, as both were when this was made.
 
-    def __init__(self, folder: RunFolder, stamps: Stamps) -> None:
+    `checked` is an earlier look's `found`. Those marks were all in one log, so a log that has the last of them has the
+    others too, and is not asked for them. If it lacks that one, `lost` may leave out the others.
+    """
+
+    def __init__(self, folder: RunFolder, stamps: Stamps, checked: Set[Mark] = frozenset()) -> None:
         self._folder = folder
         self._names = folder.high_water_marks()  # before the log, so that none can be ahead merely by being newer
         self._marks = {Mark(int(match[1]), int(match[2])) for match in map(_MARK.fullmatch, self._names) if match}
-        in_log = stamps(sorted({mark.position for mark in self._marks}))
+        asked = (self._marks - checked).union(sorted(self._marks & checked)[-1:])
+        in_log = stamps(sorted({mark.position for mark in asked}))
         self.last = Mark(*max(in_log.items(), default=(0, 0)))
-        self.lost = sorted(mark for mark in self._marks if in_log.get(mark.position) != mark.stamp)
+        self.lost = sorted(mark for mark in asked if in_log.get(mark.position) != mark.stamp)
+        self.found: Set[Mark] = frozenset() if self.lost else self._marks
 
     def check(self) -> None:
         if self.lost:
@@ -55,10 +61,14 @@ class HighWater:
         if self.last not in self._marks:
             self._folder.put_high_water_mark(str(self.last))
 
-    def remove_passed(self) -> None:
-        """Comes after `advance`. Any that will not go is harmless, and is tried again next time."""
+    def remove_passed(self) -> dict[str, str]:
+        """Comes after `advance`. Gives the reason for each that would not go, which is harmless and is tried again."""
         matches = filter(None, map(_MARK_OR_LEFTOVER.fullmatch, self._names))
-        self._folder.delete_high_water_marks(match[0] for match in matches if int(match[1]) < self.last.position)
+        passed = sorted((int(match[1]), match[0]) for match in matches if int(match[1]) < self.last.position)
+        names = [name for _, name in passed]
+        # One goes first, because a bucket that forbids deleting would be asked for each. It is the newest, so that a
+        # mark which is stuck does not hold up the others for ever.
+        return self._folder.delete_high_water_marks(names[-1:]) or self._folder.delete_high_water_marks(names[:-1])
 
     def accept_loss(self) -> dict[str, str]:
         """Takes the log as it is for the run's history. Gives the reason for each lost mark that may remain."""

@@ -8,6 +8,7 @@ import pytest
 from prefix_ledger import errors
 from prefix_ledger.audit.live.doctor import examine
 from prefix_ledger.audit.verify.verifier import verify
+from prefix_ledger.client.restore import high_water
 from prefix_ledger.gc import Collector, collect
 from prefix_ledger.stores.directory import DirectoryStore
 from tests.support.jobs.collected_job import jobs
@@ -107,6 +108,55 @@ def test_the_client_leaves_marks_without_a_collector(job, url, back_up, lost):
     backup.restore()
     assert list(collect(url)[0].problems) == ["history_rewound"]
     assert [fault.check for fault in verify(RUN, url, store=True).faults] == ["log"]
+
+
+@pytest.mark.parametrize("may_delete", [True, False])
+def test_without_a_collector_a_commit_does_not_grow_and_its_loss_is_noticed(
+    job, url, back_up, monkeypatch, caplog, may_delete
+):
+    event_stamps, asked, refused = high_water.event_stamps, [], []
+    monkeypatch.setattr(high_water, "_MARKS_TO_REMOVE", 4)
+    monkeypatch.setattr(high_water, "event_stamps", lambda *args: asked.append(len(args[2])) or event_stamps(*args))
+    if not may_delete:
+        monkeypatch.setattr(
+            DirectoryStore, "delete", lambda _, names: refused.extend(names) or dict.fromkeys(names, "AccessDenied")
+        )
+    shard, _ = job.start()
+    kept = []
+    for number in range(16):
+        if number == 15:
+            backup = back_up()
+        job.save(shard)
+        kept.append(len(marks(job.store)))
+    shard.close()
+    assert max(asked) == 2
+    assert (max(kept), kept[-1], len(refused)) == ((4, 1, 0) if may_delete else (17, 17, 3))
+    assert caplog.text.count("until a collector removes them: AccessDenied") == (not may_delete)
+
+    reached = marks(job.store)
+    backup.restore()
+    write_past(url, reached[-1])
+    job.ledger.close()  # the restore has ended its connections
+    for attempt in (lambda: job.run.prepare(99), job.launch):
+        with pytest.raises(errors.HistoryRewound):
+            attempt()
+    assert marks(job.store) == reached
+
+
+def test_old_marks_stay_while_the_new_one_cannot_be_written(job, monkeypatch):
+    def refusing(self, name, data):
+        if name.startswith(".reached/"):
+            raise errors.StoreUnreachable("the disk is full")
+        return put(self, name, data)
+
+    put = DirectoryStore.put
+    monkeypatch.setattr(high_water, "_MARKS_TO_REMOVE", 1)
+    shard, _ = job.start()
+    job.save(shard)
+    [reached] = marks(job.store)
+    monkeypatch.setattr(DirectoryStore, "put", refusing)
+    job.save(shard)
+    assert marks(job.store) == [reached]
 
 
 def test_a_backup_that_lost_nothing_is_no_fault(job, url, back_up, cli):
