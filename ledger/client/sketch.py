@@ -19,7 +19,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from prefix_ledger.core.errors import UsageError
@@ -43,7 +43,10 @@ Weights: TypeAlias = _Module | _Array | Mapping[Any, Any] | Sequence[Any] | Call
 """A torch module, an array, a tensor, a list of numbers, mappings and lists of these, or a function that gives one."""
 
 MAX_DRIFT: float = 0.25
-"""The drift up to which two runs count as the same but for rounding."""
+"""The drift up to which two runs count as the same but for rounding.
+
+Rounding in bf16 has reached 0.19, and twice the learning rate gives 1 or more: see "Drift" in performance.md.
+"""
 
 _SIDE = 16
 _SIZE = _SIDE * _SIDE
@@ -51,7 +54,9 @@ _SIZE = _SIDE * _SIDE
 _TILE = 1 << 14
 # How many numbers are widened to float64 at once: what suits a CPU's cache, and what repays a GPU's launches.
 _CPU_BATCH = 1 << 19
-_DEVICE_BATCH = 1 << 24
+_DEVICE_BATCH = 1 << 25
+# On a GPU, a small model's sketch is mostly Python's time. So what follows from a name and a shape is worked out once.
+_REMEMBERED = 4096
 # Summing in another order moves a sketch by about 1e-15 of its length, and a small step of training by 1e-8 or more.
 _SUM_ORDER = 1e-12
 _MOST_DRIFT = 1e9
@@ -121,12 +126,15 @@ def _sketch(weights: Weights, *, whole: bool) -> Sketch:
     with torch.no_grad() if torch else nullcontext(), np.errstate(all="ignore"):
         sums: dict[tuple[Any, Any], _Sum] = {}
         for name, tensor in _named_tensors(given):
-            part = _local_part(tensor)
-            device = None if isinstance(part.values, np.ndarray) else part.values.device
-            key = (device, part.split_over if whole else None)
-            if key not in sums:
-                sums[key] = _Sum() if device is None else _TorchSum(device)
-            sums[key].add(name, part)
+            if hasattr(tensor, "device_mesh"):
+                part, split_over = _shard(tensor)
+            else:
+                part, split_over = _Part(tensor, *_whole(tensor.shape)), None
+            device = None if isinstance(tensor, np.ndarray) else part.values.device
+            key = (device, split_over if whole else None)
+            if (running := sums.get(key)) is None:
+                running = sums[key] = _Sum() if device is None else _TorchSum(device)
+            running.add(name, part)
 
         # Reading a result waits for its device, so each device's results are added up there first.
         totals: dict[Any, Any] = {}
@@ -151,7 +159,7 @@ def _is_torch(value: object, kind: str) -> bool:
 def _named_tensors(given: object) -> list[tuple[str, Any]]:
     """Sorted by name, so that neither a mapping's order nor the rank changes the order of the work."""
     found = list(_walk("", given))
-    if not any(math.prod(tensor.shape) for _, tensor in found):
+    if all(0 in tensor.shape for _, tensor in found):
         raise UsageError("weights has no numbers to sketch")
     short = [_without_wrappers(name) for name, _ in found]
     uses = Counter(short)
@@ -161,6 +169,7 @@ def _named_tensors(given: object) -> list[tuple[str, Any]]:
     return sorted(named.items())
 
 
+@lru_cache(_REMEMBERED)
 def _without_wrappers(name: str) -> str:
     *path, last = name.split(".")
     return name if _WRAPPERS.isdisjoint(path) else ".".join([*(step for step in path if step not in _WRAPPERS), last])
@@ -227,7 +236,7 @@ def _shards_behind_copies(module: Any) -> dict[int, Any]:
     alone it would hang the next forward pass, so this reads FSDP2's own state.
     """
     sharded_module = getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", None)
-    if sharded_module is None:
+    if sharded_module is None or not sys.modules["torch"].distributed.is_initialized():
         return {}
     shards = {}
     for child in module.modules():
@@ -242,7 +251,7 @@ def _shards_behind_copies(module: Any) -> dict[int, Any]:
 
 def _check_tensor(tensor: Any) -> None:
     torch = sys.modules["torch"]
-    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+    if tensor.is_meta or isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
         raise UsageError("weights has a meta or uninitialized tensor, which holds no numbers: load the model first")
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         raise UsageError("weights has a sparse, nested or quantized tensor: give a function that makes it a plain one")
@@ -264,17 +273,18 @@ class _Part(NamedTuple):
     values: Any
     shape: tuple[int, ...]
     """The whole tensor's."""
-    spans: list[range]
+    spans: Sequence[range]
     """For each dimension, the indices in the whole tensor that `values` has."""
-    split_over: tuple[Any, tuple[int, ...]] | None = None
-    """The device mesh, and its dimensions along which other ranks have the rest."""
 
 
-def _local_part(tensor: Any) -> _Part:
-    shape = tuple(tensor.shape)
-    if not hasattr(tensor, "device_mesh"):
-        return _Part(tensor, shape, [range(size) for size in shape])
-    mesh, values = tensor.device_mesh, tensor.to_local()
+@lru_cache(_REMEMBERED)
+def _whole(shape: tuple[int, ...]) -> tuple[tuple[int, ...], Sequence[range]]:
+    return tuple(shape), tuple(map(range, shape))
+
+
+def _shard(tensor: Any) -> tuple[_Part, tuple[Any, tuple[int, ...]] | None]:
+    """This rank's part of a DTensor. If other ranks have the rest, also the mesh, and the axes along which they lie."""
+    shape, mesh, values = tuple(tensor.shape), tensor.device_mesh, tensor.to_local()
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         raise UsageError("weights has a DTensor whose device mesh does not include this rank")
@@ -295,7 +305,7 @@ def _local_part(tensor: Any) -> _Part:
         pieces[dim] *= mesh.size(axis)
     if values.numel() != math.prod(map(len, spans)):
         raise UsageError("weights has a DTensor whose shard is not of the size that its placements give")
-    return _Part(values, shape, spans, (mesh, tuple(a for a, _ in splits)) if splits else None)
+    return _Part(values, shape, spans), (mesh, tuple(axis for axis, _ in splits)) if splits else None
 
 
 def _add_ranks(total: Any, mesh: Any, axes: tuple[int, ...]) -> Any:
@@ -312,19 +322,18 @@ def _add_ranks(total: Any, mesh: Any, axes: tuple[int, ...]) -> Any:
 
 def _blocks(part: _Part, limit: int) -> Iterator[tuple[Any, int, int]]:
     """Gives the part as rectangles of the whole tensor's matrix, each with its first row and column there."""
-    values, shape, spans, _ = part
+    values, shape, spans = part
     if len(shape) == 2 and 1 not in shape:
         yield values, spans[0].start, spans[1].start
         return
     size = math.prod(values.shape)
-    contiguous = values.flags.c_contiguous if hasattr(values, "flags") else values.is_contiguous()
-    if size > limit and not contiguous:
+    if size > limit and not (values.flags.c_contiguous if hasattr(values, "flags") else values.is_contiguous()):
         # Reshaping would copy all of it at once.
         dim = next(dim for dim, span in enumerate(spans) if len(span) > 1)
         for half in slice(len(spans[dim]) // 2), slice(len(spans[dim]) // 2, None):
             narrowed = [*spans[:dim], spans[dim][half], *spans[dim + 1 :]]
             yield from _blocks(_Part(values[(*[slice(None)] * dim, half)], shape, narrowed), limit)
-    elif sum(length > 1 for length in shape) > 1:
+    elif len(shape) - shape.count(1) > 1:
         # The squarest matrix needs the fewest multipliers.
         cut = min(range(1, len(shape)), key=lambda cut: max(math.prod(shape[:cut]), math.prod(shape[cut:])))
         matrix = values.reshape(math.prod(values.shape[:cut]), -1)
@@ -334,16 +343,17 @@ def _blocks(part: _Part, limit: int) -> Iterator[tuple[Any, int, int]]:
     else:
         # As a single row, a vector would reach only 16 of the sketch's dimensions. So it is folded into a square.
         width = 1 << (math.prod(shape).bit_length() // 2)
-        vector, start, done = values.reshape(-1), sum(span.start for span in spans), 0
+        start, done = sum(span.start for span in spans), 0
         while done < size:
             row, column = divmod(start + done, width)
             columns = min(width - column, size - done)
             count = columns * ((size - done) // width if columns == width else 1)
-            yield (vector if count == size else vector[done : done + count]).reshape(-1, columns), row, column
+            run = values if count == size else values.reshape(-1)[done : done + count]
+            yield run.reshape(-1, columns), row, column
             done += count
 
 
-def _runs(shape: tuple[int, ...], spans: list[range]) -> Iterator[tuple[slice, int]]:
+def _runs(shape: tuple[int, ...], spans: Sequence[range]) -> Iterator[tuple[slice, int]]:
     """Flattens dimensions. Gives each unbroken run as a slice of this part, and its first index in the whole tensor."""
     runs = [range(1)]
     for size, span in zip(shape, spans, strict=True):
@@ -374,21 +384,43 @@ def _multiplier(bits: Any) -> Any:
 
 
 @cache
-def _table() -> Sketch:
+def _table() -> NDArray[np.float32]:
     """It comes from a hash, because no library promises to keep the numbers of its random generator."""
     import numpy as np
 
     bits = np.frombuffer(hashlib.shake_128(b"prefix-ledger sketch 1").digest(2 * _TILE * _SIDE * 2), "<u2")
-    table: Sketch = _multiplier(bits.astype(np.int64)).reshape(2 * _TILE, _SIDE) / 4
-    return table
+    # Each is exact in float32, which halves what is sent to a device. A row's length is about 1.
+    return np.asarray(_multiplier(bits.astype(np.int64)) / 4, np.float32).reshape(2 * _TILE, _SIDE)
 
 
 class _Piece(NamedTuple):
-    values: Any
+    where: tuple[slice, slice] | None
+    """In its block, unless it is all of it."""
+    shape: tuple[int, int]
     row: int
-    """The table's row that multiplies the first row of `values`. The next ones follow it."""
+    """The table's row that multiplies the piece's first row. The next ones follow it."""
     column: int
     scale: float
+    batch: int
+    """How many of its shape can be projected at once."""
+
+
+@lru_cache(_REMEMBERED)
+def _pieces(name: str, shape: tuple[int, int], first_row: int, first_column: int, limit: int) -> tuple[_Piece, ...]:
+    """Cuts a block into pieces that each lie in one tile. The name and the tile choose their multipliers."""
+    pieces = []
+    for columns, tile_column, column in _cuts(first_column, shape[1], _TILE):
+        width = columns.stop - columns.start
+        for rows, tile_row, row in _cuts(first_row, shape[0], limit // width):
+            seed = hashlib.sha256(f"{tile_row} {tile_column} {name}".encode(errors="surrogatepass")).digest()
+            down, across, bits = struct.unpack_from("<3H", seed)
+            height = rows.stop - rows.start
+            where = None if (height, width) == shape else (rows, columns)
+            # A thin piece's multipliers take more room than it does.
+            batch = limit // (height * width + 2 * _SIDE * (height + width))
+            starts = down % _TILE + row, across % _TILE + column
+            pieces.append(_Piece(where, (height, width), *starts, _multiplier(bits), batch))
+    return tuple(pieces)
 
 
 class _Sum:
@@ -402,51 +434,50 @@ class _Sum:
         import numpy as np
 
         self._limit = _CPU_BATCH
-        self._table: Any = _table()
-        self._total: Any = np.zeros(_SIZE)
-        self._waiting: dict[tuple[Any, ...], list[_Piece]] = {}
+        self._table: Any = self._widen([self._send(_table())])[0]
+        self._total: Any = self._send(np.zeros(_SIZE))
+        self._waiting: dict[tuple[Any, ...], list[tuple[Any, _Piece]]] = {}
 
     def add(self, name: str, part: _Part) -> None:
-        if 0 in part.values.shape:
+        if not all(part.spans):
             return
         if not name and len(part.shape) == 1 and part.shape[0] <= _SIZE:
             # A bare vector that fits is its own sketch. So a sketch of a sketch is the same sketch.
             self._total[part.spans[0].start : part.spans[0].stop] += self._widen([part.values])[0]
             return
-        for block, first_row, first_column in _blocks(part, self._limit):
-            height, width = block.shape
-            for columns, tile_column, column in _cuts(first_column, width, _TILE):
-                for rows, tile_row, row in _cuts(first_row, height, self._limit // (columns.stop - columns.start)):
-                    seed = hashlib.sha256(f"{tile_row} {tile_column} {name}".encode(errors="surrogatepass")).digest()
-                    down, across, bits = struct.unpack_from("<3H", seed)
-                    values = block if rows == slice(0, height) and columns == slice(0, width) else block[rows, columns]
-                    self._queue(_Piece(values, down % _TILE + row, across % _TILE + column, _multiplier(bits)))
+        for block, row, column in _blocks(part, self._limit):
+            for piece in _pieces(name, block.shape, row, column, self._limit):
+                key = (piece.shape, block.dtype)
+                waiting = self._waiting.setdefault(key, [])
+                waiting.append((block[piece.where] if piece.where else block, piece))
+                if len(waiting) >= piece.batch:
+                    self._project(self._waiting.pop(key))
 
     def finish(self) -> Any:
-        while self._waiting:
-            self._project(self._waiting.popitem()[1])
+        # The fullest go first, so that the device has work while the rest is being prepared.
+        for key in sorted(self._waiting, key=lambda key: -math.prod(key[0]) * len(self._waiting[key])):
+            self._project(self._waiting.pop(key))
         return self._total
 
-    def _queue(self, piece: _Piece) -> None:
-        height, width = piece.values.shape
-        key = (height, width, piece.values.dtype)
-        waiting = self._waiting.setdefault(key, [])
-        waiting.append(piece)
-        # A thin piece's multipliers take more room than it does.
-        if (len(waiting) + 1) * (height * width + 2 * _SIDE * (height + width)) > self._limit:
-            self._project(self._waiting.pop(key))
+    def _project(self, waiting: list[tuple[Any, _Piece]]) -> None:
+        values, pieces = zip(*waiting, strict=True)
+        _, (height, width), row, column, scale, _ = pieces[0]
+        if len(pieces) == 1:
+            left, right = self._table[row : row + height], self._table[column : column + width]
+            self._total += (left.T @ self._widen(values)[0] @ right).reshape(_SIZE) * scale
+            return
+        widened = self._widen(values)
+        _, _, rows, columns, scales, _ = zip(*pieces, strict=True)
+        rows, columns = self._send([rows, columns])
+        left, right = self._windows(height)[rows], self._windows(width)[columns]
+        projected = (left @ widened @ right.swapaxes(1, 2)).reshape(-1, _SIZE)
+        self._total += self._send(scales) @ projected
 
-    def _project(self, pieces: list[_Piece]) -> None:
-        values, rows, columns, scales = zip(*pieces, strict=True)
-        height, width = values[0].shape
-        left, right = self._multipliers(rows, height), self._multipliers(columns, width)
-        projected = (left.swapaxes(1, 2) @ self._widen(values) @ right).reshape(-1, _SIZE)
-        self._total += projected[0] * scales[0] if len(pieces) == 1 else self._send(scales) @ projected
+    def _windows(self, count: int) -> Any:
+        """A view whose item `n` is the transpose of the `count` rows of the table that begin at `n`."""
+        import numpy as np
 
-    def _multipliers(self, starts: Sequence[int], count: int) -> Any:
-        if len(starts) == 1:
-            return self._table[None, starts[0] : starts[0] + count]
-        return self._table[self._send(starts)[:, None] + self._count(count)]
+        return np.lib.stride_tricks.sliding_window_view(self._table, count, axis=0)
 
     def _widen(self, values: Sequence[Any]) -> Any:
         """Stacks them in float64. In float32, the rounding of the sum would be as large as a step of training."""
@@ -459,22 +490,19 @@ class _Sum:
 
         return np.asarray(array)
 
-    def _count(self, count: int) -> Any:
-        import numpy as np
-
-        return np.arange(count)
-
 
 class _TorchSum(_Sum):
     """A running sketch of tensors on one device. Nothing here waits for the device."""
 
     def __init__(self, device: Any) -> None:
-        super().__init__()
         self._torch = sys.modules["torch"]
         # Apple's GPUs have no float64, and share their memory with the CPU.
         self._device = self._torch.device("cpu") if device.type == "mps" else device
+        super().__init__()
         self._limit = _CPU_BATCH if self._device.type == "cpu" else _DEVICE_BATCH
-        self._table, self._total = self._send(self._table), self._send(self._total)
+
+    def _windows(self, count: int) -> Any:
+        return self._table.unfold(0, count, 1)
 
     def _widen(self, values: Sequence[Any]) -> Any:
         stacked = values[0][None] if len(values) == 1 else self._torch.stack(values)
@@ -482,6 +510,3 @@ class _TorchSum(_Sum):
 
     def _send(self, array: Any) -> Any:
         return self._torch.from_numpy(super()._send(array)).to(self._device, non_blocking=True)
-
-    def _count(self, count: int) -> Any:
-        return self._torch.arange(count, device=self._device)
