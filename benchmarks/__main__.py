@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.harness import Bench, Figure, Generation
@@ -32,6 +33,7 @@ def _row(name: str, figure: Figure) -> str:
 def _run_apart(python: str, name: str, bench: Bench) -> None:
     command = [python, "-m", "benchmarks", name, "--within", str(bench.folder), *["--tiny"] * bench.tiny]
     command += [f"--{option}={value}" for option, value in bench.generation._asdict().items()]
+    command.append(f"--pretrained={bench.pretrained}")
     lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
     print(*(_row(name, Figure(**json.loads(line))) for line in lines), sep="\n", flush=True)
     shutil.rmtree(bench.folder / "stores", ignore_errors=True)
@@ -42,6 +44,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"some of {', '.join(MODULES)}; by default all")
     parser.add_argument("--tiny", action="store_true", help="only check that they work")
     parser.add_argument("--gym-python", default=sys.executable, help="a Python that has NeMo Gym, for `sealing`")
+    parser.add_argument("--pretrained", default="", help="a hub name or a folder, for `rounding` to train instead")
     parser.add_argument("--within", type=Path, help=argparse.SUPPRESS)
     group = parser.add_argument_group("for `generating`, which uses a GPU if there is one")
     group.add_argument("--model", help="a hub name or a folder (%(default)s)")
@@ -56,18 +59,18 @@ def main() -> None:
     if unknown := set(options.names) - set(MODULES):
         parser.error(f"there is no benchmark {min(unknown)!r}")
     if options.within:
-        importlib.import_module(MODULES[options.names[0]]).run(Bench(options.within, options.tiny, generation))
+        bench = Bench(options.within, options.tiny, generation, options.pretrained)
+        importlib.import_module(MODULES[options.names[0]]).run(bench)
         return
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the server would outlive a stopped run
-    with tempfile.TemporaryDirectory(prefix="prefix-ledger-bench-") as folder:
-        bench = Bench(Path(folder), options.tiny, generation)
-        bench.server.start()
-        try:
-            print("| Benchmark | What | Median | Least to greatest (samples) | Behind it |\n|---|---|---|---|---|")
-            for name in options.names or MODULES:
-                _run_apart(options.gym_python if name == "sealing" else sys.executable, name, bench)
-        finally:
-            bench.server.kill()
+    with tempfile.TemporaryDirectory(prefix="prefix-ledger-bench-") as folder, ExitStack() as stack:
+        bench = Bench(Path(folder), options.tiny, generation, options.pretrained)
+        if options.names != ["rounding"]:  # which needs no database
+            bench.server.start()
+            stack.callback(bench.server.kill)
+        print("| Benchmark | What | Median | Least to greatest (samples) | Behind it |\n|---|---|---|---|---|")
+        for name in options.names or MODULES:
+            _run_apart(options.gym_python if name == "sealing" else sys.executable, name, bench)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""What every benchmark uses: a durable server, timing, and figures with their spread."""
+"""What every benchmark uses: a durable server, timing, and figures with their spread.
+
+The database's driver is imported where it is used, so that `rounding` runs on a machine that has only torch.
+"""
 
 from __future__ import annotations
 
@@ -11,12 +14,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
-import psycopg
-
-from prefix_ledger.postgres import schema
-from prefix_ledger.postgres.embedded.server import Server
+if TYPE_CHECKING:
+    from prefix_ledger.postgres.embedded.server import Server
 
 T = TypeVar("T")
 
@@ -41,9 +42,12 @@ class Bench:
     folder: Path
     tiny: bool
     generation: Generation
+    pretrained: str = ""
 
     @property
     def server(self) -> Server:
+        from prefix_ledger.postgres.embedded.server import Server
+
         small = {"shared_buffers": "32MB"} if self.tiny else {}
         return Server(self.folder / "postgres", settings=SERVER_SETTINGS | small)
 
@@ -59,6 +63,10 @@ class Bench:
     @contextmanager
     def database(self, *, migrated: bool = True) -> Iterator[str]:
         """A fresh ledger, which is dropped afterwards so that its upkeep slows no later benchmark."""
+        import psycopg
+
+        from prefix_ledger.postgres import schema
+
         name = self.new_name()
         with psycopg.connect(self.server.url(), autocommit=True) as admin:
             admin.execute(f"CREATE DATABASE {name}")
@@ -112,6 +120,8 @@ def report_cost(what: str, ours: Sequence[float], theirs: Sequence[float]) -> No
 
 def table_bytes(url: str, *tables: str) -> int:
     """Of these private tables, with their indexes."""
+    import psycopg
+
     query = "SELECT sum(pg_total_relation_size('ledger_state.' || name)) FROM unnest(%s::text[]) AS name"
     with psycopg.connect(url) as sql:
         return int(sql.execute(query, [list(tables)]).fetchall()[0][0])

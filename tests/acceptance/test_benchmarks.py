@@ -15,6 +15,7 @@ from benchmarks import harness
 from benchmarks.__main__ import MODULES
 from benchmarks.protocol import collecting
 from benchmarks.traffic import Traffic
+from prefix_ledger.client.sketch import MAX_DRIFT
 from tests.support.processes import ROOT, run
 
 NAMES = [name for name in MODULES if name != "sealing"]
@@ -28,6 +29,7 @@ FIGURES = {
     "forwarding": 5,
     "idling": 2,
     "replaying": 2,
+    "rounding": 20,
     "sharing": 2,
     "sizing": 4,
     "soak": 5,
@@ -59,6 +61,23 @@ def test_the_figures_that_no_clock_affects_are_plausible(figures):
     assert 12 <= figures["footprint"]["Client memory per buffered token, at 16 calls"] <= 16
     assert 1 <= figures["soak"]["Store bytes against protected bytes, in steady state"] <= 5
     assert 300 <= figures["appending"]["PostgreSQL per cut, with indexes"] <= 3000
+
+
+@pytest.mark.peers
+@pytest.mark.parametrize("precision", ["fp32", "bf16 autocast", "pure bf16"])
+def test_the_default_drift_tells_rounding_from_a_real_change(figures, precision):
+    def drift(second_run):
+        return figures["rounding"][f"Drift in {precision} at 1e-06, with {second_run}"]
+
+    assert max(map(drift, ["the same settings", "other micro-batches", "another attention kernel"])) < MAX_DRIFT
+    assert min(map(drift, ["twice the learning rate", "the loss negated"])) > MAX_DRIFT
+
+
+def test_the_benchmarks_start_without_the_drivers_that_rounding_does_not_need():
+    program = "import sys, benchmarks.__main__, prefix_ledger.client.sketch; print(*sys.modules)"
+    imported = set(run(sys.executable, "-c", program, cwd=ROOT).stdout.split())
+    assert "benchmarks.harness" in imported
+    assert not imported & {"psycopg", "pydantic", "sqlalchemy"}
 
 
 def test_a_ratio_is_of_each_round_and_the_right_way_up(capsys):
