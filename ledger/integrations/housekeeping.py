@@ -1,18 +1,12 @@
-"""What every trainer's plug-in does beside training: naming its run, making a save durable, and collecting."""
+"""What every trainer's plug-in does beside training: naming its run and making a save durable."""
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from prefix_ledger.gc import Collector
-from prefix_ledger.gc.background import watching
 from prefix_ledger.integrations.digests import digest
-
-_COLLECT_SECONDS = 5.0
+from prefix_ledger.runtime import syncing
 
 
 def run_name_for(output_dir: str, fallback: str) -> str:
@@ -28,17 +22,4 @@ def sync_folder(folder: Path) -> None:
 
 def sync(*paths: Path) -> None:
     for path in paths:
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-@contextmanager
-def collecting(url: str | None, run: str) -> Iterator[None]:
-    """Collects in the background, and once more after a block that ends well."""
-    with Collector(url) as collector:
-        with watching(collector, run, _COLLECT_SECONDS):
-            yield
-        collector.collect(run)
+        syncing.sync(path)

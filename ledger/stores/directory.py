@@ -16,9 +16,9 @@ from itertools import groupby
 from pathlib import Path
 
 from prefix_ledger.core.errors import PayloadCorrupt, PayloadError, PayloadMissing, StoreUnreachable, WrongStore
+from prefix_ledger.runtime.syncing import NOT_SUPPORTED, sync_folder
 from prefix_ledger.stores.base import Entry, Range, Store, stays_inside
 from prefix_ledger.stores.registry import file_path
-from prefix_ledger.stores.syncing import NOT_SUPPORTED, sync_folder
 
 _ABSENT = {errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG}
 _NO_RENAMES = {errno.EPERM, *NOT_SUPPORTED}

@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "ledger/engines": {"core", "runtime"},
     "ledger/jobs": PUBLIC_API | {"engines", "gc", "runtime"},
     "ledger/gateway": PUBLIC_API | {"engines", "gc", "runtime"},
-    "ledger/integrations": PUBLIC_API | {"gc", "jobs"},
+    "ledger/integrations": PUBLIC_API | {"gc", "jobs", "runtime"},
 }
 # By the name of a folder.
 EXCEPTIONS = {

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from prefix_ledger.core.errors import LedgerError, UsageError
-from prefix_ledger.stores.syncing import sync
+from prefix_ledger.runtime.syncing import sync
 
 
 def holds_something(path: Path) -> bool:

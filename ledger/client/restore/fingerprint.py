@@ -18,6 +18,7 @@ _MOST_PARTS = 200
 _LONGEST_PATH = 60
 _PARTS_NAMED = 10
 _NAME_OF_A_SETTING = re.compile(r"[A-Za-z_][\w./-]{0,59}", re.ASCII)
+_FEW_WORDS = re.compile(r"[a-z]{1,15}( [a-z0-9]{1,15}){1,2}")
 
 Record = dict[str, Any]
 
@@ -91,6 +92,8 @@ def _by_digest(parts: Record) -> Record:
 def _parts(path: str, value: Any) -> Iterator[tuple[str, Any]]:
     """A table with any key that does not look like a setting's name is data, and is one part."""
     names = sorted(filter(_NAME_OF_A_SETTING.fullmatch, value)) if isinstance(value, dict) else []
+    if not path and names and all(map(_FEW_WORDS.fullmatch, value.keys() - names)):
+        names = sorted(value)
     if names and len(path) < _LONGEST_PATH and (not path or len(names) == len(value)):
         for name in names:
             yield from _parts(f"{path}.{name}" if path else name, value[name])

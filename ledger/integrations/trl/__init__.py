@@ -1,4 +1,4 @@
-"""TRL's GRPO on the ledger: after a kill, training goes on from the stored rollouts."""
+"""TRL's GRPO and RLOO on the ledger: after a kill, training goes on from the stored rollouts."""
 
 from __future__ import annotations
 
@@ -9,24 +9,32 @@ from prefix_ledger.integrations.trl.hooks import DurableTrain
 from prefix_ledger.integrations.trl.launch import Destination
 
 if TYPE_CHECKING:
-    from trl import GRPOTrainer
+    from trl import GRPOTrainer, RLOOTrainer
 
     from prefix_ledger.integrations.trl.async_loop import DurableRolloutLoop
 
 __all__ = ["DurableRolloutLoop", "durable"]
 
-TrainerT = TypeVar("TrainerT", bound="GRPOTrainer")
+TrainerT = TypeVar("TrainerT", bound="GRPOTrainer | RLOOTrainer")
 
 
 def durable(
-    trainer: TrainerT, *, run: str | None = None, url: str | None = None, store: str | os.PathLike[str] | None = None
+    trainer: TrainerT,
+    *,
+    run: str | None = None,
+    url: str | None = None,
+    store: str | os.PathLike[str] | None = None,
+    fingerprint: Any = None,
+    forward: bool = True,
 ) -> TrainerT:
     """Makes `trainer.train` keep its rollouts, tool results and rewards in the ledger, and returns the same trainer.
 
     `run` is by default made from `output_dir`. `url` and `store` are as for `Ledger.connect` and `start_or_restore`.
+    `fingerprint` describes what decides the rollouts or rewards and cannot be seen from here, such as a remote judge.
+    `forward=False` gives up the work since the loaded checkpoint.
     A setting that cannot work is refused here, with a `UsageError` that names it.
     """
-    trainer.train = DurableTrain(trainer, Destination(run, url, store))
+    trainer.train = DurableTrain(trainer, Destination(run, url, store, forward), fingerprint)
     return trainer
 
 

@@ -23,8 +23,9 @@ from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TurnRecord
 
 from prefix_ledger import AsyncLedger, AsyncRollout
 from prefix_ledger.errors import UsageError
+from prefix_ledger.gc.background import collecting
 from prefix_ledger.integrations.digests import data_digest, digest
-from prefix_ledger.integrations.housekeeping import collecting, sync_folder
+from prefix_ledger.integrations.housekeeping import sync_folder
 from prefix_ledger.integrations.trl import fingerprint, saves
 from prefix_ledger.integrations.trl.launch import Destination
 from prefix_ledger.integrations.trl.randomness import seed_of

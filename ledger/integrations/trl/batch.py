@@ -1,4 +1,4 @@
-"""One generation batch in one process: its rollouts, their calls and their rewards, whether new or stored."""
+"""One generation batch in one process: its rollouts, their calls and their results, whether new or stored."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from accelerate.utils import gather
 
 from prefix_ledger import CallRequest, Rollout
-from prefix_ledger.errors import PayloadError, UsageError
+from prefix_ledger.errors import PayloadError, RolloutExists, UsageError
 from prefix_ledger.integrations.digests import digest
-from prefix_ledger.integrations.trl.launch import Launch, from_all
+from prefix_ledger.integrations.trl import fingerprint
+from prefix_ledger.integrations.trl.launch import ASIDE, Launch, from_all
+from prefix_ledger.integrations.trl.position import Position
 from prefix_ledger.integrations.trl.randomness import seed_of
 from prefix_ledger.integrations.trl.turn import CONTINUES, Backend, Row, Sigterm, finish_reason
 
+COUNTS = ("reused_tokens", "generated_tokens", "reused_rollouts")
 # What TRL's generation gives for each row: its ids, their log-probabilities, and in newer versions their candidates.
 Columns = tuple[list[Any] | None, ...]
 
@@ -37,25 +38,35 @@ def encode(value: object, what: str) -> bytes:
 class Batch:
     """`replayed` says that every process found all its rollouts complete, so that nothing at all has to run."""
 
-    def __init__(self, trainer: Any, launch: Launch, inputs: Sequence[dict[str, Any]]) -> None:
-        self._trainer, self._launch, self._shard = trainer, launch, launch.shard
+    def __init__(
+        self, trainer: Any, launch: Launch, position: Position, inputs: Sequence[Any], learning: dict[str, Any]
+    ) -> None:
+        self._trainer, self._launch, self._shard, self._position = trainer, launch, launch.shard, position
         self._version: int = trainer.state.global_step
-        self.number: int = trainer._step // (trainer.args.steps_per_generation * trainer.num_iterations)
+        self.number = position.batches
+        position.batches += 1
         first = trainer.args.process_index * len(inputs)
         self.names = [f"{self.number}.{first + row}" for row in range(len(inputs))]
         self._inputs = [digest(row) for row in inputs]
+        self._generation = fingerprint.generation(trainer, learning)
+        self.own_fingerprint = learning.get("fingerprint")
+        self.is_scored = False
         self._contexts: dict[int, list[int]] = {}
         self.turns = 0
         self.rollouts: list[Rollout] = []
         self.replayed = False
-        self.counts: Counter[str] = Counter(reused_tokens=0, generated_tokens=0, reused_rollouts=0)
+        self.counts: Counter[str] = Counter()
 
     def seed(self, *place: object) -> int:
         return seed_of(self._trainer.args.seed, self.names[0], *place)
 
     def _open(self, prompts: Sequence[object]) -> None:
         """All processes check what is stored before any uses it, so that they leave the redo together."""
-        asked = [digest(*each, self._version) for each in zip(self._inputs, prompts, strict=True)]
+        asked = [
+            f"{digest(*each, self._version)} {self._generation}" for each in zip(self._inputs, prompts, strict=True)
+        ]
+        if self._launch.run.launch > 1 and any(from_all(self._is_elsewhere())):
+            self._launch.claim([*self.names, self.names[0] + ASIDE])
         objection = self._objection(asked)
         verdicts = from_all((objection, all(rollout.done for rollout in self.rollouts)))
         if reason := next((reason for reason, _ in verdicts if reason), None):
@@ -63,6 +74,13 @@ class Batch:
             self._admit(asked)
         self.replayed = not reason and all(done for _, done in verdicts)
         self.counts["reused_rollouts"] = sum(rollout.done for rollout in self.rollouts)
+
+    def _is_elsewhere(self) -> bool:
+        try:
+            self._shard.rollouts([*self.names, self.names[0] + ASIDE])
+        except RolloutExists:
+            return True
+        return False
 
     def _admit(self, asked: list[str]) -> list[Any]:
         self.rollouts = self._shard.rollouts(self.names)
@@ -74,8 +92,12 @@ class Batch:
             self._launch.run.read([rollout.name for rollout in self.rollouts if rollout.done])
         except PayloadError as error:
             return f"what is stored of batch {self.number} cannot be read ({error.code})"
-        changed = [name for name, was, now in zip(self.names, stored, asked, strict=True) if was != now]
-        return f"the prompt or the row of data of rollout {changed[0]} is not the one stored" if changed else None
+        for name, was, now in zip(self.names, stored, asked, strict=True):
+            if was.split()[0] != now.split()[0]:
+                return f"the prompt or the row of data of rollout {name} is not the one stored"
+            if not now.startswith(was):  # format 2 stored the first part alone
+                return "the model, a tool or a setting of generation has changed"
+        return None
 
     def once(self, name: str, rows: Sequence[int], value: Callable[[int], Any]) -> list[Any]:
         """The result of that name of each of these rows. `value` makes those that are not stored."""
@@ -101,6 +123,8 @@ class Batch:
         """Where TRL's processes generate together, one that has nothing left to do must take part all the same."""
         args = self._trainer.args
         together = args.use_vllm and (args.vllm_mode == "server" or args.vllm_tensor_parallel_size > 1)
+        # A step's first generation sends vLLM the weights, which is a collective. A later turn cannot do that alone.
+        here |= args.use_vllm and self.turns == 1 and not self.replayed and args.world_size > 1
         return any(from_all(here)) if together or self.turns == 1 else here
 
     def _request(self, row: int, name: str, prompt_ids: Any, sampling: dict[str, Any], budget: int) -> CallRequest:
@@ -146,7 +170,18 @@ class Batch:
             fresh()
         if not rows:  # only other processes have tool calls left
             return defaultdict(list)
-        output: dict[str, Any] = json.loads(self.once(result, rows[:1], lambda _: fresh())[0])
+
+        def with_its_calls(_: int) -> bytes:
+            """The ledger binds a result to the calls made inside it, so the output goes when their tokens do."""
+            self._record(name, rows, prompts, json.loads(fresh()))
+            return fresh()
+
+        output: dict[str, Any] = json.loads(self.once(result, rows[:1], with_its_calls)[0])
+        self._record(name, rows, prompts, output)
+        self.counts["reused_tokens" if stored else "generated_tokens"] += sum(map(len, output["completion_ids"]))
+        return output
+
+    def _record(self, name: str, rows: list[int], prompts: Sequence[Any], output: dict[str, Any]) -> None:
         completions, prompt_ids = output["completion_ids"], output.get("prompt_ids", prompts)
         if not len(completions) == len(prompt_ids) == len(rows):
             raise UsageError(f"{len(rows)} prompts got {len(completions)} completions")
@@ -158,17 +193,13 @@ class Batch:
             if not call.done:
                 call.append(ids, np.array(logprobs or [None] * len(ids), dtype=float))
         self._shard.seal({call: "stop" for call in calls if not call.done})
-        self.counts["reused_tokens" if stored else "generated_tokens"] += sum(map(len, completions))
         self._contexts = {row: prompt + ids for row, prompt, ids in zip(rows, prompt_ids, completions, strict=True)}
-        return output
 
-    def rewards(self, stock: Callable[[], torch.Tensor]) -> torch.Tensor:
-        """A row of rewards for each rollout of all processes, as TRL gives them. The batch is then complete."""
-        rows = range(len(self.names))
-        fresh = None if self.replayed else stock().cpu().numpy()[self._trainer.args.process_index * len(rows) :]
-        stored = self.once("rewards", rows, lambda row: None if fresh is None else fresh[row].astype("<f4").tobytes())
+    def aside(self) -> Rollout:
+        """Where this process keeps the batch's slow rewards, each under a digest of its inputs."""
+        return self._shard.rollout(self.names[0] + ASIDE)
+
+    def complete(self) -> None:
         self._shard.complete([rollout for rollout in self.rollouts if not rollout.done])
-        self._launch.retire(self.names)
-        own = torch.tensor(np.stack([np.frombuffer(row, "<f4") for row in stored]), device=self._trainer.args.device)
-        rewards: torch.Tensor = gather(own)
-        return rewards
+        self._position.unretired += [*self.names, self.aside().name]
+        self.is_scored = True

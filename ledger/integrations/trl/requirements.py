@@ -17,8 +17,7 @@ TESTED = "trl 1.16 and 1.20 with transformers 5.27"
 # Each private method, and how its parameters begin.
 _TRAINER_HOOKS = {
     "_generate_and_score_completions": ("inputs",),
-    "_generate_single_turn": ("prompt_ids", "images", "multimodal_fields", "num_generations"),
-    "_tool_call_loop": (),
+    "_generate_single_turn": ("prompt_ids", "images"),
     "_calculate_rewards": ("inputs", "prompts", "completions", "completion_ids_list"),
     "_get_train_sampler": (),
     "_run_epoch": (),
@@ -57,9 +56,11 @@ _REFUSED_IN_GENERATION = {
 
 
 def check_trainer(trainer: Any) -> None:
-    if not isinstance(trainer, trl.GRPOTrainer):
-        raise UsageError(f"durable takes a GRPOTrainer, not {type(trainer).__name__}")
+    if not isinstance(trainer, trl.GRPOTrainer | trl.RLOOTrainer):
+        raise UsageError(f"durable takes a GRPOTrainer or an RLOOTrainer, not {type(trainer).__name__}")
     check_hooks(trainer, _TRAINER_HOOKS)
+    if isinstance(trainer, trl.GRPOTrainer):
+        check_hooks(trainer, {"_tool_call_loop": ()})
     check_hooks(GenerationMixin, _MODEL_HOOKS)
     check_hooks(trainer_utils, {"rotate_checkpoints": ("output_dir", "save_total_limit")})
     if refused := list(_refused_settings(trainer)):
@@ -87,7 +88,7 @@ def _refused_settings(trainer: Any) -> Iterator[str]:
     for name, (value, reason) in _REFUSED.items():
         if getattr(trainer.args, name, None) == value:
             yield f"{name}={value}: {reason}"
-    if trainer.rollout_func is not None:
+    if getattr(trainer, "rollout_func", None) is not None:
         return
     asked = trainer.args.generation_kwargs or {}
     if trainer.max_completion_length is None:

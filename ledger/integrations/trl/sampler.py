@@ -12,13 +12,13 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from prefix_ledger.errors import EngineFault
+from prefix_ledger.integrations.patching import replaced
 from prefix_ledger.integrations.trl.randomness import seed_of
 from prefix_ledger.integrations.trl.turn import Row, Sigterm
 
@@ -33,7 +33,7 @@ class LiveModel:
         self._max_tokens: int = config.max_new_tokens
         ends = config.eos_token_id
         self.eos_ids: Collection[int] = {*trainer.eos_token_ids, *(ends if isinstance(ends, list) else [ends])} - {None}
-        # The other settings are in the fingerprint, and all of them continue exactly.
+        # The other settings are compared for the whole batch, and all of them continue exactly.
         self.sampling: dict[str, Any] = {"temperature": config.temperature, "eos_token_id": sorted(self.eos_ids)}
 
     def budget(self, prompt_ids: list[int]) -> int:
@@ -42,7 +42,7 @@ class LiveModel:
     def generate(self, rows: list[Row], stock: Callable[[], object], sigterm: Sigterm) -> None:
         model = self._trainer.accelerator.unwrap_model(self._trainer.model_wrapped, keep_torch_compile=False)
         decoding = _Decoding(rows, self.eos_ids, sigterm, self._trainer.accelerator.num_processes)
-        with patch.object(model, "generate", partial(model.generate, custom_generate=decoding.run)):
+        with replaced(model, "generate", partial(model.generate, custom_generate=decoding.run)):
             stock()
 
 

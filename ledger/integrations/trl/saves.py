@@ -10,15 +10,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
-import torch
-from transformers import TrainerState, trainer_utils
+import safetensors
+from transformers import PreTrainedModel, TrainerState, trainer_utils
 
 from prefix_ledger.errors import UsageError
 from prefix_ledger.integrations.digests import digest
 from prefix_ledger.integrations.housekeeping import sync, sync_folder
+from prefix_ledger.integrations.patching import replaced
 from prefix_ledger.integrations.trl.launch import Launch, Weights, from_main
+from prefix_ledger.integrations.trl.position import Position
 
 _log = logging.getLogger("prefix_ledger")
 
@@ -72,7 +73,7 @@ def newest_whole(output_dir: Path, before: int | None = None) -> Path | None:
     return whole[max(whole)] if whole else None
 
 
-def save(trainer: Any, launch: Launch, stock: Callable[[], object]) -> None:
+def save(trainer: Any, launch: Launch, position: Position, stock: Callable[[], object]) -> None:
     """transformers neither syncs a checkpoint nor marks it as whole, and it deletes the old ones at once."""
     args, accelerator, step = trainer.args, trainer.accelerator, trainer.state.global_step
     folder = Path(args.output_dir) / f"checkpoint-{step}"
@@ -84,9 +85,9 @@ def save(trainer: Any, launch: Launch, stock: Callable[[], object]) -> None:
         sync(folder)
         (folder / _LABEL).write_text(label)
     accelerator.wait_for_everyone()
-    with patch.object(args, "save_total_limit", None):
+    with replaced(args, "save_total_limit", None):
         stock()
-    _save_position(trainer, launch, folder)
+    position.save(trainer, folder)
     accelerator.wait_for_everyone()
     if accelerator.is_local_main_process:
         sync_folder(folder)
@@ -99,22 +100,12 @@ def save(trainer: Any, launch: Launch, stock: Callable[[], object]) -> None:
         trainer_utils.rotate_checkpoints(args.output_dir, args.save_total_limit, best, use_mtime=True)
 
 
-def _position_file(trainer: Any, folder: Path) -> Path:
-    return folder / f"prefix_ledger_{trainer.args.process_index}.pt"
-
-
-def _save_position(trainer: Any, launch: Launch, folder: Path) -> None:
-    """A batch can serve several steps. TRL forgets one that a save falls into, and would generate it again."""
-    in_use = trainer._step % (trainer.args.steps_per_generation * trainer.num_iterations)
-    position = {"step": trainer._step, "inputs": trainer._buffered_inputs if in_use else []}
-    folder.mkdir(parents=True, exist_ok=True)
-    torch.save({**position, "learning": digest(launch.fingerprint)}, _position_file(trainer, folder))
-
-
-def load_position(trainer: Any, launch: Launch, folder: str | None) -> None:
-    trainer._step = trainer.state.global_step * trainer.args.gradient_accumulation_steps
-    trainer._buffered_inputs = None
-    if folder is not None and (file := _position_file(trainer, Path(folder))).exists():
-        position = torch.load(file, map_location=trainer.args.device, weights_only=True)
-        if position["learning"] == digest(launch.fingerprint):
-            trainer._step, trainer._buffered_inputs = position["step"], position["inputs"]
+def load_the_rest(trainer: Any, folder: Path) -> None:
+    """transformers saves some tensors under other names, such as a mixture's experts, and resumes without them."""
+    model, stored = trainer.model, set[str]()
+    for file in folder.glob("model*.safetensors"):
+        with safetensors.safe_open(file, "pt") as tensors:
+            stored.update(tensors.keys())
+    is_sharded = trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled  # those load checkpoints of their own
+    if stored and not is_sharded and isinstance(model, PreTrainedModel) and stored - model.state_dict().keys():
+        model.load_state_dict(type(model).from_pretrained(folder, config=model.config, dtype="auto").state_dict())

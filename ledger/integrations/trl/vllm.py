@@ -10,13 +10,13 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import closing
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 
 from prefix_ledger import CallResult
 from prefix_ledger.engines.servers.endpoint import Endpoint, Patience, StreamInterrupted
 from prefix_ledger.errors import EngineUnreachable
+from prefix_ledger.integrations.patching import replaced
 from prefix_ledger.integrations.trl.launch import from_main
 from prefix_ledger.integrations.trl.randomness import seed_of
 from prefix_ledger.integrations.trl.turn import CONTINUES, Backend, Row, Sigterm
@@ -51,9 +51,13 @@ class Server:
         self._closed = False
 
     def close(self) -> None:
-        """Each stream ends at its next token."""
+        """Each stream raises at its next token, so that its call is not taken for one that has ended."""
         self._closed = True
         self._endpoint.close()
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise EngineUnreachable(f"The connection to {self._endpoint.url} was closed in the middle of a call.")
 
     def model(self) -> tuple[str, int]:
         """The name and the context length of what it serves."""
@@ -64,7 +68,8 @@ class Server:
     def stream(self, row: Row, fields: Callable[[], dict[str, Any]], version: Callable[[], int] | None = None) -> None:
         """Appends to the call until it ends. After a broken stream, it asks for the rest."""
         call, failures = row.call, 0
-        while call.remaining and not self._closed:
+        while call.remaining:
+            self._require_open()
             before = call.tokens
             try:
                 self._stream_once(row, fields(), version)
@@ -97,8 +102,9 @@ class Server:
                         logprobs = [math.nan if each is None else each for each in choice["logprobs"]["token_logprobs"]]
                         arrays = self._top_arrays(choice["logprobs"]["top_logprobs"]) if self._top else None
                         call.append(ids, logprobs, weight_version=version() if version else None, arrays=arrays)
-                    if choice.get("finish_reason") in ("stop", "length") or self._closed:
+                    if choice.get("finish_reason") in ("stop", "length"):
                         return
+                    self._require_open()
         raise StreamInterrupted("the stream ended before the call did")
 
     def _top_arrays(self, tops: list[dict[str, float]]) -> dict[str, Any]:
@@ -149,8 +155,10 @@ class _Served(_Vllm):
             self._vllm.sync_weights()
             trainer._last_loaded_step = trainer.state.global_step
             trainer.accelerator.wait_for_everyone()
+        # From TRL 1.21, the server has each sync of an adapter under a new name.
+        model = from_main(lambda: getattr(self._vllm, "lora_name", None)) or self._model
         with ThreadPoolExecutor(len(rows) or 1, "prefix-ledger-vllm") as threads, closing(Server(self._url)) as server:
-            streams = {threads.submit(server.stream, row, lambda: {"model": self._model}) for row in rows}
+            streams = {threads.submit(server.stream, row, lambda: {"model": model}) for row in rows}
             while streams:
                 ended, streams = wait(streams, _GLANCE_SECONDS, FIRST_EXCEPTION)
                 for stream in ended:
@@ -164,7 +172,7 @@ class _Colocated(_Vllm):
     _numbers = itertools.count()
 
     def generate(self, rows: list[Row], stock: Callable[[], object], sigterm: Sigterm) -> None:
-        with patch.object(self._vllm.llm, "generate", partial(self._step_through, rows, sigterm)):
+        with replaced(self._vllm.llm, "generate", partial(self._step_through, rows, sigterm)):
             stock()
 
     def _step_through(

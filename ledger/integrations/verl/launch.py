@@ -16,8 +16,9 @@ from verl.utils import tensordict_utils
 
 from prefix_ledger import Checkpoint, Ledger, Run
 from prefix_ledger.errors import CheckpointUnavailable
+from prefix_ledger.gc.background import collecting
 from prefix_ledger.integrations.digests import digest
-from prefix_ledger.integrations.housekeeping import collecting, run_name_for
+from prefix_ledger.integrations.housekeeping import run_name_for
 from prefix_ledger.integrations.verl.fingerprint import learning
 from prefix_ledger.integrations.verl.settings import Settings
 

@@ -7,13 +7,13 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 
 from prefix_ledger import Checkpoint
 from prefix_ledger.integrations.digests import digest
 from prefix_ledger.integrations.housekeeping import sync, sync_folder
+from prefix_ledger.integrations.patching import replaced
 from prefix_ledger.integrations.verl.launch import Launch
 
 _log = logging.getLogger("prefix_ledger")
@@ -69,7 +69,7 @@ class Saves:
         position = Position(f"global_step_{step}-{uuid.uuid4().hex[:16]}", drawn)
         self.unfinished, self._tracked_before = self._launch.prepare(step, position.label), self._tracked()
         state = {**loader.state_dict(), _KEY: position._asdict()}
-        with patch.object(loader, "state_dict", lambda: state):
+        with replaced(loader, "state_dict", lambda: state):
             stock()
         self.commit_if_whole()
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import transfer_queue
 from verl.utils import tensordict_utils
 
+from prefix_ledger.integrations.patching import replaced
 from prefix_ledger.integrations.verl.launch import Launch, group_of, rollout_name
 from prefix_ledger.integrations.verl.saves import Saves
 
@@ -51,7 +51,7 @@ class Training:
             hooks.append((trainer, "_add_batch_to_generate", self._begin_batch))
         with ExitStack() as stack:
             for owner, name, hook in hooks:
-                stack.enter_context(patch.object(owner, name, partial(hook, getattr(owner, name))))
+                stack.enter_context(replaced(owner, name, partial(hook, getattr(owner, name))))
             stock()
         self._launch.dismiss_workers()
         self._saves.commit_if_whole()
@@ -90,7 +90,7 @@ class Training:
             return
         prompts = trainer._next_train_batch(max(size, max(drawn_then) + 1 - first))
         failed = [row for row in range(len(prompts)) if row not in rows][: size - len(rows)]
-        with patch.object(self, "_only", trained):
+        with replaced(self, "_only", trained):
             trainer._submit_batch_to_rollout(tensordict_utils.index_select_tensor_dict(prompts, [*rows, *failed]))
 
     def _sample(self, stock: Callable[..., Any], *, partition_id: str, **options: Any) -> Any:

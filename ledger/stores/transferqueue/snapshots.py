@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from prefix_ledger.core.errors import PayloadCorrupt, PayloadMissing, StoreUnreachable
-from prefix_ledger.stores.syncing import sync
+from prefix_ledger.runtime.syncing import sync
 
 _MANIFEST = "prefix-ledger.json"
 _SNAPSHOT_OR_DRAFT = re.compile(r"([1-9][0-9]*)(\.[0-9a-f]{16}\.partial(\.tmp)?)?")

@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+from trl import GRPOTrainer
 
 from tests.support.trl import tiny
 from tests.support.trl.launches import Kill
@@ -18,16 +19,65 @@ def reused(launch):
     return {step for step, tokens in launch.metric("ledger/reused_tokens").items() if tokens}
 
 
+class Negated(GRPOTrainer):
+    def compute_loss(self, *args, **options):
+        return -super().compute_loss(*args, **options)
+
+
+ROLLOUT_FUNC = {"extras": {"rollout_func": tiny.own_rollouts}}
+
+
 @pytest.mark.parametrize(
-    ("change", "said"),
-    [({"learning_rate": 0.02}, "learning_rate"), ({"extras": {"reward_funcs": [brevity]}}, "reward function 1")],
+    ("options", "change", "kept", "said"),
+    [
+        ({}, {"kind": Negated}, {1}, "ends its redo at weight version 0, because this step gave other weights"),
+        (ROLLOUT_FUNC, {"kind": Negated}, {1}, "this step gave other weights"),
+        ({}, {"learning_rate": 0.02}, {1}, "this step gave other weights"),
+        ({}, {"extras": {"reward_funcs": [brevity]}}, {1}, "this step gave other weights"),
+        ({}, {"top_p": 0.5}, set(), "a setting of generation has changed"),
+        ({}, {"durable": {"forward": False}}, set(), "forward=False"),
+    ],
+    ids=["loss", "loss with rollout_func", "rate", "reward", "sampling", "on purpose"],
 )
-def test_a_change_in_the_learning_rolls_back_and_is_named(new_job, change, said):
-    job = new_job()
-    job.launch(LATE)
+def test_after_a_change_it_ends_with_the_weights_of_a_job_that_never_had_the_old_setting(
+    new_job, options, change, kept, said
+):
+    options = {"max_steps": 3, "save_steps": 10, "max_completion_length": 12, **options}
+    job = new_job(**options)
+    job.launch(Kill("learn", 2))
     last = job.launch(**change)
-    assert reused(last) == set()
-    assert said in last.log
+    assert (reused(last), said in last.log) == (kept, True), last.log
+    assert last.weights == new_job(**{**options, **change}).launch().weights
+
+
+@pytest.mark.parametrize(
+    ("processes", "change"),
+    [
+        (1, {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}),
+        (2, {"per_device_train_batch_size": 2}),
+    ],
+    ids=["micro-batches", "processes"],
+)
+def test_the_same_update_made_in_another_way_keeps_the_work(new_job, processes, change):
+    job = new_job(max_steps=4, extras={"reward_funcs": [tiny.closeness]})
+    job.launch(LATE)
+    job.processes = processes
+    last = job.launch(**change)
+    assert (reused(last), last.counts["token"]) == ({3, 4}, 0), last.log
+
+
+def test_a_mistaken_restart_that_is_stopped_before_it_trains_costs_nothing(new_job):
+    job = new_job(max_steps=4)
+    job.launch(LATE)
+    job.launch(Kill("step", 0), resume=None)
+    job.launch(Kill("learn", 2), epsilon=0.1)
+    assert job.launch().counts["token"] == 0
+
+
+def test_another_number_of_iterations_gives_no_batch_the_name_of_a_retired_one(new_job):
+    job = new_job(max_steps=4)
+    job.launch(LATE)
+    assert list(job.launch(num_iterations=2).metric("loss")) == [1, 2, 3, 4]
 
 
 def test_more_steps_on_a_constant_schedule_go_forward(new_job):
@@ -82,4 +132,4 @@ def test_another_model_rolls_back(new_job, tmp_path):
     job.launch(Kill("learn", 1))
     last = job.launch(model=tiny.write_model(tmp_path, seed=1))
     assert reused(last) == set()
-    assert "model" in last.log.partition("roll")[2].splitlines()[0]
+    assert "new experiment" in last.log

@@ -20,9 +20,9 @@ def unbroken(model, tmp_path_factory, module_url):
     return Job(model, tmp_path_factory.mktemp("unbroken"), module_url, max_steps=8, save_steps=3).launch()
 
 
-def survives(job, unbroken, *kills, again=None):
-    """Gives the last launch."""
-    once = {"token", "reward", "tool", "rollout_func"} - {again}
+def survives(job, unbroken, *kills):
+    """Gives the last launch. The rewards are quick, and so are computed again."""
+    once = {"token", "tool", "rollout_func"}
     launches = [*map(job.launch, kills), job.launch()]
     done = sum((launch.counts for launch in launches), Counter())
     assert launches[-1].weights == unbroken.weights, launches[-1].log
@@ -112,8 +112,7 @@ def test_sigterm_saves_every_token_and_exits(new_job, unbroken):
 )
 def test_a_kill_with(new_job, options, kills):
     unbroken = new_job(**options).launch()
-    # Evaluation is not stored, and calls the reward functions again.
-    last = survives(new_job(**options), unbroken, *kills, again="reward" if "eval_steps" in options else None)
+    last = survives(new_job(**options), unbroken, *kills)
     assert sum(last.metric("ledger/reused_tokens").values()) > 0
     assert unbroken.counts["tool"] > 5 or options is not TOOLS
 
@@ -122,7 +121,7 @@ def test_tools_that_never_answer_the_same_are_not_asked_again(new_job):
     job, fresh = new_job(**TOOLS), {"TINY_FRESH_IDS": "1"}
     job.launch(Kill("learn", 3), environment=fresh)
     counts = job.launch(Kill("learn", 3), environment=fresh).counts
-    assert counts == Counter()
+    assert counts.keys() == {"reward"}
 
 
 def test_an_environment_that_answers_differently_restarts_the_turns_that_follow(new_job):

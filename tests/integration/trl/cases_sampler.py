@@ -28,7 +28,7 @@ def sample(url, tmp_path):
         for call, prefix in zip(calls, prefixes, strict=False):
             call.append(prefix, [0.0] * len(prefix))
         rows = [Row(call, prompt, seed) for call, prompt in zip(calls, prompts, strict=True)]
-        backend.generate(rows, lambda: trainer._generate_single_turn(prompts, None, {}, 1), Sigterm(shard))
+        backend.generate(rows, lambda: tiny.stock_turn(trainer, prompts), Sigterm(shard))
         return calls
 
     with Ledger.connect(url) as ledger:
@@ -44,7 +44,7 @@ def ids(calls):
 @pytest.mark.parametrize("settings", [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}, {"temperature": 1e-6}])
 def test_where_one_token_is_left_to_draw_it_is_stock_trls(model, tmp_path, sample, settings):
     trainer = tiny.trainer(model, tmp_path, repetition_penalty=1.5, generation_kwargs=PLACE_MATTERS, **settings)
-    assert ids(sample(trainer)) == trainer._generate_single_turn(PROMPTS, None, {}, 1)[0]
+    assert ids(sample(trainer)) == tiny.stock_turn(trainer, PROMPTS)
 
 
 def test_it_draws_from_the_models_distribution(model, tmp_path, sample):

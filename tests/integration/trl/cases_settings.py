@@ -28,7 +28,7 @@ def test_a_setting_that_cannot_work_is_refused_by_name(model, tmp_path, settings
 
 
 def test_misuse_is_refused(model, tmp_path):
-    with pytest.raises(UsageError, match="takes a GRPOTrainer, not str"):
+    with pytest.raises(UsageError, match="takes a GRPOTrainer or an RLOOTrainer, not str"):
         durable("trainer")
     trainer = durable(tiny.trainer(model, tmp_path))
     with pytest.raises(UsageError, match="durable already"):

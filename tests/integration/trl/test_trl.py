@@ -19,7 +19,7 @@ def _offline(monkeypatch):
 
 
 def test_grpo_trainer(tmp_path):
-    others = [HERE / f"cases_{name}.py" for name in ("settings", "sampler", "changes")]
+    others = [HERE / f"cases_{name}.py" for name in ("settings", "sampler", "changes", "rewards", "stock")]
     assert run_isolated(HERE / "cases_kills.py", tmp_path, *others).returncode == 0
 
 

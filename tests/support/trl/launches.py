@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 import psycopg
 import torch
-from transformers import LlamaForCausalLM, trainer_utils
+from transformers import LlamaForCausalLM, Trainer, trainer_utils
+from transformers.trainer_callback import CallbackHandler
 from trl import GRPOTrainer
 from trl.generation import vllm_client, vllm_generation
 
@@ -45,7 +46,8 @@ class Kill(NamedTuple):
 # Each point is just before a function.
 POINTS = {
     "forward": (LlamaForCausalLM, "prepare_inputs_for_generation"),
-    "learn": (GRPOTrainer, "compute_loss"),
+    "learn": (Trainer, "compute_loss_context_manager"),
+    "step": (CallbackHandler, "on_step_begin"),
     "mid-save": (GRPOTrainer, "_save_optimizer_and_scheduler"),
     "commit": (Checkpoint, "commit"),
     "rotate": (trainer_utils, "rotate_checkpoints"),
@@ -75,7 +77,7 @@ def _arm(trainer, kill, rank, notes):
     def reach(*_):
         times[trainer.state.global_step] += 1
         if trainer.state.global_step == kill.step and times[kill.step] == kill.count:
-            if kill.how == signal.SIGKILL:
+            if kill.how == signal.SIGKILL and shards:
                 shards[-1].flush()
             os.kill(os.getpid(), kill.how)
 
@@ -108,9 +110,10 @@ def _main(job, notes, rank, port, kill, resume, environment, options):
     torch.set_num_threads(1)
     if options.get("use_vllm"):
         _send_no_weights(options["vllm_mode"])
+    wrapping = options.pop("durable", {})
     trainer = tiny.trainer(options.pop("model", job.model), job.folder / "out", **options)
     _arm(trainer, kill, rank, notes)
-    durable(trainer, url=job.url, store=job.folder / "store").train(resume_from_checkpoint=resume)
+    durable(trainer, url=job.url, store=job.folder / "store", **wrapping).train(resume_from_checkpoint=resume)
     weights = b"".join(parameter.detach().numpy().tobytes() for parameter in trainer.model.parameters())
     ending = {"weights": hashlib.sha256(weights).hexdigest(), "history": trainer.state.log_history}
     (notes / f"ending-{rank}").write_text(json.dumps(ending))

@@ -1,6 +1,7 @@
 """A tiny random Llama that often calls tools, and a GRPO job on it as a user would write one."""
 
 import asyncio
+import inspect
 import json
 import os
 import random
@@ -10,7 +11,7 @@ import torch
 from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
-from trl import GRPOConfig, GRPOTrainer
+from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 from trl.chat_template_utils import qwen2_5_chat_template
 
 PROMPTS = [f"count to {number} " + "please " * (number % 3) for number in range(12)]
@@ -19,6 +20,7 @@ CALLS = {
     name: "<tool_call>\n" + json.dumps({"name": name, "arguments": {"amount": 2}}) + "\n</tool_call>"
     for name in ("double", "fetch", "fail", "add")
 }
+current = None  # the newest trainer, for a callback that needs it
 
 
 def write_model(folder, seed=0, width=32):
@@ -106,10 +108,16 @@ class Tally:
         return self.total / 10
 
 
+def stock_turn(trainer, prompt_ids):
+    """TRL 1.21 has one argument fewer."""
+    takes_fields = "multimodal_fields" in inspect.signature(GRPOTrainer._generate_single_turn).parameters
+    return trainer._generate_single_turn(prompt_ids, None, *[{}] * takes_fields, 1)[0]
+
+
 def own_rollouts(prompts, trainer):
     note("rollout_func")
     prompt_ids = trainer.processing_class(prompts)["input_ids"]
-    generated = trainer._generate_single_turn(prompt_ids, None, {}, 1)[0]
+    generated = stock_turn(trainer, prompt_ids)
     completions = [[*ids, random.randrange(256), 0] for ids in generated]
     return {
         "prompt_ids": prompt_ids,
@@ -120,8 +128,11 @@ def own_rollouts(prompts, trainer):
     }
 
 
-def trainer(model, output_dir, *, chat=False, calls=(), prompts=PROMPTS, answers=None, extras=(), **settings):
+def trainer(
+    model, output_dir, *, chat=False, calls=(), prompts=PROMPTS, answers=None, extras=(), kind=GRPOTrainer, **settings
+):
     """`calls` names the tools that the model is fond of. `extras` are further arguments of the trainer."""
+    global current
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     bias = [[[tokenizer.convert_tokens_to_ids(CALLS[name])], 6.5 - len(calls) / 2] for name in calls]
     bias.append([[tokenizer.eos_token_id], 5.0 if calls else 1.0])
@@ -143,6 +154,7 @@ def trainer(model, output_dir, *, chat=False, calls=(), prompts=PROMPTS, answers
         "report_to": [],
         "disable_tqdm": True,
     }
-    args = GRPOConfig(str(output_dir), **{**defaults, **settings})
+    args = (RLOOConfig if kind is RLOOTrainer else GRPOConfig)(str(output_dir), **{**defaults, **settings})
     parts = {"reward_funcs": [variety, closeness], "train_dataset": data, "eval_dataset": data.select(range(2))}
-    return GRPOTrainer(model, args=args, processing_class=tokenizer, **{**parts, **dict(extras)})
+    current = kind(model, args=args, processing_class=tokenizer, **{**parts, **dict(extras)})
+    return current

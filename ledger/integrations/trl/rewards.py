@@ -1,0 +1,119 @@
+"""The rewards of one batch.
+
+A quick function is simply called again after a crash, which is right whatever it depends on. A slow one's values are
+stored under its identity and its inputs. If either kind now gives other values, the step gives other weights, and that
+ends the redo.
+"""
+
+from __future__ import annotations
+
+import inspect
+import json
+import math
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import gather
+
+from prefix_ledger.integrations.digests import digest
+from prefix_ledger.integrations.patching import replaced
+from prefix_ledger.integrations.trl import fingerprint
+from prefix_ledger.integrations.trl.batch import Batch
+from prefix_ledger.integrations.trl.launch import from_all
+from prefix_ledger.integrations.trl.randomness import own_randomness
+
+_SLOW_SECONDS = 1.0
+_TABLE = "rewards"
+
+Stock = Callable[[], torch.Tensor]
+
+
+def score(trainer: Any, batch: Batch, stock: Stock, asked: object) -> torch.Tensor:
+    """A row of rewards for each rollout of all processes, as TRL gives them. `asked` is the functions' input."""
+    # Format 2 stored a whole table too.
+    has_a_table = batch.replayed and all(from_all(_TABLE in batch.rollouts[0].results()))
+    if has_a_table or getattr(trainer, "environments", None):
+        return _as_one_table(trainer, batch, stock)
+    return _by_function(trainer, batch, stock, digest(asked, batch.own_fingerprint))
+
+
+def _own_rows(trainer: Any, batch: Batch, table: torch.Tensor) -> np.ndarray[Any, Any]:
+    first = trainer.args.process_index * len(batch.names)
+    return table[first : first + len(batch.names)].cpu().numpy()
+
+
+def _as_one_table(trainer: Any, batch: Batch, stock: Stock) -> torch.Tensor:
+    """Any of the functions may read an environment, whose state a stored batch does not bring back."""
+    fresh = None if batch.replayed else _own_rows(trainer, batch, stock())
+    rows = range(len(batch.names))
+    stored = batch.once(_TABLE, rows, lambda row: None if fresh is None else fresh[row].astype("<f4").tobytes())
+    own = torch.tensor(np.stack([np.frombuffer(row, "<f4") for row in stored]), device=trainer.args.device)
+    table: torch.Tensor = gather(own)
+    return table
+
+
+class _Function:
+    """One reward function, for one batch."""
+
+    def __init__(self, function: Any, seed: int, device: torch.device, asked: str) -> None:
+        self._function, self._seed, self._device = function, seed, device
+        self._identity = fingerprint.identity(function)
+        self.name = f"reward-{digest(self._identity, asked)}"
+        self.stored: list[float] | None = None
+        self.is_skipped = False
+        # TRL itself calls a reward model, so its time is not known.
+        self.seconds = math.inf if isinstance(function, torch.nn.Module) else 0.0
+
+    @property
+    def has_a_state(self) -> bool:
+        return fingerprint.identity(self._function) != self._identity
+
+    def for_trl(self) -> Any:
+        if self.is_skipped:
+            return lambda **_: self.stored
+        if isinstance(self._function, torch.nn.Module):
+            return self._function
+        is_async = any(map(inspect.iscoroutinefunction, (self._function, type(self._function).__call__)))
+        return self._await if is_async else self._call
+
+    def _call(self, **arguments: Any) -> Any:
+        started = time.monotonic()
+        # Each has its own draws, so that skipping one changes nothing for the next.
+        with own_randomness(self._seed, self._device):
+            values = self._function(**arguments)
+        return self._noted(values, started)
+
+    async def _await(self, **arguments: Any) -> Any:
+        started = time.monotonic()
+        return self._noted(await self._function(**arguments), started)
+
+    def _noted(self, values: Any, started: float) -> Any:
+        """A stored None may be from a judge that was down, so that rollout gets the fresh value."""
+        self.seconds = time.monotonic() - started
+        if self.stored is None:
+            return values
+        return [new if math.isnan(old) else old for old, new in zip(self.stored, values, strict=True)]
+
+
+def _by_function(trainer: Any, batch: Batch, stock: Stock, asked: str) -> torch.Tensor:
+    functions = [
+        _Function(function, batch.seed("reward", place), trainer.args.device, digest(place, asked))
+        for place, function in enumerate(trainer.reward_funcs)
+    ]
+    results = batch.aside().results()
+    for each in functions:
+        each.stored = json.loads(results[each.name]) if each.name in results else None
+    # A function may run a collective, so no process decides alone to skip it.
+    whole = from_all([each.stored is not None and not any(map(math.isnan, each.stored)) for each in functions])
+    for each, in_every_process in zip(functions, zip(*whole, strict=True), strict=True):
+        each.is_skipped = all(in_every_process)
+    with replaced(trainer, "reward_funcs", [each.for_trl() for each in functions]):
+        table = stock()
+    slowest = np.max(from_all([each.seconds for each in functions]), axis=0)
+    for each, seconds, values in zip(functions, slowest, _own_rows(trainer, batch, table).T, strict=True):
+        if each.stored is None and seconds >= _SLOW_SECONDS and not each.has_a_state:
+            batch.aside().once(each.name, json.dumps(values.tolist()).encode)
+    return table
