@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import hashlib
+import inspect
 import json
 import multiprocessing
 import os
@@ -141,7 +142,13 @@ class Trainer:
             self.progress = saved["progress"]
         # Only now, since it checks that these are the weights which the checkpoint saved.
         self.run = ledger.start_or_restore(
-            options.run, SHARDS, options.dir / "store", redo=True, weight_version=version, weights=self.policy
+            options.run,
+            SHARDS,
+            options.dir / "store",
+            redo=True,
+            weight_version=version,
+            weights=self.policy,
+            fingerprint={"reward": inspect.getsource(reward_for), "tool": inspect.getsource(use_tool)},
         )
         if self.run.launch > 1:
             log(event="restored", step=self.step, went_forward=self.run.went_forward, tokens_kept=self.run.kept.tokens)

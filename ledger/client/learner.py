@@ -84,7 +84,9 @@ class Learner:
 
     def _end_at_a_broken_batch(self) -> Steps[None]:
         if (batch := self._order.upcoming) and not self._whole.get(batch.position, True):
-            yield from self.end(f"the stored batch of {batch.names[0]!r} is no longer as it was learned from")
+            is_outdated = batch.position in (yield from offload(self._run.outdated))
+            fault = "has the rewards of another fingerprint" if is_outdated else "is no longer as it was learned from"
+            yield from self.end(f"the stored batch of {batch.names[0]!r} {fault}")
 
     def without_those_to_redo(self, names: list[str]) -> Steps[list[str]]:
         """Less those that came back from the redo log, and those that have tokens of weights not yet rebuilt."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -15,6 +16,8 @@ from prefix_ledger.client.sync_async import Steps, offload
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Command
 from prefix_ledger.postgres.queries.runs import RunRecord, get_run
+
+_log = logging.getLogger("prefix_ledger")
 
 NOT_DURABLE = "its store is memory until it is saved, and so keeps no redo log"
 STAND_IN = "first-checkpoint"  # the shard of the empty checkpoint that a run begins with
@@ -153,8 +156,10 @@ def fingerprint_change(previous: RunLink, asked: Restart) -> str | None:
 
     Where both launches give their weights, those will show whether the change matters.
     """
-    notes = (Notes.of(row.meta) for row in previous.queries.launches(previous.launch) if row.launch >= previous.launch)
-    changes = (
-        asked.fingerprint.change_from(each.fingerprint) for each in notes if not (asked.weights and each.weights)
-    )
-    return next(filter(None, changes), None)
+    for row in previous.queries.launches(metas_from=previous.launch)[previous.launch - 1 :]:
+        notes = Notes.of(row.meta)
+        if change := asked.fingerprint.change_from(notes.fingerprint):
+            if not (asked.weights and notes.weights):
+                return change
+            _log.info("run %s computes its rewards again, because %s", previous.name, change)
+    return None
