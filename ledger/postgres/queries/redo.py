@@ -35,6 +35,13 @@ SELECT coalesce(greatest(
         FROM ledger_state.rollouts AS o WHERE o.run = r.id)
 ), 0) FROM ledger_state.runs AS r WHERE id = :run
 """
+# A launch has the weights that learned from a batch only once it has retired that batch itself.
+_AFTER_THE_SAME_RETIRE = """
+SELECT FROM ledger_state.events AS step, ledger_state.events AS again
+WHERE step.run = :run AND step.position = :position AND again.run = :run AND again.rollout = step.rollout
+    AND again.op = 'retire' AND again.code IS NULL AND again.launch = e.launch
+    AND again.position >= :position AND again.position < e.position
+"""
 _LATER_CALLS = f"""
 SELECT o.rollout, c.call, c.weight_version FROM ledger_state.rollouts AS o, LATERAL (
     SELECT k.call, max(k.weight_version) AS weight_version, max(k.recorded) AS recorded FROM {_OWN_KEYS}
@@ -45,7 +52,9 @@ WHERE o.run = :run AND CASE
     WHEN c.weight_version > :version THEN true
     WHEN c.weight_version = 0 AND c.recorded > :position THEN EXISTS (
         SELECT FROM {_OWN_EVENTS} AND e.op = 'begin' AND e.call = c.call AND e.data -> 'meta' ->> 'unversioned' = 'true'
-        OFFSET 0)
+        OFFSET 0) AND EXISTS (
+        SELECT FROM {_OWN_EVENTS} AND e.op IN ('cut', 'seal') AND e.call = c.call
+            AND EXISTS ({_AFTER_THE_SAME_RETIRE} OFFSET 0) OFFSET 0)
     END
 """
 _BEGUN_BEFORE = """
@@ -113,7 +122,7 @@ class RedoQueries(RunQueries):
         return int(self._rows(_NEWEST_VERSION, position=position)[0][0])
 
     def later_calls(self, version: int, position: int, names: Collection[str] | None = None) -> Rows:
-        """Those that came forward with newer tokens or, if they gave no version, with tokens after this position."""
+        """Those that came forward with newer tokens or, if they gave no version, with tokens after this `retire`."""
         if names is None:
             return self._rows(_LATER_CALLS, version=version, position=position)
         return self._rows(f"{_LATER_CALLS} AND {_NAMED}", version=version, position=position, names=list(names))

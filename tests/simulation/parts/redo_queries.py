@@ -28,8 +28,17 @@ class RedoQueries(Queries):
     def _completion_meta(self, rollout):
         return rollout.completed and self._log.event(rollout.completed).command.get("meta")
 
-    def _is_unversioned(self, call):
-        return any(each.command.get("meta", {}).get("unversioned") for each in self._begins(call.rollout, [call.call]))
+    def _is_later(self, call, position):
+        """Whether it gave no version, and grew in a launch that had repeated the `retire` at this position."""
+        if not any(each.command.get("meta", {}).get("unversioned") for each in self._begins(call.rollout, [call.call])):
+            return False
+        retires = self._events(self._log.event(position).command.get("rollout"), "retire") if position else []
+        return any(
+            again.launch == each.launch and position <= again.position < each.position
+            for each in self._events(call.rollout, "cut", "seal")
+            if each.command["call"] == call.call
+            for again in retires
+        )
 
     @round_trip
     def undone_retirements(self):
@@ -70,7 +79,7 @@ class RedoQueries(Queries):
         for call in (call for rollout in self._rollouts(names) for call in rollout.calls.values()):
             if keys := [key for key in call.keys if key.tokens and self._state.came_forward(key)]:
                 newest = max(key.weight_version for key in keys)
-                if newest > version or (not newest and keys[-1].recorded > position and self._is_unversioned(call)):
+                if newest > version or (not newest and keys[-1].recorded > position and self._is_later(call, position)):
                     found.append(LaterCall(call.rollout, call.call, newest))
         return found
 

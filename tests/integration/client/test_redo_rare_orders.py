@@ -1,0 +1,43 @@
+"""A redo in which events fall in a rare order. The simulator found each of these."""
+
+import pytest
+
+from prefix_ledger import open_job
+from tests.support.job import NO_TIMED_FLUSH, PROMPT, ask, generate
+
+
+@pytest.fixture
+def launch(url, tmp_path):
+    options = {"url": url, "store": tmp_path / "store", "collect": False, "flush_seconds": NO_TIMED_FLUSH}
+    return lambda **more: open_job("job", **{"fingerprint": "first", **options, **more})
+
+
+def answer(rollout, name="t0", prompt=PROMPT, **options):
+    call = ask(rollout, name, prompt, **options)
+    return call.result if call.done else generate(call, 1, 2).seal("stop")
+
+
+def test_a_straggler_without_a_version_that_grew_in_one_redo_does_not_end_the_next(launch, job):
+    for number in range(3):
+        with launch() as loop:
+            answer(first := loop.rollout("first"))
+            straggler = generate(ask(loop.rollout("straggler")), 7)
+            assert straggler.tokens == number + 1
+            loop.retire(straggler.rollout, "dropped")
+            loop.retire(first)
+            second = loop.rollout("second")
+            assert ask(second).done == (number > 0)
+            answer(second)
+    assert job.events("end_redo") == []
+
+
+def test_a_call_without_a_version_that_began_after_a_redone_step_is_still_from_later_weights(launch, job):
+    for begins_another in (False, True):
+        with launch() as loop:
+            answer(first := loop.rollout("first"))
+            loop.retire(first)
+            if begins_another:
+                answer(loop.rollout("second"))
+    with launch() as loop:
+        assert ask(loop.rollout("second")).tokens == 0
+    assert len(job.events("end_redo")) == 1
