@@ -2,7 +2,7 @@
 
 import pytest
 
-from prefix_ledger import open_job
+from prefix_ledger import errors, open_job
 from tests.support.job import NO_TIMED_FLUSH, PROMPT, ask, generate
 
 
@@ -41,3 +41,29 @@ def test_a_call_without_a_version_that_began_after_a_redone_step_is_still_from_l
     with launch() as loop:
         assert ask(loop.rollout("second")).tokens == 0
     assert len(job.events("end_redo")) == 1
+
+
+@pytest.mark.parametrize("watches", [False, True])
+def test_a_row_that_is_newer_than_the_open_checkpoint_is_not_given_up_to_mend_its_prompt(job, watches):
+    def play():
+        job.launch(redo=True, fingerprint="same")
+        shard = job.join()
+        rollout = shard.rollout("a")
+        aside = answer(rollout, "aside", weight_version=1)
+        answer(rollout, "kept", [*PROMPT, *aside.ids], weight_version=1)
+        return shard, rollout
+
+    play()
+    shard, rollout = play()
+    checkpoint = job.run.prepare(0)
+    if watches:
+        shard.watch()
+        rollout.complete(calls=["kept"])
+    else:
+        with pytest.raises(errors.CheckpointDue):
+            rollout.complete(calls=["kept"])
+        assert job.column("SELECT state FROM ledger.calls") == ["sealed", "sealed"]
+        shard.contribute(checkpoint)
+        rollout.complete(calls=["kept"])
+    checkpoint.commit(timeout=10)
+    assert [(call.prompt_ids, call.ids) for call in job.run.read("a")[0].calls] == [([*PROMPT, 1, 2], [1, 2])]

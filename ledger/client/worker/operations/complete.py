@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from prefix_ledger.client.results import CallResult
-from prefix_ledger.client.sync_async import Steps
+from prefix_ledger.client.sync_async import Steps, sleep
 from prefix_ledger.client.worker.operations import attempts
 from prefix_ledger.client.worker.operations.find import load_terminal_rows
 from prefix_ledger.client.worker.operations.once import load_results
@@ -18,10 +18,12 @@ from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer, Command
 from prefix_ledger.core.once_format import call_name
 from prefix_ledger.core.resume import Ending
+from prefix_ledger.core.rules.checks import is_checkpoint_due
 from prefix_ledger.stores import chains
 from prefix_ledger.stores.payload import PromptPart, encode_payload
 
 _WHY_REWRITTEN = "a terminal row needs its whole prompt"
+_PAUSE_SECONDS = 0.02
 
 
 @dataclass(slots=True)
@@ -51,6 +53,7 @@ def complete_command(sender: Sender, completion: Completion) -> Command:
 def complete(writer: ShardWriter, completions: Sequence[Completion]) -> Steps[None]:
     if waiting := [each for each in completions if not each.rollout.completed]:
         yield from prepare(writer, waiting)
+        yield from _after_an_older_checkpoint(writer, [call for each in waiting for call in each.without_base])
         yield from writer.do_with_the_store(_send, waiting, gated=True)
         raise_first(waiting)
     for each in completions:
@@ -59,6 +62,28 @@ def complete(writer: ShardWriter, completions: Sequence[Completion]) -> Steps[No
                 f"rollout {each.rollout.name!r} was complete already, and keeps its first meta: the second is dropped"
             )
             writer.warn_once("complete", what)
+
+
+def _after_an_older_checkpoint(writer: ShardWriter, rewritten: list[CallState]) -> Steps[None]:
+    """In a redo, a sealed call can be newer than the open checkpoint.
+
+    The ledger would then let its row be given up, and refuse the `seal` of the row that is to replace it.
+    """
+    if not (rewritten and writer.went_forward):
+        return
+    yield from writer.do(_poll, [None])
+    newest = max(call.newest_version for call in rewritten)
+    while (due := writer.poller.due) and is_checkpoint_due(newest, due.weight_version):
+        if not writer.contributes_unasked:
+            raise errors.CheckpointDue(
+                f"a call has tokens from newer weights than checkpoint {due.checkpoint}", {"checkpoint": due.checkpoint}
+            )
+        writer.require_usable()
+        yield from sleep(_PAUSE_SECONDS)
+
+
+def _poll(sender: Sender, _: list[None]) -> None:
+    sender.poller.poll()
 
 
 _Link = tuple[str | None, PromptPart]  # a terminal row's digest, and where it gets its prompt
