@@ -76,7 +76,11 @@ SELECT o.rollout, b.calls FROM ledger_state.rollouts AS o, LATERAL (
 """
 _COMPLETE = f"""
 SELECT o.rollout, o.attempt, o.completed, (SELECT data -> 'meta' IS NOT NULL FROM {_COMPLETION}) AS has_meta,
-    (SELECT json_agg(json_build_array(k.call, k.recorded) ORDER BY k.recorded) FROM {_OWN_KEYS}) AS calls
+    (SELECT json_agg(json_build_array(call, recorded) ORDER BY place) FROM (
+        SELECT k.call, k.recorded, CASE WHEN k.tokens = 0 THEN k.recorded ELSE (
+            SELECT min(e.position) FROM {_OWN_EVENTS} AND e.op = 'begin' AND e.call = k.call AND e.position > o.admitted
+        ) END AS place FROM {_OWN_KEYS}
+    ) AS placed) AS calls
 FROM ledger_state.rollouts AS o WHERE o.run = :run AND o.completed IS NOT NULL
 """
 _EMPTIED = f"""
@@ -139,7 +143,10 @@ class RedoQueries(RunQueries):
         return {row.rollout: row.calls for row in self._rows(_ORDER_BEFORE_RESTARTS, names=list(names))}
 
     def complete_rollouts(self) -> Rows:
-        """Each with the positions of its completion and of its calls, oldest first."""
+        """Each with the positions of its completion and of its calls, oldest first.
+
+        A model call counts as old as its first `begin`, so generating it again does not put it behind its reward.
+        """
         return self._rows(_COMPLETE)
 
     def emptied(self, but: Collection[str]) -> Rows:

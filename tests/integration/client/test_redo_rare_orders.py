@@ -67,3 +67,20 @@ def test_a_row_that_is_newer_than_the_open_checkpoint_is_not_given_up_to_mend_it
         rollout.complete(calls=["kept"])
     checkpoint.commit(timeout=10)
     assert [(call.prompt_ids, call.ids) for call in job.run.read("a")[0].calls] == [([*PROMPT, 1, 2], [1, 2])]
+
+
+@pytest.mark.parametrize("completes", [False, True])
+def test_an_old_reward_is_not_given_although_its_call_was_generated_again_after_it(launch, completes):
+    with launch(weights=[1.0]) as loop:
+        answer(rollout := loop.rollout("a"), weight_version=1)
+        rollout.once("reward", lambda: "old")
+    with launch(weights=[1.0]) as loop:
+        loop.run.end_redo(0)
+        answer(rollout := loop.rollout("a"), weight_version=0)
+        assert rollout.once("reward", lambda: "needless") == "old"
+        if completes:
+            rollout.complete()
+    with launch(weights=[1.0], fingerprint="second") as loop:
+        rollout = loop.rollout("a")
+        assert ask(rollout, weight_version=0).done
+        assert rollout.once("reward", lambda: "new") == "new"

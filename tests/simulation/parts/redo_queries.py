@@ -28,6 +28,11 @@ class RedoQueries(Queries):
     def _completion_meta(self, rollout):
         return rollout.completed and self._log.event(rollout.completed).command.get("meta")
 
+    def _place(self, key):
+        begins = (each.position for each in self._begins(key.rollout, [key.call]))
+        admitted = self._state.rollouts[key.rollout].admitted
+        return next(at for at in begins if at > admitted) if key.tokens else key.recorded
+
     def _is_later(self, call, position):
         """Whether it gave no version, and grew in a launch that had repeated the `retire` at this position."""
         if not any(each.command.get("meta", {}).get("unversioned") for each in self._begins(call.rollout, [call.call])):
@@ -111,7 +116,7 @@ class RedoQueries(Queries):
                 each.attempt,
                 each.completed,
                 self._completion_meta(each) is not None,
-                [[key.call, key.recorded] for key in _keys(each)] or None,
+                [[key.call, key.recorded] for key in sorted(_keys(each), key=self._place)] or None,
             )
             for each in self._rollouts()
             if each.completed

@@ -136,13 +136,7 @@ def stored_results(
         for name in names[rollout]
         if (row := (rollout.terminal_rows or {}).get(call_name(name)))
     }
-    if rows and (outdated := (yield from offload(writer.run.outdated))):
-        # Another fingerprint made these. One that a later turn may rest on stays, as that turn does.
-        rows = {
-            (rollout, name): row
-            for (rollout, name), row in rows.items()
-            if row.recorded not in outdated or row.call not in last_results(rollout.left.copy())
-        }
+    outdated = (yield from offload(writer.run.outdated)) if rows else ()
     stored = yield from writer.run.read([row.key for row in rows.values()])
     found: dict[RolloutState, dict[str, StoredResult]] = {}
     damaged = []
@@ -152,11 +146,18 @@ def stored_results(
             damaged.append(rollout)
             continue
         result = StoredResult.from_words(checked.prompt.joined())
-        if valid := _with_its_calls(rollout, result) or (result if rollout.completed else None):
+        valid = _with_its_calls(rollout, result) or (result if rollout.completed else None)
+        # One that another fingerprint made stays only if a later turn may rest on it, as that turn does.
+        if valid and (row.recorded not in outdated or _may_have_later_turns(rollout, row.call, valid)):
             found.setdefault(rollout, {})[name] = valid
     if found:
         yield from writer.do(_note_valid, list(found.items()))
     return found, damaged
+
+
+def _may_have_later_turns(rollout: RolloutState, call: str, result: StoredResult) -> bool:
+    """Its own calls are newer than it is if they were generated again with the same tokens."""
+    return call not in last_results([name for name in rollout.left.copy() if name not in result.calls])
 
 
 def _note_valid(sender: Sender, found: list[tuple[RolloutState, dict[str, StoredResult]]]) -> None:
