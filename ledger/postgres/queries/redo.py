@@ -102,12 +102,13 @@ WHERE c.run = :run AND c.checkpoint = :checkpoint AND e.run = :run AND e.positio
 """
 _ABORTED_SAVE = """
 SELECT c.checkpoint, c.launch, c.prepared, c.weight_version, c.label, c.meta
-FROM ledger_state.runs AS r JOIN ledger_state.checkpoints AS c ON c.run = r.id AND c.ended > r.redo_from
-WHERE r.id = :run AND c.state = 'aborted' AND c.weight_version = :version AND c.prepared > r.redo_from
+FROM ledger_state.runs AS r JOIN ledger_state.checkpoints AS c ON c.run = r.id AND c.checkpoint > coalesce(r.head, 0)
+WHERE r.id = :run AND c.state = 'aborted' AND c.weight_version = :version AND r.redo_from IS NOT NULL
     AND NOT EXISTS (SELECT FROM ledger_state.fragments
         WHERE run = r.id AND checkpoint = c.checkpoint AND (position IS NULL OR state_key IS NOT NULL))
     AND NOT EXISTS (SELECT FROM ledger_state.events
-        WHERE run = r.id AND position > c.prepared AND op = 'end_redo' AND code IS NULL)
+        WHERE run = r.id AND position > c.prepared AND code IS NULL
+            AND op IN ('end_redo', 'commit', 'finish', 'restore') AND answer -> 'forward' IS NULL)
 ORDER BY c.checkpoint DESC LIMIT 1
 """
 

@@ -3,6 +3,7 @@
 import pytest
 
 from prefix_ledger import errors, open_job
+from prefix_ledger.client.restore import unfinished_save
 from tests.support.job import NO_TIMED_FLUSH, PROMPT, ask, generate
 
 
@@ -84,3 +85,21 @@ def test_an_old_reward_is_not_given_although_its_call_was_generated_again_after_
         rollout = loop.rollout("a")
         assert ask(rollout, weight_version=0).done
         assert rollout.once("reward", lambda: "new") == "new"
+
+
+def test_a_save_that_raised_is_still_taken_after_a_crash_while_it_was_being_made_again(launch, monkeypatch):
+    def fail(*_):
+        raise OSError("the machine is gone")
+
+    with launch() as loop:
+        for step in range(2):
+            answer(rollout := loop.rollout(f"step-{step}"), weight_version=step)
+            loop.retire(rollout)
+            with pytest.raises(OSError, match="gone"), loop.checkpoint(step + 1):
+                fail()
+    with monkeypatch.context() as patched:
+        patched.setattr(unfinished_save, "contribute_nothing", fail)
+        with pytest.raises(OSError, match="gone"):
+            launch(weight_version=1)
+    with launch(weight_version=1) as loop:
+        assert (loop.run.restored.weight_version, loop.run.redo()) == (1, [("trained", ["step-1"])])

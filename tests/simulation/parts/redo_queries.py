@@ -18,6 +18,10 @@ def _keys(rollout):
     return sorted((key for call in rollout.calls.values() for key in call.keys), key=attrgetter("recorded"))
 
 
+def _gives_up_the_log(event):
+    return event.type in ("end_redo", "commit", "finish", "restore") and "forward" not in event.answer
+
+
 class RedoQueries(Queries):
     def _events(self, rollout, *types):
         return [each for each in self._log.events if each.type in types and each.command["rollout"] == rollout]
@@ -147,9 +151,8 @@ class RedoQueries(Queries):
         for each in reversed(state.checkpoints.values() if state.redo else ()):
             if (
                 (each.state, each.weight_version) == ("aborted", version)
-                and each.prepared > state.redo_from
                 and all(fragment.position and not fragment.state_key for fragment in each.fragments.values())
-                and all(event.type != "end_redo" for event in self._log.events[each.prepared :])
+                and not any(map(_gives_up_the_log, self._log.events[each.prepared :]))
             ):
                 return AbortedSave(*attrgetter(*AbortedSave._fields)(each))
         return None
