@@ -34,9 +34,18 @@ _CHANCES = {
     "restore from scratch": 0.12,
     "restore with other shards": 0.3,
     "changed fingerprint": 0.15,
+    "another reward": 0.2,
+    "another update rule": 0.2,
+    "other first weights": 0.06,
+    "another order": 0.2,
+    "weights that did not load": 0.1,
+    "other rounding": 0.5,
+    "flaky judge": 0.2,
+    "failed save": 0.3,
+    "restarted straggler": 0.3,
     "departure from the redo": 0.25,
     "checkpoint in a redo": 0.15,
-    "crash after a batch": 0.2,
+    "crash after a batch": 0.25,
     "reshard": 0.01,
     "supersede": 0.02,
     "abort": 0.1,
@@ -48,18 +57,21 @@ _CHANCES = {
 }
 KINDS = tuple(_CHANCES)
 # What a job asks for, and what costs it durable tokens by design.
-COSTLY = ("rollback", "restore from scratch", "supersede", "changed fingerprint", "departure from the redo")
+COSTLY = (
+    *("rollback", "restore from scratch", "supersede", "departure from the redo", "changed fingerprint"),
+    *("another reward", "another update rule", "other first weights", "another order", "flaky judge"),
+)
 ROLES = ("trainer", "worker", "collector")
 
 _OUTSIDE_IO = 0.1  # most steps only poll, and the moments around I/O are the ones that matter
 
 
 class Faults:
-    def __init__(self, scheduler, *, stormy=True, crash_at=None, without=()):
+    def __init__(self, scheduler, *, stormy=True, crash_at=None, without=(), always=()):
         self._scheduler, self._random, self._crash_at = scheduler, scheduler.random, crash_at
         scales = (0, 0, 0.3, 1, 1, 3) if stormy else (0,)
         self._chances = {kind: chance * self._random.choice(scales) for kind, chance in _CHANCES.items()}
-        self._chances.update(dict.fromkeys(without, 0))
+        self._chances.update({kind: _CHANCES[kind] for kind in always if stormy} | dict.fromkeys(without, 0))
         self._of_role = {role: [f"{role} crash", f"{role} zombie", f"{role} stall", "power cut"] for role in ROLES}
         self._weights = {role: [self._chances.get(kind, 0) for kind in self._of_role[role]] for role in ROLES}
         self._hazards = {role: sum(weights) for role, weights in self._weights.items()}

@@ -6,6 +6,7 @@ import logging
 import sys
 from collections import Counter
 
+from prefix_ledger.client.sketch import MAX_DRIFT
 from prefix_ledger.core.errors import LedgerError, PayloadError
 from prefix_ledger.core.once_format import result_name
 from prefix_ledger.stores.pack import decode_index, member_keys, split_key
@@ -58,6 +59,10 @@ class Judge(logging.Handler):
     def _accepted(self, op, command):
         if op == "restore" and command.get("forward"):
             self.seen["forward restore"] += 1
+        elif op == "end_redo" and self._loses_nothing:
+            fail("needless end of the redo", f"nothing has changed, and the job sent {command}")
+        elif op == "retire" and "drift" in command.get("evidence", {}):
+            self.seen["rounded step kept"] += 0 < command["evidence"]["drift"] < MAX_DRIFT
         elif op == "commit" and self.oracle.came_back.keys() & self.oracle.rollouts.keys():
             self.seen["commit in mid-redo"] += 1
         if op == "seal" and result_name(command["call"]):
@@ -152,8 +157,24 @@ class Judge(logging.Handler):
         if self._loses_nothing and self._tool_results.setdefault((rollout, name), result) != result:
             fail("generated twice", f"the tool after {name} of {rollout} ran again after its result was stored")
 
-    def same_weights(self, weights, groups):
-        if weights != model.unbroken_weights(groups):
+    def gives_up(self, rollout):
+        self._durable = Counter({key: tokens for key, tokens in self._durable.items() if key[0] != rollout})
+
+    def weights_refused(self, error, are_whole):
+        if are_whole:
+            fail("whole weights refused", str(error))
+        self.seen["wrong weights refused"] += 1
+
+    def opened_with_wrong_weights(self, checkpoint):
+        fail("wrong result", f"the job opened at {checkpoint} with other weights than were saved there")
+
+    def save_refused(self, error):
+        """A save whose block raised is made again from the redo log, so only giving that log up can lose it."""
+        if self._loses_nothing:
+            fail("whole weights refused", str(error))
+
+    def same_weights(self, weights, groups, head_start=0):
+        if weights._replace(rounding=0) != model.unbroken_weights(groups, head_start):
             fail("wrong result", "the last weights are not those of the unbroken job")
         self.seen["unbroken weights"] += 1
 
@@ -162,22 +183,34 @@ class Judge(logging.Handler):
             if state["shard"] != name:
                 fail("wrong result", f"{shard.name} got the state of {state['shard']} as that of {name}")
 
-    def learning(self, trajectory, weights):
+    def learning(self, trajectory, weights, recipe):
         name = trajectory.name
+        self.learning_calls(name, trajectory.calls, weights, are_versioned=True)
+        self.rewarded(name, trajectory.results.get("verdict"), recipe)
+        total, rule = trajectory.meta["reward"]
+        self.rewarded(name, rule, recipe)
+        if total != sum(trajectory.calls[-1].ids):
+            fail("wrong result", f"{name} has another reward than the unbroken rollout")
+
+    def rewarded(self, name, rule, recipe):
+        if rule not in (None, recipe.reward):
+            fail("old reward", f"{name} has the reward of rule {rule}, and the job now follows rule {recipe.reward}")
+
+    def learning_calls(self, name, calls, weights, are_versioned):
+        """A token must be from weights that these descend from: the very version that it names, if it names one."""
         if name in weights.trained:
             fail("not trained once", f"{name} is handed to weights that have learned from it")
         expected = [call for call in self._unbroken(name).values() if not call[0].aside]
-        if [call.name for call in trajectory.calls] != [turn.name for turn, *_ in expected]:
-            fail("wrong result", f"{name} has the calls {trajectory.calls}")
-        for call, (_, prompt, ids, states) in zip(trajectory.calls, expected, strict=True):
+        if [call.name for call in calls] != [turn.name for turn, *_ in expected]:
+            fail("wrong result", f"{name} has the calls {calls}")
+        for call, (_, prompt, ids, states) in zip(calls, expected, strict=True):
             if (call.prompt_ids, call.ids, call.finish_reason) != (prompt, ids, model.finish_reason(ids)):
                 fail("wrong result", f"{call.name} of {name} differs from the unbroken call")
-            fingerprints = [dict(enumerate(weights.fingerprints)).get(version, -1) for version in call.versions]
-            if call.logprobs != list(map(model.logprob, states, fingerprints)):
-                fail("wrong result", f"{call.name} of {name} is not from the weights that it names, {call.spans}")
+            for at, (state, logprob, version) in enumerate(zip(states, call.logprobs, call.versions, strict=True)):
+                makers = weights.fingerprints[version : version + 1] if are_versioned else weights.fingerprints
+                if all(logprob != model.logprob(state, maker) for maker in makers):
+                    fail("foreign weights", f"token {at} in {call.name} of {name}, with {call.spans}, is trained on")
             self.seen["call across weights"] += len(call.spans) > 1
-        if trajectory.meta != {"reward": sum(expected[-1][2])}:
-            fail("wrong result", f"{name} has another reward than the unbroken rollout")
         self.seen["trained"] += 1
 
     def finishing(self, weights, names):

@@ -59,7 +59,8 @@ def _redo_questions(state):
     yield from ((name, {"names": names}) for name in ("contents", "order_before_restarts"))
     yield from (("emptied", {"but": but}) for but in ([], names[::2]))
     recorded = sorted(key.recorded for call in _calls(state) for key in call.keys)
-    for position in (0, *recorded[len(recorded) // 2 :][:1], MAX_NUMBER):
+    retired = sorted(filter(None, (each.redo_position for each in state.rollouts.values())))
+    for position in (0, *recorded[len(recorded) // 2 :][:1], *retired[:1], *retired[-1:], MAX_NUMBER):
         yield "newest_version_before", {"position": position}
         for version in (0, max(state.newest_weights - 1, 0), MAX_NUMBER):
             yield "later_calls", {"version": version, "position": position}

@@ -17,6 +17,7 @@ _MUST_HAPPEN = (
     *("consume resumed", "consume exhausted", "consume sealed", "call across weights", "reshard", "supersede", "hold"),
     *("stale_launch", "stale_attempt", "checkpoint_due", "missing_fragments", "delete"),
     *("forward restore", "commit in mid-redo", "end_redo", "unbroken weights"),
+    *("rounded step kept", "wrong weights refused", "withdraw"),
 )
 
 
@@ -47,21 +48,22 @@ def test_every_promise_holds_through_every_kind_of_fault():
     assert (faults, unseen) == (set(), set()), "these never happened"
 
 
-@pytest.mark.parametrize("seed", [0, 1], ids=["plain", "redo"])
+@pytest.mark.parametrize("seed", [0, 1, 3], ids=["plain", "redo", "loop"])
 def test_a_job_survives_a_crash_wherever_it_falls(seed):
     unbroken, crashes = _passed(simulate(seed, small=True)), Counter()
     assert not unbroken.faults
     for step in range(0, unbroken.steps, _STEPS_BETWEEN_CRASHES):
         crashes.update(_passed(simulate(seed, small=True, crash_at=step)).faults)
-    assert crashes.keys() == {"trainer crash", "worker crash", "collector crash"}
+    assert crashes.keys() == {"trainer crash", "collector crash", *(["worker crash"] if seed != 3 else [])}
 
 
-def test_a_seed_replays_exactly_in_other_processes():
-    here = simulate(1)
-    first, second = (_command("--seed", "1", "--trace", hash_seed=each) for each in (1, 2))
+@pytest.mark.parametrize("seed", [1, 3], ids=["shards", "loop"])
+def test_a_seed_replays_exactly_in_other_processes(seed):
+    here = simulate(seed)
+    first, second = (_command("--seed", str(seed), "--trace", hash_seed=each) for each in (1, 2))
     assert (first.returncode, first.stderr) == (0, "")
     assert first.stdout.splitlines() == second.stdout.splitlines()
-    assert first.stdout.endswith(f"seed 1 has digest {here.digest}\n")
+    assert first.stdout.endswith(f"seed {seed} has digest {here.digest}\n")
 
 
 def test_a_failure_prints_the_command_that_replays_it():

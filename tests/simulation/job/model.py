@@ -5,6 +5,7 @@ learned from, so a token from weights that a restore undid gives itself away.
 """
 
 from functools import reduce
+from random import Random
 from typing import NamedTuple
 from zlib import crc32
 
@@ -15,6 +16,7 @@ SAMPLING = {"temperature": 0, "eos_token_id": EOS}
 class Weights(NamedTuple):
     fingerprints: tuple[int, ...] = (0,)  # of each version up to this one
     trained: tuple[str, ...] = ()
+    rounding: int = 0  # moves the numbers a little, and no token
 
     @property
     def version(self):
@@ -23,9 +25,15 @@ class Weights(NamedTuple):
     def after(self, names, noise):
         return Weights((*self.fingerprints, noise), (*self.trained, *names))
 
-    def learning_from(self, names, logprobs, learning_rate):
+    def learning_from(self, names, logprobs, verdicts, update, rounding):
         """The same batches in the same order give the same weights, and nothing else does."""
-        return self.after(names, crc32(repr((self.fingerprints[-1], names, logprobs, learning_rate)).encode()) % 2**24)
+        lesson = self.fingerprints[-1], list(names), logprobs, verdicts, update
+        return self.after(names, crc32(repr(lesson).encode()) % 2**24)._replace(rounding=rounding)
+
+    def numbers(self):
+        """What the job gives as `weights`. Any two that make other tokens are about equally far apart."""
+        exact, error = Random(repr(self.fingerprints)), Random(self.rounding)
+        return [exact.gauss() + error.gauss() / 100 for _ in range(32)]
 
 
 class Turn(NamedTuple):
@@ -78,11 +86,19 @@ def unbroken(rollout):
     return calls
 
 
-def unbroken_weights(groups):
-    """Of a job that generates each group with the weights that have learned from all before it."""
+def unbroken_weights(groups, head_start):
+    """Of a job that generates each group with the weights that have learned from all before it.
+
+    The weights of the step before make the first `head_start` tokens of each rollout.
+    """
     weights = Weights()
     for group in groups:
-        calls = [call for name in group for call in unbroken(name).values() if not call[0].aside]
-        logprobs = [[logprob(state, weights.fingerprints[-1]) for state in states] for *_, states in calls]
-        weights = weights.learning_from(list(group), logprobs, 0)
+        older, newer = weights.fingerprints[-2:][0], weights.fingerprints[-1]
+        logprobs = [
+            [logprob(state, older if number == 0 and at < head_start else newer) for at, state in enumerate(states)]
+            for name in group
+            for number, (turn, _, _, states) in enumerate(unbroken(name).values())
+            if not turn.aside
+        ]
+        weights = weights.learning_from(group, logprobs, [0] * len(group), 0, 0)
     return weights

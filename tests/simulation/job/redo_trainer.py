@@ -1,26 +1,44 @@
 """A trainer whose run has a redo log. After a crash it learns again from the stored batches, in their order."""
 
+from contextlib import suppress
+
 from prefix_ledger import errors
-from tests.simulation.job import model
+from tests.simulation.job.recipe import rounding
 from tests.simulation.job.trainer import Trainer
 
 
 class RedoTrainer(Trainer):
     def __init__(self, world):
+        if world.log.state.launch:
+            world.recipe = world.recipe.changed(world)
         super().__init__(world)
-        if self._faults.strikes("changed fingerprint"):
-            world.learning_rate += 1
-        self._learning_rate = world.learning_rate
+        self._rounding = rounding(world)
+        self._model = None  # ahead of `weights`, which the workers get only once the batch is retired
 
-    def _settings(self):
-        return {**super()._settings(), "redo": True, "fingerprint": {"learning_rate": self._learning_rate}}
+    def _restore(self, ledger, shards, options):
+        options = {**options, "redo": True, "fingerprint": self.recipe.fingerprint}
+        if not self._plan.gives_weights:
+            return super()._restore(ledger, shards, options)
+        oracle = self._judge.oracle
+        number = None if "from_scratch" in options else options.get("checkpoint", oracle.head)
+        self._model = self._weights_of(oracle.checkpoints.get(number))
+        run = None
+        with suppress(errors.WrongWeights):
+            run = super()._restore(ledger, shards, {**options, "weights": lambda: self._model.numbers()})
+        if run is None or self._weights_of(run.restored) != self._model:
+            raise errors.StaleLaunch("a rival has committed since the weights were loaded")
+        return run
+
+    def _weights_of(self, checkpoint):
+        return self._world.prepared_weights[checkpoint.label] if checkpoint and checkpoint.meta else self.weights
 
     def _target(self):
         target = super()._target()
-        if self._plan.loses_nothing and "label" in target:
+        if "label" in target and (self._plan.loses_nothing or self._plan.gives_weights):
             return {}  # a rival may commit newer weights meanwhile, and naming the older ones would then roll back
-        if not target and not self._plan.loses_nothing and self._random.random() < 0.5:
-            return {"weight_version": next(reversed(self._disk.values()), model.Weights()).version}
+        by_version = not self._plan.loses_nothing and not (self._plan.gives_weights and self._disk)
+        if not target and by_version and self._random.random() < 0.5:
+            return {"weight_version": next(reversed(self._disk.values()), self.weights).version}
         return target
 
     def _next_batch(self):
@@ -48,11 +66,12 @@ class RedoTrainer(Trainer):
         if any(version > self.weights.version for each in batch for call in each.calls for version in call.versions):
             return  # only a trainer that departs from the order comes across these
         for trajectory in batch:
-            self._judge.learning(trajectory, self.weights)
+            self._judge.learning(trajectory, self.weights, self.recipe)
         learned = [call.logprobs for each in batch for call in each.calls]
-        weights = self.weights.learning_from(names, learned, self._learning_rate)
+        verdicts = [each.results.get("verdict") for each in batch]
+        self._model = self.weights.learning_from(names, learned, verdicts, self.recipe.update, self._rounding)
         self.run.retire(batch)
-        self.weights = weights
+        self.weights = self._model
         if self.run.went_forward and not self._open and self._faults.strikes("checkpoint in a redo"):
             self._prepare()
         if self._faults.strikes("crash after a batch"):

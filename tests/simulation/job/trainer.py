@@ -5,7 +5,6 @@ from contextlib import suppress
 from greenlet import getcurrent
 
 from prefix_ledger import Ledger, Retry, errors
-from tests.simulation.job.model import Weights
 from tests.simulation.job.worker import Worker
 from tests.simulation.parts.primitives import Thread, sleep
 from tests.simulation.parts.transport import RUN
@@ -15,13 +14,20 @@ _SHARDS = ("w0", "w1", "w2", "w3")
 _OVERTAKEN = (errors.CheckpointUnavailable, errors.CheckpointPinned, errors.CheckpointInUse)
 
 
+def release_checkpoints(run):
+    with suppress(*_OVERTAKEN):
+        for checkpoint in run.checkpoints():
+            checkpoint.pin(False)
+            checkpoint.release()
+
+
 class Trainer:
     """Fenced or cut off, it exits, and the next one restores."""
 
     def __init__(self, world):
         self._world, self._plan, self._disk = world, world.plan, world.saved_weights
         self._random, self._faults, self._judge = world.random, world.faults, world.judge
-        self.run, self.weights = None, Weights()
+        self.run, self.recipe, self.weights = None, world.recipe, world.recipe.first_weights
         self._admitted = 0  # groups: the data loader's position
         self._open = None  # the checkpoint whose weights are being saved, with them
 
@@ -34,10 +40,7 @@ class Trainer:
                 self._launch(ledger)
                 Thread(self._keep_workers).start()
                 self._train()
-            with suppress(*_OVERTAKEN):
-                for checkpoint in self.run.checkpoints():
-                    checkpoint.pin(False)
-                    checkpoint.release()
+            release_checkpoints(self.run)
 
     def _some_shards(self):
         return self._random.sample(_SHARDS, self._random.randint(1, 3))
@@ -46,12 +49,11 @@ class Trainer:
         shards = self.run.shards if self.run else _SHARDS[: self._plan.shards]
         if self.run and self._faults.strikes("restore with other shards"):
             shards = self._some_shards()
-        asked = RUN, shards, "/simulated"
         target = {}
         try:
-            self.run = ledger.start_or_restore(*asked, **self._settings(), **(target := self._target()))
+            self.run = self._restore(ledger, shards, target := self._target())
         except errors.CheckpointUnavailable:
-            self.run = ledger.start_or_restore(*asked, **self._settings())
+            self.run = self._restore(ledger, shards, {})
         if (restored := self.run.restored) and restored.meta:  # the empty first checkpoint has none
             if "weight_version" in target:  # whichever checkpoint has that version, the trainer has its weights
                 self._disk.setdefault(restored.label, self._world.prepared_weights[restored.label])
@@ -61,8 +63,8 @@ class Trainer:
                 raise errors.StaleLaunch("a rival has restored, and released this checkpoint")
             self.weights, self._admitted = self._disk[restored.label], restored.meta["admitted"]
 
-    def _settings(self):
-        return {"keep": self._plan.keep}
+    def _restore(self, ledger, shards, options):
+        return ledger.start_or_restore(RUN, shards, "/simulated", keep=self._plan.keep, **options)
 
     def _target(self):
         if self.run and self._faults.strikes("restore from scratch"):
@@ -96,7 +98,7 @@ class Trainer:
                 self._update_without_a_batch()
             sleep(self._random.uniform(0.02, 0.2))
         self._judge.finishing(self.weights, names)
-        if plan.lockstep and not self._world.learning_rate:
+        if plan.lockstep and self._world.is_unchanged:
             self._judge.same_weights(self.weights, plan.groups)
         if self._open:
             self._commit()
@@ -126,7 +128,7 @@ class Trainer:
             self._judge.unreadable(error, self.run.launch)
             return
         for trajectory in batch:
-            self._judge.learning(trajectory, self.weights)
+            self._judge.learning(trajectory, self.weights, self.recipe)
         self.weights = self.weights.after(names, self._random.getrandbits(24))
         self.run.retire(batch)
 

@@ -6,6 +6,7 @@ from itertools import islice
 
 from prefix_ledger import Ledger, Retry, errors
 from tests.simulation.job import model
+from tests.simulation.job.recipe import verdict
 from tests.simulation.parts.primitives import Thread, sleep
 from tests.simulation.parts.transport import RUN
 
@@ -139,7 +140,10 @@ class Worker:
                 self._judge.tool_answered(rollout.name, turn.name, rollout.once(turn.name, self._tool))
             else:
                 self._tool()
-        rollout.complete({"reward": reward}, calls=[turn.name for turn in turns if not turn.aside])
+        recipe = self._trainer.recipe
+        if self._world.plan.redo:
+            verdict(self._world, recipe, rollout)
+        rollout.complete({"reward": [reward, recipe.reward]}, calls=[turn.name for turn in turns if not turn.aside])
         self._progress.pop(rollout.name, None)
 
     def _tool(self):
