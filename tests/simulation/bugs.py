@@ -12,7 +12,7 @@ class Bug(NamedTuple):
     function: str  # module:qualified name
     sound: str
     broken: str
-    seed: int = 0  # the first that catches it
+    seed: int = 0  # one that catches it
 
 
 BUGS = {
@@ -25,7 +25,7 @@ BUGS = {
     "revived-key-forgets-earlier-lives": Bug(
         "core.effects:_hand_to_call", "key.earlier = [*(key.earlier or ()), key.born, key.died]", "pass"
     ),
-    "retire-skips-the-capture": Bug("core.effects:_retire", "_capture(state, rollout)", "pass"),
+    "retire-skips-the-capture": Bug("core.effects:_retire", "_capture(state, rollout)", "pass", seed=20),
     "retired-on-every-branch": Bug("core.state:RunState.is_retired", "map(self.in_lineage,", "map(bool,"),
     "zombies-are-not-fenced": Bug(
         "core.rules.checks:current_launch", "launch != state.launch", "launch > state.launch"
@@ -60,43 +60,41 @@ BUGS = {
     "fence-goes-unnoticed": Bug("client.worker.poller:Poller.poll", "if now.finished:", "if False:"),
     # Going forward
     "redo-log-protects-nothing": Bug("core.state:RunState.is_protected", " or self.in_redo_log(key)", "", seed=1),
-    "commit-trims-later-retirements": Bug("core.effects:_commit", "checkpoint.prepared", "state.position", seed=1),
+    "commit-trims-later-retirements": Bug("core.effects:_commit", "checkpoint.prepared", "state.position", seed=17),
     "future-tokens-enter-a-checkpoint": Bug(
-        "core.effects:_capture", "if state.forwarded_at and", "if False and", seed=3
+        "core.effects:_capture", "if state.forwarded_at and", "if False and", seed=39
     ),
-    "restart-always-rolls-back": Bug("client.restore.target:why_not_forward", "not asked.forward", "True", seed=3),
-    "fingerprint-is-ignored": Bug(
-        "client.restore.target:fingerprint_change", "filter(None, changes)", "iter(())", seed=3
-    ),
-    "departure-goes-unnoticed": Bug("client.learner:Learner.retire", "if reason and (", "if False and (", seed=3),
+    "restart-always-rolls-back": Bug("client.restore.target:why_not_forward", "not asked.forward", "True", seed=11),
+    "fingerprint-is-ignored": Bug("client.restore.target:fingerprint_change", "return change", "pass", seed=107),
+    "departure-goes-unnoticed": Bug("client.learner:Learner.retire", "if reason and (", "if False and (", seed=15),
     "redo-runs-backwards": Bug(
-        "client.restore.redo:stored_batches", "sorted(placed, ", "sorted(placed, reverse=True, ", seed=1
+        "client.restore.redo:stored_batches", "sorted(placed, ", "sorted(placed, reverse=True, ", seed=17
     ),
     "stored-results-are-ignored": Bug(
-        "client.worker.operations.once:stored_results", "_with_its_calls(rollout, result) or", "None or", seed=1
+        "client.worker.operations.once:stored_results", "_with_its_calls(rollout, result) or", "None or", seed=17
     ),
     # Restarts that differ
-    "other-weights-go-unnoticed": Bug("client.learner:Learner._compare", "drift <= limit", "True", seed=3),
-    "rounding-ends-the-redo": Bug("client.learner:Learner._compare", "drift <= limit", "not drift", seed=3),
+    "other-weights-go-unnoticed": Bug("client.learner:Learner._compare", "drift <= limit", "True", seed=51),
+    "rounding-ends-the-redo": Bug("client.learner:Learner._compare", "drift <= limit", "not drift", seed=11),
     "new-result-goes-unnoticed": Bug(
         "client.learner:Learner._compare",
         'if stored.evidence.get("digest",',
         'if False and stored.evidence.get("digest",',
-        seed=3,
+        seed=231,
     ),
     "redo-ends-one-version-late": Bug(
-        "client.learner:Learner.end", "weight_version=version,", "weight_version=version + 1,", seed=3
+        "client.learner:Learner.end", "weight_version=version,", "weight_version=version + 1,", seed=15
     ),
     "unversioned-tokens-outlive-the-redo": Bug("client.learner:Learner.end", 'command["unversioned"] =', "_ =", seed=3),
     "old-results-are-given": Bug(
-        "client.worker.operations.once:stored_results", "row.recorded not in outdated", "True", seed=3
+        "client.worker.operations.once:stored_results", "row.recorded not in outdated", "True", seed=15
     ),
-    "old-rewards-stay-complete": Bug("client.restore.outdated:reopen", "position in outdated", "False", seed=1),
+    "old-rewards-stay-complete": Bug("client.restore.outdated:reopen", "position in outdated", "False", seed=77),
     "long-calls-cannot-be-redone": Bug(
         "client.worker.operations.open_calls:open_calls",
         "yield from _was_under_way(each, each.loaded, redo)",
         "False",
-        seed=3,
+        seed=59,
     ),
     "any-weights-pass-for-the-saved": Bug(
         "client.restore.target:with_weights_checked", "asked.weights.are_loaded(newest)", "True", seed=3
@@ -120,7 +118,7 @@ BUGS = {
         "len(listed[pack]) >= count and listed[pack].issuperset(members := member_keys(pack, count))",
         "(members := sorted(listed[pack]))",
     ),
-    "live-writer-is-taken-for-over": Bug("gc.packs:is_over", "writer.launch < ", "writer.launch <= "),
+    "live-writer-is-taken-for-over": Bug("gc.packs:is_over", "writer.launch < ", "writer.launch <= ", seed=48),
     "failed-delete-counts-as-done": Bug("gc.deleter:Deleter._delete", " if name not in failed]", "]"),
     "interrupted-work-is-not-finished": Bug("gc.sweep:Sweep.run", "self._finish_condemned()", "pass"),
 }

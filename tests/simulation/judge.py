@@ -15,7 +15,7 @@ from prefix_ledger.stores.payload import decode_payload
 from prefix_ledger.stores.run_folder import HIGH_WATER
 from tests.simulation.job import model
 from tests.simulation.scheduler import fail
-from tests.support.oracle import Oracle, end_of, payloads
+from tests.support.oracle import Oracle, end_of, keys_of, payloads
 
 # The job always asks for the same thing, so only a client or collector that has lost track could earn one of these.
 _NEVER_EARNED = {
@@ -86,6 +86,11 @@ class Judge(logging.Handler):
                 self._stored(key)
         elif op == "deleted" and (kept := [key for key in command["keys"] if _object_of(key) in self._objects]):
             fail("wrong delete", f"{kept} are recorded as deleted, and still stored")
+
+    def committed(self, number, held):
+        """No answer says what a checkpoint holds, so only a rollback to this very one would otherwise show it."""
+        if differing := held ^ keys_of(self.oracle.checkpoints[number].rollouts):
+            fail("wrong checkpoint", f"checkpoint {number} and the protocol's differ in {sorted(differing)}")
 
     def _stored(self, key):
         pack, number = split_key(key)

@@ -11,10 +11,12 @@ from prefix_ledger.postgres.write.journal import Journal
 from tests.simulation.parts import queries
 from tests.simulation.parts.redo_queries import RedoQueries
 from tests.simulation.parts.transport import RUN, Log
-from tests.simulation.world import simulate
+from tests.simulation.world import KINDS_OF_JOB, simulate
+from tests.support.commands import signed
 
 _MOMENTS = 20
 _IN_ANY_ORDER = {"contents", "later_calls", "complete_rollouts", "emptied"}
+_UNVERSIONED = "later_calls, of calls without a version"
 _GIVE_NOTHING = {"note_contact", "note_pass", "seconds_to_generate"}
 
 
@@ -105,20 +107,27 @@ def _compare(database, memory, answers):
     assert queries.event_stamps(memory, RUN, positions).keys() == runs.event_stamps(database, RUN, positions).keys()
     for real, simulated, questions in (
         (client.JobQueries, queries.JobQueries, _job_questions),
-        (redo.RedoQueries, RedoQueries, _redo_questions),
         (collector.CollectionQueries, queries.CollectionQueries, _collector_questions),
     ):
-        for name, given in questions(state):
-            expected = _plain(getattr(real(database, record.id), name)(**given))
-            found = _plain(getattr(simulated(memory, 1), name)(**given))
-            if name in _IN_ANY_ORDER:
-                expected, found = (sorted(rows, key=lambda row: list(row.values())) for rows in (expected, found))
-            assert found == expected, f"{name}({given}) at position {state.position}"
+        for name, found in _equal_answers(real(database, record.id), simulated(memory, 1), questions, state):
             answers[simulated, name].append(found)
 
 
+def _equal_answers(real, simulated, questions, state):
+    for name, given in questions(state):
+        expected, found = (_plain(getattr(each, name)(**given)) for each in (real, simulated))
+        if name in _IN_ANY_ORDER:
+            expected, found = (sorted(rows, key=lambda row: list(row.values())) for rows in (expected, found))
+        assert found == expected, f"{name}({given}) at position {state.position}"
+        yield name, found
+
+
+def _names(kind):
+    return {name for name in vars(kind) if not name.startswith("_")} - _GIVE_NOTHING
+
+
 def _eventful_history():
-    for outcome in map(simulate, range(1, 200, 2)):
+    for outcome in map(simulate, range(93, 1200, KINDS_OF_JOB)):
         assert not outcome.violation, outcome.failure()
         if outcome.seen.keys() >= {"commit in mid-redo", "reshard", "hold"}:
             return outcome.events
@@ -136,6 +145,47 @@ def test_the_queries_in_memory_equal_the_sql(url):
             _compare(database, memory, answers)
             runs.note_store_marked(database, runs.get_run(database, RUN))
             queries.note_store_marked(memory, queries.get_run(memory, RUN))
-    for kind in (queries.JobQueries, RedoQueries, queries.CollectionQueries):
-        names = {name for name in vars(kind) if not name.startswith("_")} - _GIVE_NOTHING
-        assert [name for name in sorted(names) if not answers[kind, name]] == []
+    for kind in (queries.JobQueries, queries.CollectionQueries):
+        assert [name for name in sorted(_names(kind)) if not any(answers[kind, name])] == []
+
+
+def _found(memory):
+    """Which queries of the redo find anything now."""
+    simulated = RedoQueries(memory, 1)
+    return {
+        _UNVERSIONED if given.get("version") == MAX_NUMBER else name
+        for name, given in _redo_questions(memory.log.state)
+        if getattr(simulated, name)(**given)
+    }
+
+
+def _replayed(commands):
+    """Stops wherever a job would ask about its redo, and gives the commands since the last stop."""
+    memory, first = _Flawless(), 0
+    for last, command in enumerate(commands, 1):
+        memory.log.append(command, 0.0)
+        if command["op"] in ("restore", "end_redo", "abort"):
+            yield memory, commands[first:last]
+            first = last
+
+
+def _in_run(name, command):
+    renamed = {**command, "run": name}
+    return signed(renamed) if command["op"] == "fragment" else renamed
+
+
+def test_the_queries_of_a_redo_equal_the_sql(url):
+    """Some find anything only in a rare history, so it goes on through those that have something new."""
+    empty = _names(RedoQueries) | {_UNVERSIONED}
+    with Database(url) as database, Journal(database) as journal:
+        for seed in range(1, 400, 2):
+            run = f"seed-{seed}"
+            commands = [_in_run(run, event.command) for event in simulate(seed).events]
+            if found := empty & set().union(*(_found(memory) for memory, _ in _replayed(commands))):
+                for memory, batch in _replayed(commands):
+                    journal.apply(batch)
+                    real = redo.RedoQueries(database, runs.get_run(database, run).id)
+                    assert list(_equal_answers(real, RedoQueries(memory, 1), _redo_questions, memory.log.state))
+            if not (empty := empty - found):
+                break
+    assert empty == set(), "these never found anything"

@@ -67,7 +67,7 @@ def test_a_seed_replays_exactly_in_other_processes(seed):
 
 
 def test_a_failure_prints_the_command_that_replays_it():
-    failed = _command("--steps", "1000000", "--bug", "live-writer-is-taken-for-over", hash_seed=1)
+    failed = _command("--steps", "1000000", "--bug", "failed-delete-counts-as-done", hash_seed=1)
     assert failed.returncode == 1
     again = _command(*failed.stdout.partition("replay: python -m tests.simulation")[2].split(), hash_seed=2)
     assert again.returncode == 1

@@ -32,6 +32,10 @@ class Log:
     def event(self, position):
         return self.events[position - 1]
 
+    def payloads_held_by(self, checkpoint):
+        keys = self.state.keys.values()
+        return {key.key for key in keys if key.rollout and checkpoint in self.state.checkpoints_holding(key)}
+
 
 class SimulatedDatabase:
     def __init__(self, world, url, retry=None, *, writes=False):
@@ -111,4 +115,6 @@ class SimulatedJournal:
             answers.append(world.log.append(command, world.scheduler.now))
             world.scheduler.note(f"{command} -> {answers[-1]}")
             world.judge.answered(command, answers[-1], first_time=world.log.state.position > position)
+            if command["op"] == "commit" and answers[-1]["ok"] and world.log.state.position > position:
+                world.judge.committed(command["checkpoint"], world.log.payloads_held_by(command["checkpoint"]))
         return answers
