@@ -17,13 +17,15 @@ if TYPE_CHECKING:
     from prefix_ledger.client.checkpoint import AsyncCheckpoint, Checkpoint
     from prefix_ledger.client.job import AsyncJob, Job, open_async_job, open_job
     from prefix_ledger.client.ledger import AsyncLedger, Ledger
-    from prefix_ledger.client.results import CallResult, CheckpointStatus, Contribution, Trajectory
+    from prefix_ledger.client.results import CallResult, CheckpointStatus, Contribution, Kept, Trajectory
     from prefix_ledger.client.rollout import AsyncRollout, CallRequest, Rollout
     from prefix_ledger.client.run import AsyncRun, Run
     from prefix_ledger.client.shard import AsyncShard, Shard
     from prefix_ledger.client.sketch import sketch_weights
+    from prefix_ledger.core.commands import Outcome
     from prefix_ledger.core.resume import Ending
     from prefix_ledger.runtime.retry import Retry
+    from prefix_ledger.stores.payload import Span
 
 __all__ = [
     "AsyncCall",
@@ -41,12 +43,15 @@ __all__ = [
     "Contribution",
     "Ending",
     "Job",
+    "Kept",
     "Ledger",
     "LedgerError",
+    "Outcome",
     "Retry",
     "Rollout",
     "Run",
     "Shard",
+    "Span",
     "Trajectory",
     "errors",
     "open_async_job",

@@ -4,6 +4,7 @@ import itertools
 import re
 import secrets
 import shutil
+import signal
 from contextlib import contextmanager
 
 import psycopg
@@ -39,6 +40,8 @@ _numbers = itertools.count()
 
 
 def pytest_configure(config):
+    # A shell starts a background job with SIGINT ignored, and the programs that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     config.addinivalue_line("markers", "peers: needs what only `make test PEERS=1` installs")
     config.addinivalue_line("markers", "slow: left out of `make test` to keep it quick, and run with PEERS=1")
 

@@ -206,7 +206,12 @@ class Hooks(TrainerCallback):
                 return stock(*args, **options)
             self._begin_batch(args[0])
         batch = self._batches[-1]
-        with own_randomness(batch.seed(name, batch.turns), self._trainer.args.device):
+        settings, seed = self._trainer.args, batch.seed(name, batch.turns)
+        if name == "_generate_single_turn" and settings.use_vllm and settings.vllm_mode == "colocate":
+            # The processes of one tensor-parallel engine must all draw the same tokens.
+            engine = settings.process_index // settings.vllm_tensor_parallel_size
+            seed = seed_of(settings.seed, batch.number, batch.turns, engine)
+        with own_randomness(seed, settings.device):
             return hook(batch, functools.partial(stock, *args, **options), *args, **options)
 
     def _begin_batch(self, prompts: Any) -> None:

@@ -12,7 +12,7 @@ from transformers import GenerationMixin, trainer_utils
 
 from prefix_ledger.errors import UsageError
 
-TESTED = "trl 1.16 and 1.20 with transformers 5.27"
+TESTED = "trl 1.16, 1.20 and 1.21 with transformers 5.27"
 
 # Each private method, and how its parameters begin.
 _TRAINER_HOOKS = {
