@@ -44,6 +44,8 @@ class Learner:
         self._is_redoing = went_forward
         self._ended: list[str] = []  # why, once it has. The lists that `batches` has given share this
         self._whole: dict[int, bool] = {}  # by position, for the batches that `batches` has looked at
+        self._steps_redone = 0
+        self._loaded_version: int | None = None
         self._has_gone_on = self._has_warned = False
 
     def _upcoming(self) -> Steps[StoredBatch | None]:
@@ -123,6 +125,9 @@ class Learner:
         yield from self._run.link.send(commands)
         self._order.note_retired(names)
         if upcoming and outcome == "trained":
+            if self._loaded_version is None:
+                self._loaded_version = yield from offload(self._run.redo_queries.newest_version_before, 0)
+            self._steps_redone += 1
             yield from self._note_step_redone(evidence.get("drift"))
 
     def _are_current(self, commands: list[Command]) -> bool:
@@ -189,6 +194,8 @@ class Learner:
         if (upcoming := (yield from self._upcoming())) is None or "digest" not in upcoming.evidence:
             return
         reached = upcoming.evidence.get("version", 0)
+        if self._loaded_version is not None and self._loaded_version + self._steps_redone > reached:
+            reached += 1  # a job that generates while it trains may have been slower to use those weights last time
         doubtful = {
             (each.asked.rollout.name, each.asked.name): each.asked
             for each in openings
@@ -198,6 +205,7 @@ class Learner:
         if not doubtful:
             return
         rebuilt = yield from self._before(upcoming)
+        rebuilt = rebuilt._replace(version=max(rebuilt.version, reached))
         for row in (yield from offload(self._run.redo_queries.later_calls, *rebuilt, {name for name, _ in doubtful})):
             if (call := doubtful.get((row.rollout, row.call))) and call.weight_version >= row.weight_version:
                 yield from self.end(
@@ -262,8 +270,9 @@ class Learner:
         self._is_redoing = False
         self._ended.append(reason)
         self._order.clear()
-        _log.warning(
-            "run %s ends its redo at weight version %d, because %s. %d rollouts with newer tokens start again",
-            *(self._run.name, version, reason, answers[0]["rollouts"]),
-        )
+        if len(self._ended) == 1 or answers[0]["rollouts"]:  # several tasks may have found the same departure
+            _log.warning(
+                "run %s ends its redo at weight version %d, because %s. %d rollouts with newer tokens start again",
+                *(self._run.name, version, reason, answers[0]["rollouts"]),
+            )
         yield from self._show_rebuilt_tokens()

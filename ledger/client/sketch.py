@@ -69,6 +69,19 @@ def local_sketch(weights: Weights) -> Sketch:
     return _sketch(weights, whole=False)
 
 
+def local_sketch_with_frozen(weights: Weights) -> Sketch:
+    """`local_sketch`, with a module's frozen parameters too, such as the base under an adapter."""
+    given: Any = weights() if callable(weights) and not _is_torch(weights, "Module") else weights
+    sketch = local_sketch(given)
+    if _is_torch(given, "Module"):
+        sketched = dict(_parameters(given))
+        # One that is offloaded or emptied has no numbers here.
+        frozen = {n: p for n, p in _all_parameters(given) if n not in sketched and p.numel() and not p.is_meta}
+        if frozen:
+            sketch += local_sketch(frozen)
+    return sketch
+
+
 def sketch_weights(weights: Weights) -> Sketch:
     """Gives 256 numbers that follow the weights, computed on the tensors' own device.
 
@@ -221,11 +234,15 @@ def _as_array(value: Any) -> Any:
     return array
 
 
+def _all_parameters(module: Any) -> list[tuple[str, Any]]:
+    """A tied parameter comes once, under its first name."""
+    shards = _shards_behind_copies(module)
+    return [(name, shards.get(id(parameter), parameter)) for name, parameter in module.named_parameters()]
+
+
 def _parameters(module: Any) -> list[tuple[str, Any]]:
-    """A tied parameter comes once, under its first name. A model that only generates may have no trainable one."""
-    named = list(module.named_parameters())
-    if shards := _shards_behind_copies(module):
-        named = [(name, shards.get(id(parameter), parameter)) for name, parameter in named]
+    """A model that only generates may have no trainable one."""
+    named = _all_parameters(module)
     return [(name, parameter) for name, parameter in named if parameter.requires_grad] or named
 
 

@@ -70,8 +70,8 @@ class WrongWeights(UsageError):
 
     code = "wrong_weights"
     advice = (
-        "Load all of the saved weights before you open the job. To go on from these instead, and give up the work "
-        "since that checkpoint, pass forward=False."
+        "Load all of the saved weights before you open the job, and save them in the precision that they are trained "
+        "in. To go on from these instead, and give up the work since that checkpoint, pass forward=False."
     )
 
 
@@ -273,7 +273,7 @@ class WeightsRegressed(Refusal):
 
 _IF_THE_CALL_HAS_CHANGED = (
     "If a tool has changed the prompt, keep its result with rollout.once. "
-    'Or pass on_mismatch="restart" to start the call afresh.'
+    'If you have changed the job, change its fingerprint. Or pass on_mismatch="restart" to start the call afresh.'
 )
 
 

@@ -47,7 +47,12 @@ class Outdated:
 
     def __init__(self, notes: Notes, launches: Sequence[Any]) -> None:
         opened = {row.launch: row.position for row in launches}
+        # The code cannot say which of its parts decide a tool's answers, as a fingerprint that was given can.
+        self.spares_tools = "modules" not in (notes.fingerprint or {})
         self._bounds = [opened[each] for first, last in notes.unlike or () for each in (first, last + 1)]
+
+    def stretches(self) -> list[tuple[int, int]]:
+        return list(zip(self._bounds[::2], self._bounds[1::2], strict=True))
 
     def __bool__(self) -> bool:
         return bool(self._bounds)

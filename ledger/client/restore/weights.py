@@ -15,28 +15,33 @@ class WeightWatch:
 
     def __init__(self, weights: sketch.Weights, max_drift: float) -> None:
         self._weights, self.max_drift = weights, max_drift
-        self.loaded = self._older_origin = self.sketch()
+        self.loaded = self._whole_sketch()
+        self._own_origin = self._older_origin = self.sketch()
         self._saved_at = 0
 
     def sketch(self) -> str:
         return sketch.encode(sketch.local_sketch(self._weights))
+
+    def _whole_sketch(self) -> str:
+        """Frozen parameters cannot drift, but a restart can load other ones."""
+        return sketch.encode(sketch.local_sketch_with_frozen(self._weights))
 
     def are_loaded(self, recorded: str) -> bool:
         return sketch.same_weights(sketch.decode(self.loaded), sketch.decode(recorded))
 
     def note_restored(self, run: RunLink, checkpoint: int) -> None:
         self._saved_at, evidence = run.redo_queries.preparation(checkpoint)
-        self._older_origin = (evidence or {}).get("origin", self.loaded)
+        self._older_origin = (evidence or {}).get("origin", self._own_origin)
 
     def _origin(self, batch: StoredBatch) -> str:
         """Weights that were saved in mid-redo carry the rounding of the steps before, so those count as movement."""
-        return self._older_origin if batch.position < self._saved_at else self.loaded
+        return self._older_origin if batch.position < self._saved_at else self._own_origin
 
     def drift(self, now: str, batch: StoredBatch) -> float:
         return sketch.drift(*map(sketch.decode, (now, batch.evidence["sketch"], self._origin(batch))))
 
     def at_a_checkpoint(self, upcoming: StoredBatch | None) -> dict[str, Any]:
-        return {"sketch": self.sketch()} | ({} if upcoming is None else {"origin": self._origin(upcoming)})
+        return {"sketch": self._whole_sketch()} | ({} if upcoming is None else {"origin": self._origin(upcoming)})
 
 
 def recorded_for(run: RunLink, checkpoint: int | None) -> tuple[str | None, str | None]:

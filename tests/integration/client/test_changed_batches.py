@@ -1,6 +1,7 @@
 """A restart that learns from something else than the launch before, or only seems to. None gives `weights=`."""
 
 from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -175,3 +176,15 @@ def test_emptied_rollouts_leave_at_the_next_save_and_their_names_stay_free(learn
             job.retire(learner.rollout(job, step))
         assert (learner.generated, held.attempt) == ([1, 2, 3], 3)
     assert verify("job", url, store=True).ok
+
+
+def test_a_job_that_generates_ahead_may_ask_sooner_than_it_did_before(learner):
+    for asks_first in (False, True):
+        with learner.open(checked=False) as job:
+            batch = learner.rollout(job, 0)
+            for step in range(4):
+                ahead = partial(learner.rollout, job, step, f"{step + 1}")
+                following = ahead() if asks_first or not step else None
+                job.retire(batch)
+                batch = following or ahead()
+    assert learner.generated == []

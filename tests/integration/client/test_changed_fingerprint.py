@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from prefix_ledger import errors
 from prefix_ledger.client.restore import own_code
 from prefix_ledger.client.restore.fingerprint import Fingerprint
 from tests.support.job import ask, generate
@@ -52,6 +53,63 @@ def test_an_edit_to_the_programs_own_code_rolls_back_and_names_the_module(url, t
     assert launch({"model.py": "TOKEN = 2"}) == ("False 2 1", "model")
     assert launch({"parts/scale.py": "SCALE = 3"}) == ("False 2 3", "parts.scale")
     assert launch({"train.py": PROGRAM + "pass"}) == ("False 2 3", "__main__")
+
+
+@pytest.mark.parametrize(
+    "loading",
+    ["importlib.import_module('parts.' + 'scale')", "runpy.run_path('parts/scale.py')"],
+)
+def test_a_module_that_is_loaded_by_name_counts_too(url, tmp_path, loading):
+    (tmp_path / "parts").mkdir()
+    opening = "with prefix_ledger.open_job('job', url=sys.argv[1]) as job:"
+    program = f"import importlib, runpy, sys, prefix_ledger\n{opening}\n job.rollout('a')\n {loading}\n"
+    (tmp_path / "train.py").write_text(program)
+    said = []
+    for scale in (1, 1, 2):
+        (tmp_path / "parts/scale.py").write_text(f"SCALE = {scale}")
+        said.append(run(sys.executable, "-B", "train.py", url, cwd=tmp_path).stderr)
+    assert said[:2] == ["", ""]
+    assert "code has changed in the file parts.scale" in said[2]
+
+
+def agent(learner, tool=1, prompt=1, grader=1, **options):
+    """Gives its results, and the calls that generated."""
+    generated = []
+
+    def turn(name, *context):
+        if not (call := ask(rollout, name, context, weight_version=0)).done:
+            generate(call, 1).seal("stop")
+            generated.append(name)
+        return grader
+
+    with learner.open(**options) as job:
+        rollout = job.rollout("a")
+        turn("t0", prompt)
+        results = [rollout.once("tool", lambda: tool)]
+        turn("t1", prompt, *results)
+        results += [rollout.once("rule", lambda: grader), rollout.once("grade", lambda: turn("judge", 7))]
+    return results, generated
+
+
+def test_an_edit_to_the_code_has_every_result_computed_again(learner, monkeypatch):
+    for edit, tool, expected in [("a", 1, ["t0", "t1", "judge"]), ("b", 1, []), ("c", 2, ["t1"])]:
+        monkeypatch.setattr(own_code, "module_digests", lambda edit=edit: {"__main__": edit})
+        assert agent(learner, tool) == ([tool, 1, 1], expected)
+
+
+def test_a_given_fingerprint_spares_a_tool_and_not_a_reward_that_a_judges_call_follows(learner, caplog):
+    agent(learner, fingerprint=1)
+    assert agent(learner, tool=2, grader=2, fingerprint=2) == ([1, 2, 2], [])
+    assert "result 'tool' of 'a' is of the old fingerprint" in caplog.text
+
+
+def test_a_call_that_differs_starts_afresh_only_after_a_change_of_fingerprint(learner):
+    agent(learner, fingerprint=1)
+    with pytest.raises(errors.AdmissionMismatch):
+        agent(learner, prompt=2, fingerprint=1)
+    assert agent(learner, prompt=2, fingerprint=2)[1] == ["t0", "t1"]
+    with pytest.raises(errors.AdmissionMismatch):
+        agent(learner, prompt=3, fingerprint=2)
 
 
 def test_the_code_of_a_very_large_program_fits_in_the_log():

@@ -115,3 +115,14 @@ def test_each_rank_gets_the_sketch_of_the_whole_model(ranks, tmp_path):
     for case in "fsdp", "fsdp after generating", "fsdp after a step":
         shards = [decode(report[case]["local"]) for report in reports]
         assert same_weights(sum(shards), decode(reports[0][case]["unsharded"])), case
+
+
+def test_another_frozen_base_under_the_same_adapter_is_not_the_checkpoints_weights(learner):
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4).requires_grad_(False), torch.nn.Linear(4, 4))
+    with learner.open(weights=model) as job:
+        learner.save(job, 1)
+    model[0].requires_grad_()
+    learner.open(1, weights=model).close()
+    model[0].requires_grad_(False).weight.add_(0.1)
+    with pytest.raises(UsageError, match="not those that run 'job' saved"):
+        learner.open(1, weights=model)

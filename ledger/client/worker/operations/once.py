@@ -136,28 +136,46 @@ def stored_results(
         for name in names[rollout]
         if (row := (rollout.terminal_rows or {}).get(call_name(name)))
     }
-    outdated = (yield from offload(writer.run.outdated)) if rows else ()
-    stored = yield from writer.run.read([row.key for row in rows.values()])
+    if not rows:
+        return {}, []
+    outdated = yield from offload(writer.run.outdated)
+    doubtful = {rollout for (rollout, _), row in rows.items() if row.recorded in outdated and outdated.spares_tools}
+    others = {
+        (each, row.call): row
+        for each in doubtful
+        for row in (each.terminal_rows or {}).values()
+        if result_name(row.call)
+    }
+    stored = yield from writer.run.read(list({row.key: None for row in (*rows.values(), *others.values())}))
+    inner: dict[RolloutState, set[str]] = {rollout: set() for rollout in doubtful}
+    for (rollout, _), row in others.items():
+        inner[rollout].update(result.inner if (result := _decoded(row, stored)) else ())
     found: dict[RolloutState, dict[str, StoredResult]] = {}
     damaged = []
     for (rollout, name), row in rows.items():
-        checked = chains.terminal_rows({name: chains.Expected([row.key], row.tokens, row.digest)}, stored)[name]
-        if isinstance(checked, errors.PayloadError):
+        if (result := _decoded(row, stored)) is None:
             damaged.append(rollout)
-            continue
-        result = StoredResult.from_words(checked.prompt.joined())
-        valid = _with_its_calls(rollout, result) or (result if rollout.completed else None)
-        # One that another fingerprint made stays only if a later turn may rest on it, as that turn does.
-        if valid and (row.recorded not in outdated or _may_have_later_turns(rollout, row.call, valid)):
+        elif valid := _with_its_calls(rollout, result) or (result if rollout.completed else None):
+            if row.recorded in outdated:
+                if not (outdated.spares_tools and _has_later_turns(rollout, row.call, {*valid.calls, *inner[rollout]})):
+                    continue
+                kept = f"result {name!r} of {rollout.name!r} is of the old fingerprint, but a later turn rests on it"
+                writer.warn_once("outdated", f"{kept}, so it stays. To give up such work, restart with forward=False")
             found.setdefault(rollout, {})[name] = valid
     if found:
         yield from writer.do(_note_valid, list(found.items()))
     return found, damaged
 
 
-def _may_have_later_turns(rollout: RolloutState, call: str, result: StoredResult) -> bool:
-    """Its own calls are newer than it is if they were generated again with the same tokens."""
-    return call not in last_results([name for name in rollout.left.copy() if name not in result.calls])
+def _decoded(row: Any, stored: chains.Stored) -> StoredResult | None:
+    """None if it is damaged."""
+    checked = chains.terminal_rows({row.call: chains.Expected([row.key], row.tokens, row.digest)}, stored)[row.call]
+    return None if isinstance(checked, errors.PayloadError) else StoredResult.from_words(checked.prompt.joined())
+
+
+def _has_later_turns(rollout: RolloutState, call: str, not_turns: Collection[str]) -> bool:
+    """`not_turns` are its own calls, which may have been generated again, and those made inside any result."""
+    return call not in last_results([name for name in rollout.left.copy() if name not in not_turns])
 
 
 def _note_valid(sender: Sender, found: list[tuple[RolloutState, dict[str, StoredResult]]]) -> None:

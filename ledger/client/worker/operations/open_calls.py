@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from prefix_ledger.client.link import RunLink
@@ -76,11 +77,8 @@ def open_calls(writer: ShardWriter, openings: list[Opening], redo: Redo) -> Step
         problem = _problem(each)
         if each.loaded and _may_be_ahead(writer, each, problem):
             each.hides = yield from _was_under_way(each, each.loaded, redo)
-        is_orphan = isinstance(problem, _MISMATCHES) and (
-            yield from offload(_has_lost_its_context, writer.run, each.asked)
-        )
-        if is_orphan or (writer.went_forward and isinstance(problem, errors.PayloadError)):
-            each.policy = each.policy._replace(on_mismatch="restart")  # or it would come forward and fail every start
+        if problem and not each.hides and (yield from _would_fail_every_start(writer, each.asked, problem)):
+            each.policy = each.policy._replace(on_mismatch="restart")
         if not each.hides:
             _decide(each, problem)
         if each.restart and isinstance(problem, errors.WeightsRegressed):
@@ -135,6 +133,20 @@ def _was_under_way(opening: Opening, loaded: _Loaded, redo: Redo) -> Steps[bool]
     if call.hidden_version is not None or (loaded.buffer.oldest_version or 0) <= opening.policy.weight_version:
         return True
     return (yield from redo.had_begun(call))
+
+
+def _would_fail_every_start(writer: ShardWriter, call: CallState, problem: errors.LedgerError) -> Steps[bool]:
+    """Whether the problem has a known cause that is no mistake of the caller's, so that the call starts afresh."""
+    if isinstance(problem, errors.PayloadError):
+        return writer.went_forward
+    if isinstance(problem, _MISMATCHES) and (yield from offload(_has_lost_its_context, writer.run, call)):
+        return True
+    return isinstance(problem, _CONFLICTS) and (yield from offload(_is_of_another_fingerprint, writer.run, call))
+
+
+def _is_of_another_fingerprint(run: RunLink, call: CallState) -> bool:
+    was_begun_before = partial(run.redo_queries.was_begun_before, call.rollout.name, call.name)
+    return any(was_begun_before(end) and not was_begun_before(start) for start, end in run.outdated().stretches())
 
 
 def _has_lost_its_context(run: RunLink, call: CallState) -> bool:
