@@ -46,6 +46,9 @@ class Launch:
         self._is_recorded = saved_by(run)[0] == plan
         self._admitted = out.receipt.lines
         self._writable = out.receipt.lines  # every rollout before this place is complete
+        # What a crash has undone is retired in the same batches again, or the ledger would take it for a new history.
+        redone = ([*map(self._order.place, names)] for _, names in run.redo())
+        self._batch_sizes = {min(places): len(places) for places in redone}
 
     @property
     def _window(self) -> int:
@@ -113,7 +116,8 @@ class Launch:
                 self._tick()
 
     def _write(self, end: int, between_batches: Callable[[], None]) -> None:
-        while places := range(self._out.receipt.lines, end)[:_READ_AT_ONCE]:
+        while (start := self._out.receipt.lines) < end:
+            places = range(start, end)[: self._batch_sizes.pop(start, _READ_AT_ONCE)]
             batch = self._run.read(map(self._order.rollout, places))
             self._out.extend(list(map(self._line, batch)))
             self._run.retire(batch)

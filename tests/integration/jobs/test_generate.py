@@ -122,6 +122,15 @@ def test_what_a_crash_left_of_a_line_is_written_over(job, run, crash, tear):
     assert read_results(job.out) == EXPECTED
 
 
+def test_what_was_written_after_the_last_checkpoint_is_retired_again_in_the_same_batches(
+    job, run, crash, monkeypatch, caplog
+):
+    crash(job, Run, "retire", after=True)
+    monkeypatch.setattr(launch, "_READ_AT_ONCE", 1)
+    run(job)
+    assert (read_results(job.out), "ends its redo" in caplog.text) == (EXPECTED, False)
+
+
 def test_changes_are_refused_by_name_before_anything_is_fenced_or_written(job, run, crash, sql, tmp_path):
     crash(job, Run, "retire", nth=2)
     before, written = events(sql), job.out.read_bytes()
