@@ -7,7 +7,7 @@ import inspect
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
@@ -63,6 +63,9 @@ class PretrainedTokenizer(Tokenizer):
             # Without its files, transformers builds a tokenizer of special tokens alone and says nothing.
             if len(tokenizer) <= len(tokenizer.all_special_ids):
                 raise UsageError(f"The model {model!r} has no tokenizer files.")
+        template = json.dumps(tokenizer.chat_template, sort_keys=True)
+        printed = {name: token for name, token in tokenizer.special_tokens_map.items() if name in template}
+        self._template = template + json.dumps(printed, sort_keys=True, default=str)
         self._configured_eos_ids = _as_set(generation.eos_token_id)
         self.eos_ids = self._configured_eos_ids | _as_set(tokenizer.eos_token_id)  # as vLLM and SGLang do
         text_config = self.config.get_text_config(decoder=True)
@@ -80,6 +83,12 @@ class PretrainedTokenizer(Tokenizer):
     def _follow_first_release(self) -> None:
         super()._follow_first_release()
         self.eos_ids = self._configured_eos_ids or self.eos_ids
+
+    def _vocabulary(self) -> object:
+        """Not the tokenizer's files or saved form, which a new transformers may write differently."""
+        tokens = sorted((number, token) for token, number in self._tokenizer.get_vocab().items())
+        # The rules that join letters into tokens show in how a text of many tokens is split again.
+        return tokens, self._encode_text(self._decode([number for number, _ in tokens[:: len(tokens) // 4096 + 1]]))
 
     def _encode_text(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, verbose=False))
@@ -103,8 +112,7 @@ class PretrainedTokenizer(Tokenizer):
         except Exception as error:
             # A template is the model's own program, and what it raises may quote the messages.
             raise UsageError(
-                f"The chat template of {self._model!r} refused these messages ({type(error).__name__}). "
-                "Check their roles and order."
+                f"The chat template of {self._model!r} refused these messages ({type(error).__name__})."
             ) from None
         return list(encoded["input_ids"])
 
@@ -126,6 +134,21 @@ class ServedTokenizer(PretrainedTokenizer):
             return super()._config()
         except ValueError:
             return transformers.PreTrainedConfig.from_pretrained(self._model)
+
+
+def served_tokenizer(model: str, loaded_from: str | None) -> ServedTokenizer:
+    """`model` may be only the server's alias for the folder or hub name that it was `loaded_from`."""
+    if not loaded_from or loaded_from == model or Path(model).is_dir():
+        return ServedTokenizer(model)
+    with suppress(UsageError):  # it may be a folder that only the server's machine has
+        return ServedTokenizer(loaded_from)
+    try:
+        return ServedTokenizer(model)
+    except UsageError:
+        raise UsageError(
+            f"The server's model {model!r} is {printable(loaded_from)!r}, and neither name gives a tokenizer here. "
+            f"Copy its tokenizer and config.json to a folder named {Path(model).name!r}, and give that as the model."
+        ) from None
 
 
 def _dated(template: str, now: datetime) -> str:

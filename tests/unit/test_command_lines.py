@@ -64,7 +64,6 @@ def test_broken_utf16_is_refused_by_name(read):
 
 
 def test_the_limit_on_a_line_counts_neither_the_files_mark_nor_the_lines_end(read, monkeypatch):
-    monkeypatch.setattr(text_files, "_PIECE", 7)
     monkeypatch.setattr(command_lines, "MAX_LINE_BYTES", 8)
     lines = read(b"\xef\xbb\xbf12345678\r\n123456789\n" + b" " * 30 + b"1\n2")
     assert lines == {1: 12345678, **dict.fromkeys([2, 3], "a line must be at most 256 MiB"), 4: 2}

@@ -4,19 +4,16 @@ import csv
 import gzip
 import io
 import json
-from contextlib import closing
-from datetime import date, datetime
+from datetime import date
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
-from prefix_ledger.engines import open_tokenizer
 from prefix_ledger.errors import UsageError
 from prefix_ledger.jobs import text_files
 from prefix_ledger.jobs.generate.prompts import files
-from prefix_ledger.jobs.generate.prompts.table import Prompts
-from prefix_ledger.jobs.generate.settings import Job
+from tests.support.jobs.prompt_files import load, read
 
 CHAT = [{"role": "user", "content": "Grüß dich"}]
 RECORDS = [{"id": "café", "prompt": "one\u2028line 海"}, {"id": 7, "messages": CHAT}, {"prompt": " third "}]
@@ -38,8 +35,6 @@ SAVED = {
     "joined files": b"".join((line + "\n").encode("utf-8-sig") for line in LINES),
     "array": json.dumps(RECORDS).encode(),
     "indented array": json.dumps(RECORDS, indent=2).encode(),
-    "indented objects": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
-    "commas": CLEAN.replace("\n", ",\n").encode(),
     "a data frame's id": CLEAN.replace("7", "7.0").encode(),
     "capitals": CLEAN.replace('"id"', '"ID"').replace('"prompt"', '"Prompt"').encode(),
     "null fields": CLEAN.replace('{"prompt"', '{"id": null, "messages": null, "prompt"').encode(),
@@ -48,20 +43,6 @@ SAVED = {
 
 
 SAVED["gzip"] = gzip.compress(SAVED["clean"])
-SAVED["a comma too many"] = json.dumps(RECORDS, indent=2).replace("}\n]", "},\n]").encode()
-
-
-def load(tmp_path, data, name="mes prompts é.jsonl", **options):
-    """The prompts, their digest and what was said of them. `data` is bytes or rows."""
-    (tmp_path / name).write_bytes(data if isinstance(data, bytes) else "\n".join(map(json.dumps, data)).encode())
-    job, notes = Job(tmp_path / name, tmp_path / "out", "synthetic", **options), []
-    with closing(Prompts(job, open_tokenizer("synthetic"), notes.append, started=datetime(2030, 1, 2))) as prompts:
-        prompts.check(0)
-        return [prompts[number] for number in range(len(prompts))], prompts.digest, "\n".join(notes)
-
-
-def read(*arguments, **options):
-    return [(prompt.id, prompt.content) for prompt in load(*arguments, **options)[0]]
 
 
 @pytest.mark.parametrize("name", ["mes prompts é.jsonl", "prompts.txt"])
@@ -95,6 +76,10 @@ def test_text_is_a_prompt_a_line(tmp_path, encoding):
         (b'[\n{"prompt": "a"},\n{"prompt": SECRET}]', "line 3: it is not JSON"),
         (b'[\n{"prompt": "a"},\n{"prompt": "b"}', "cut short"),
         (b'[{"prompt": "a"}]\n[{"prompt": "b"}]', "line 2: it is not JSON (Extra data"),
+        (b'[\n{"prompt": "a"},\n]', "comma"),
+        (b'[{"prompt": "a"}\n{"prompt": "b"}]', "line 2: it is not JSON (Expecting ','"),
+        (b'{"prompt": "a"},\n{"prompt": "b"}', "line 1: it is not JSON (Extra data, column 16). Put the values"),
+        (b'{\n"prompt": "a"\n}\n{\n"prompt": "b"\n}', "line 4: it is not JSON (Extra data"),
         (b'{"ask": "SECRET"}', "line 1: it needs `prompt` or `messages`. Give --prompt-field with one of `ask`"),
         (b'{"prompt": "a", "messages": []}', "one of `prompt`, `messages`"),
         (b'{"prompt": "a", "prompt": "b"}', "the same field twice"),

@@ -34,8 +34,13 @@ def generate(
     prompts: Annotated[
         Path, typer.Argument(metavar="PROMPTS", help="JSON Lines, JSON, CSV, TSV, Parquet, or a prompt a line.")
     ],
-    out: Annotated[Path, typer.Option("--output", "-o", metavar="OUT", help="The results, as JSON Lines.")],
-    model: Annotated[str, typer.Option(metavar="NAME", help="A hub name, a folder, or `synthetic`.")],
+    out: Annotated[
+        Path,
+        typer.Option(
+            "--output", "-o", metavar="OUT", help="The results, as JSON Lines, or as Parquet if the name ends so."
+        ),
+    ],
+    model: Annotated[str, typer.Option(metavar="NAME", help="A hub name, a folder, a served name, or `synthetic`.")],
     run: Annotated[str | None, typer.Option(metavar="NAME", help="Default: made from OUT's path.")] = None,
     store: Annotated[str | None, typer.Option(help="A folder or URL. Default: in PREFIX_LEDGER_HOME.")] = None,
     endpoint: Endpoint = None,
@@ -44,6 +49,9 @@ def generate(
     shards: Annotated[int, typer.Option(help="Processes that generate.")] = 1,
     concurrency: Annotated[int | None, typer.Option(help="Calls at once in each. Default: the engine's.")] = None,
     prompt_field: Annotated[str | None, _option("The field with the prompt.", _INPUT, metavar="NAME")] = None,
+    template: Annotated[
+        str | None, _option("Builds the prompt from fields, as in 'Q: {question}'. Or its file.", _INPUT)
+    ] = None,
     id_field: Annotated[str | None, _option("The field with the id.", _INPUT, metavar="NAME")] = None,
     ignore_field: Annotated[list[str] | None, _option("Give this field no meaning.", _INPUT, metavar="NAME")] = None,
     encoding: Annotated[str | None, _option("Of a file that is not Unicode: cp1252.", _INPUT, metavar="NAME")] = None,
@@ -78,6 +86,7 @@ def generate(
     Exits with 4 if it finished, but some rows failed.
     """
     from prefix_ledger.jobs.generate import lifecycle as jobs
+    from prefix_ledger.jobs.generate.prompts.row_template import template_text
     from prefix_ledger.jobs.generate.settings import Job
 
     job = Job(
@@ -92,6 +101,7 @@ def generate(
         shards=shards,
         concurrency=concurrency,
         prompt_field=prompt_field,
+        template=None if template is None else template_text(template),
         id_field=id_field,
         ignore_fields=tuple(ignore_field or ()),
         encoding=encoding,
@@ -165,4 +175,9 @@ def _summary(outcome: Outcome) -> list[str]:
         lines = [f"Wrote {results} to {outcome.out}."]
     for count, what in ((outcome.failed, "failed"), (outcome.skipped, "were skipped as too long")):
         lines += [f"{count:,} of them {what}. Each such line has the cause in `error`."] * bool(count)
+    if outcome.cut_off:
+        lines.append(
+            f"{outcome.cut_off:,} of them were cut off by --max-tokens, a row's own limit or the end of the model's "
+            "context. Each such line has `length` as its `finish_reason`."
+        )
     return lines

@@ -95,11 +95,18 @@ class PretrainedServer(InferenceServer):
             raise UsageError(f"The model {model!r} is a LoRA adapter, and those are not supported.")
         super().__init__(endpoint, card)
         require("served", "transformers", "jinja2")
-        from prefix_ledger.engines.pretrained import ServedTokenizer
+        from prefix_ledger.engines.pretrained import served_tokenizer
 
-        self._local = ServedTokenizer(model)
+        self._local = served_tokenizer(model, self._loaded_from(card))
+        self._template = self._local._template
         self.eos_ids = self._local.eos_ids
         self.context_length = card.get("max_model_len") or self._local.context_length
+
+    def _loaded_from(self, card: Card) -> str | None:
+        return card.get("root")
+
+    def _vocabulary(self) -> object:
+        return self._local._vocabulary()
 
     def _plain_sampling(self, progress: Progress) -> dict[str, Any]:
         """Whatever a request leaves out, these servers take from the model's generation_config.json."""

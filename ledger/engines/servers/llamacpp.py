@@ -33,7 +33,7 @@ class LlamaCpp(InferenceServer):
         self.identity = self._identify(find_card(self.name, endpoint.ask_patiently("/v1/models")["data"]))
         self.slots = int(properties["total_slots"])
         self.context_length = int(properties["default_generation_settings"]["n_ctx"])
-        self._has_template = bool(properties.get("chat_template"))
+        self._template = properties.get("chat_template") or ""
         self.eos_ids = self._read_eos_ids()
 
     def check_unchanged(self) -> None:
@@ -120,7 +120,7 @@ class LlamaCpp(InferenceServer):
             return list(self._ask("/tokenize", content=text, add_special=True)["tokens"])
 
     def _encode_chat(self, chat: Chat) -> list[int]:
-        if not self._has_template:
+        if not self._template:
             raise UsageError(f"The model {self.name!r} has no chat template. Give `prompt` instead of `messages`.")
         given = {"messages": chat.messages, "tools": chat.tools, "chat_template_kwargs": chat.arguments}
         body = {name: value for name, value in given.items() if value}

@@ -44,6 +44,10 @@ class Sglang(PretrainedServer):
         path = None if self._first_release else self._info("model_info").get("model_path")
         return f"{self.kind}:{path}" if path else super()._identify(card)
 
+    def _loaded_from(self, card: Card) -> str | None:
+        info = self._info("model_info")
+        return str(info.get("tokenizer_path") or info.get("model_path") or "")
+
     def _follow_first_release(self) -> None:
         super()._follow_first_release()
         self.identity = self._identify(self._card)

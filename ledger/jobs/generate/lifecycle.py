@@ -14,13 +14,14 @@ from prefix_ledger import Ledger, Run, errors
 from prefix_ledger.engines import Tokenizer, open_tokenizer
 from prefix_ledger.gc import Collector
 from prefix_ledger.gc.background import watching
+from prefix_ledger.jobs.generate import parquet_out
+from prefix_ledger.jobs.generate.inputs import Inputs
 from prefix_ledger.jobs.generate.launch import Launch
-from prefix_ledger.jobs.generate.lines import Lines, read_back
+from prefix_ledger.jobs.generate.lines import Lines, count_cut_off
 from prefix_ledger.jobs.generate.out_file import OutFile, Receipt, size_of
 from prefix_ledger.jobs.generate.plan import Plan, saved_by
 from prefix_ledger.jobs.generate.progress import Status
-from prefix_ledger.jobs.generate.prompts.table import Prompts
-from prefix_ledger.jobs.generate.settings import Job, digest_of
+from prefix_ledger.jobs.generate.settings import Job
 from prefix_ledger.jobs.generate.shards.pool import ShardPool
 from prefix_ledger.jobs.generate.shards.process_pool import STOP_SIGNALS, ProcessPool
 from prefix_ledger.jobs.generate.shards.supervisor import Supervisor
@@ -33,7 +34,7 @@ Note = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Outcome:
-    """`results`, `tokens`, `failed` and `skipped` count what is in OUT. The other counts are this launch's."""
+    """The counts from `results` to `cut_off` are of what is in OUT. Those after them are this launch's."""
 
     run: str
     store: str | None
@@ -44,6 +45,7 @@ class Outcome:
     tokens: int
     failed: int
     skipped: int
+    cut_off: int
     tokens_generated: int = 0
     tokens_reused: int = 0
     shard_restarts: int = 0
@@ -51,9 +53,9 @@ class Outcome:
 
     @classmethod
     def of(cls, job: Job, run: str, store: str | None, state: str, total: int, written: Receipt) -> Outcome:
-        return cls(
-            run, store, str(job.out), state, written.lines, total, written.tokens, written.failed, written.skipped
-        )
+        out = job.out if state == "stopped" else job.parquet or job.out
+        counts = written.tokens, written.failed, written.skipped, count_cut_off(job.out, written.lines)
+        return cls(run, store, str(out), state, written.lines, total, *counts)
 
 
 def generate(
@@ -67,6 +69,7 @@ def generate(
     """Starts or continues the job. Call it from the main thread, where it takes SIGTERM and SIGINT as a stop."""
     with ExitStack() as stack:
         _check_paths(job)
+        job = stack.enter_context(parquet_out.working_file(job, note))
         ledger = stack.enter_context(Ledger.connect(url))
         names, earlier = _find_run(ledger, job)
         saved, receipt = (None, Receipt()) if earlier is None else saved_by(earlier)
@@ -79,22 +82,23 @@ def generate(
         settings = job.fixed_settings(tokenizer.identity)
         plan = saved or Plan(settings, started=datetime.now().astimezone().replace(microsecond=0))
         plan.require_same_settings(names[0], settings, job.samples)
-        prompts = Prompts(job, tokenizer, note, known=plan.prompts, salt=digest_of(settings), started=plan.started)
-        stack.callback(prompts.close)
-        plan.require_same_prompts(names[0], len(prompts), prompts.known_digest)
+        inputs = stack.enter_context(closing(Inputs(job, names[0], plan, tokenizer, note)))
 
         takes_over = earlier is None and not discards and size_of(job.out) > 0
         if takes_over:
-            plan, receipt = _take_over(job, names[0], plan, prompts)
+            receipt = inputs.take_over()
+        plan, prompts = inputs.plan, inputs.prompts
         checked, plan = plan.prompts, plan.grown(len(prompts), prompts.digest, job.samples)
-        out, total = stack.enter_context(closing(OutFile(job.out))), plan.order.total
+        out, total = stack.enter_context(closing(OutFile(job.out, job.parquet))), plan.order.total
         if not discards:
             out.verify(receipt, whole=receipt.lines == total)
         if receipt.lines == total:
             if earlier is not None:
                 with _collecting(job, url, earlier.name, note):
                     wind_up(earlier)
-            return Outcome.of(job, names[0], earlier.store if earlier else None, "already_finished", total, receipt)
+            outcome = Outcome.of(job, names[0], earlier.store if earlier else None, "already_finished", total, receipt)
+            parquet_out.publish(job, note)
+            return outcome
         prompts.check(checked)
 
         if discards and size_of(job.out):
@@ -112,19 +116,29 @@ def generate(
         pool = stack.enter_context(closing(pool or ProcessPool(url)))
         supervisor = Supervisor(job, plan, run, pool, prompts, note)
         launch = Launch(
-            job, plan, run, pool, supervisor, out, Lines(job, plan, prompts, tokenizer, note).line, progress
+            job,
+            plan,
+            run,
+            pool,
+            supervisor,
+            out,
+            Lines(job, plan, prompts, tokenizer, inputs.parser, note).line,
+            progress,
         )
         with _noting_signals(signals), _explaining_a_fence(run.name):
             if finished := launch.run(stop=lambda: bool(signals)):
                 pool.close()
                 wind_up(run)
-        return replace(
+        outcome = replace(
             Outcome.of(job, run.name, run.store, "finished" if finished else "stopped", total, out.receipt),
             tokens_generated=supervisor.tokens,
             tokens_reused=run.kept.tokens,
             shard_restarts=supervisor.restarts,
             signal=None if finished else signals[0],
         )
+        if finished:
+            parquet_out.publish(job, note)
+        return outcome
 
 
 def _check_paths(job: Job) -> None:
@@ -182,18 +196,6 @@ def _tokenizer(job: Job, saved: Plan | None, signals: list[int], note: Note) -> 
     if saved and saved.started is None:
         tokenizer._follow_first_release()
     return tokenizer
-
-
-def _take_over(job: Job, name: str, plan: Plan, prompts: Prompts) -> tuple[Plan, Receipt]:
-    """The ledger does not know the job, so OUT's own lines have to show that they are its results."""
-    try:
-        order, receipt = read_back(job.out, prompts)
-        return replace(plan, blocks=tuple(order.grown(len(prompts), job.samples).blocks)), receipt
-    except errors.UsageError as error:
-        raise errors.UsageError(
-            f"{job.out} exists, this ledger has no run {name} that wrote it, and {error.message}. To continue a job, "
-            "give its settings, or its --run and --url. To start one, choose another -o or remove the file"
-        ) from None
 
 
 def _open_run(ledger: Ledger, job: Job, names: list[str], meta: dict[str, object], *, from_scratch: bool) -> Run:

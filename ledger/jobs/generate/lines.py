@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +14,10 @@ from pydantic_core import to_jsonable_python
 
 from prefix_ledger import Trajectory
 from prefix_ledger.engines import Tokenizer
+from prefix_ledger.engines.answers import REFUSALS, AnswerParser, Written
 from prefix_ledger.errors import UsageError
+from prefix_ledger.jobs.generate import parquet_out
+from prefix_ledger.jobs.generate.chat_messages import before_any, message_of
 from prefix_ledger.jobs.generate.out_file import LINE_OPENING, Line, Receipt, may_be_torn
 from prefix_ledger.jobs.generate.plan import Order, Plan
 from prefix_ledger.jobs.generate.prompts.rows import Prompt
@@ -25,6 +29,7 @@ _OWN_FIELDS = frozenset(
     | {"custom_id", "response"}
 )
 _BATCH_ID = re.compile(r"batch_req_(\w{16})_(\d+)")
+_FINISH_REASON = re.compile(rb'"finish_reason": "(\w+)"')  # a quote within a text is escaped, so it cannot match
 _LONGEST_LINE = 2**28
 _FAILURES_NAMED = 10
 
@@ -38,15 +43,24 @@ class _Result(NamedTuple):
     finish_reason: str
     prompt_tokens: int = 0
     error: str = ""
+    prompt_ids: Sequence[int] = ()
 
 
 class Lines:
     def __init__(
-        self, job: Job, plan: Plan, prompts: Prompts, tokenizer: Tokenizer, note: Callable[[str], None]
+        self,
+        job: Job,
+        plan: Plan,
+        prompts: Prompts,
+        tokenizer: Tokenizer,
+        parser: AnswerParser | None,
+        note: Callable[[str], None],
     ) -> None:
         self._job, self._prompts, self._tokenizer, self._note = job, prompts, tokenizer, note
         self._order, self._started = plan.order, plan.started
-        self._failures = 0
+        self._parser, self._failures = parser, 0
+        if parser and prompts.has_chats():
+            note(f"Reasoning and tool calls are parsed {parser.description}")
 
     def line(self, trajectory: Trajectory) -> Line:
         number, sample = self._order.at(self._order.place(trajectory.name))
@@ -59,19 +73,34 @@ class Lines:
                 name = f"input_{name}"
             fields[name] = to_jsonable_python(value, inf_nan_mode="null") if not isinstance(value, str) else value
         if result.finish_reason == "error":
-            self._failures += 1
-            if self._failures <= _FAILURES_NAMED:
-                self._note(f"{self._job.prompts}, {prompt.place} failed: {result.error}")
-        return Line(json.dumps(fields).encode() + b"\n", len(result.ids), result.finish_reason)
+            self._name_failure(prompt, f"failed: {result.error}")
+        data = parquet_out.as_line(fields) if self._job.parquet else json.dumps(fields).encode() + b"\n"
+        return Line(data, len(result.ids), result.finish_reason)
+
+    def _name_failure(self, prompt: Prompt, what: str) -> None:
+        self._failures += 1
+        if self._failures <= _FAILURES_NAMED:
+            self._note(f"{self._job.prompts}, {prompt.place} {what}")
 
     def _result(self, trajectory: Trajectory, prompt: Prompt) -> _Result:
         if failure := trajectory.meta:
             return _Result("", [], [], failure["finish_reason"], error=failure["error"])
         (call,) = trajectory.calls
-        text = self._tokenizer.decode(call.ids, after=call.prompt_ids or ())
-        stops = self._job.sampling(prompt.settings)["stop"]
-        end = min((text.index(stop) for stop in stops if stop in text), default=None)
-        return _Result(text[:end], call.ids, call.logprobs, call.finish_reason, call.prompt_tokens)
+        asked = call.prompt_ids or ()
+        text = before_any(self._job.sampling(prompt.settings)["stop"], self._tokenizer.decode(call.ids, after=asked))
+        return _Result(text, call.ids, call.logprobs, call.finish_reason, call.prompt_tokens, prompt_ids=asked)
+
+    def _message(self, prompt: Prompt, name: str, result: _Result) -> dict[str, Any]:
+        if self._parser and result.ids:
+            arguments = self._prompts.template_arguments(prompt)
+            written = Written(result.text, result.ids, result.prompt_ids, prompt.tools or (), arguments)
+            try:
+                return message_of(self._parser, written, self._job.sampling(prompt.settings)["stop"], name)
+            except UsageError as error:
+                if error.details.get("status") not in REFUSALS:
+                    raise
+                self._name_failure(prompt, f"has its result as the model wrote it, and not parsed: {error.message}")
+        return {"role": "assistant", "content": result.text}
 
     def _plain(self, prompt: Prompt, sample: int, fingerprint: str, result: _Result) -> dict[str, Any]:
         fields: dict[str, Any] = {"id": prompt.id, "sample": sample, "text": result.text}
@@ -91,13 +120,16 @@ class Lines:
         if result.error:
             return {**fields, "response": None, "error": {"code": result.finish_reason, "message": result.error}}
         is_chat, tokens = not isinstance(prompt.content, str), len(result.ids)
-        answer = {"message": {"role": "assistant", "content": result.text}} if is_chat else {"text": result.text}
+        answer: dict[str, Any] = {"message": self._message(prompt, name, result)} if is_chat else {"text": result.text}
+        has_called = result.finish_reason == "stop" and "tool_calls" in answer.get("message", ())
         body = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{name}",
             "object": "chat.completion" if is_chat else "text_completion",
             "created": int(self._started.timestamp()) if self._started else 0,
             "model": self._job.model,
-            "choices": [{"index": sample, **answer, "finish_reason": result.finish_reason}],
+            "choices": [
+                {"index": sample, **answer, "finish_reason": "tool_calls" if has_called else result.finish_reason}
+            ],
             "usage": {
                 "prompt_tokens": result.prompt_tokens,
                 "completion_tokens": tokens,
@@ -105,6 +137,14 @@ class Lines:
             },
         }
         return {**fields, "response": {"status_code": 200, "request_id": name, "body": body}, "error": None}
+
+
+def count_cut_off(out: Path, lines: int) -> int:
+    """Of OUT's first lines. They are counted there, since an earlier launch may have written any of them."""
+    if not lines:
+        return 0
+    with out.open("rb") as file:
+        return sum(found[1] == b"length" for found in map(_FINISH_REASON.search, islice(file, lines)) if found)
 
 
 def read_back(out: Path, prompts: Prompts) -> tuple[Order, Receipt]:
@@ -124,7 +164,10 @@ def read_back(out: Path, prompts: Prompts) -> tuple[Order, Receipt]:
                     raise UsageError(f"its line {receipt.lines + 1:,} is not a whole result")
                 fingerprint, sample, line = _parsed(data, receipt.lines + 1)
                 if (number := prompts.number_of(fingerprint)) is None:
-                    raise UsageError(f"its line {receipt.lines + 1:,} was made from another prompt, model or settings")
+                    raise UsageError(
+                        f"its line {receipt.lines + 1:,} was made from another prompt, model, tokenizer, chat template "
+                        "or settings"
+                    )
                 digest.update(data)
                 receipt = receipt.after(line)
                 yield number, sample

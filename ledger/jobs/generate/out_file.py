@@ -58,9 +58,25 @@ def size_of(path: Path) -> int:
     return status.st_size
 
 
+def sync_folder_of(path: Path) -> None:
+    with suppress(OSError):  # some file systems cannot sync a folder
+        folder = os.open(path.resolve().parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def set_aside(path: Path) -> Path:
+    path = path.resolve()
+    names = (path.with_name(f"{path.name}.discarded-{number}") for number in count(1))
+    return path.rename(next(name for name in names if not name.exists()))
+
+
 class OutFile:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, origin: Path | None = None) -> None:
+        """`origin` is the Parquet file whose lines these are, or will be."""
+        self._path, self._origin = path, origin
         self._descriptor: int | None = None
         self._digest = hashlib.sha256()
         self.receipt = Receipt()
@@ -85,8 +101,9 @@ class OutFile:
         self.receipt = receipt
 
     def _changed(self, how: str, receipt: Receipt) -> UsageError:
+        name = f"{self._path}" if self._origin is None else f"{self._path} or {self._origin}"
         return UsageError(
-            f"{self._path} {how}: the job had written {receipt.lines:,} lines ({receipt.bytes:,} bytes) there. "
+            f"{name} {how}: the job had written {receipt.lines:,} lines ({receipt.bytes:,} bytes) there. "
             "Put it back as it was, discard the job with --restart, or start a new one with another --run and -o"
         )
 
@@ -101,12 +118,7 @@ class OutFile:
         with self._errors(UsageError):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-        with suppress(OSError):  # some file systems cannot sync a folder
-            folder = os.open(self._path.resolve().parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        sync_folder_of(self._path)
 
     def drop_what_follows(self) -> None:
         """Cuts the file back to its receipt."""
@@ -116,10 +128,8 @@ class OutFile:
 
     def set_aside(self) -> Path:
         """Under a new name, so that a mistaken --restart loses no result and a late writer harms no new one."""
-        path = self._path.resolve()
-        names = (path.with_name(f"{path.name}.discarded-{number}") for number in count(1))
         with self._errors(UsageError):
-            return path.rename(next(name for name in names if not name.exists()))
+            return set_aside(self._path)
 
     def close(self) -> None:
         if self._descriptor is not None:

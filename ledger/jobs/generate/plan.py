@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -101,6 +101,8 @@ class Plan:
     """It is in the run's `meta` and, since a job can grow or start over, in each checkpoint's.
 
     `started` is the date for chat templates. A job without one was begun by the first release, and keeps its rules.
+    So does one that `is_from_earlier_release` and has a date, with those of 0.2.0.
+    `digests` are of what turns a prompt into tokens, and tokens into a line. Of them, a text needs only the tokenizer.
     """
 
     settings: Mapping[str, Any]
@@ -109,6 +111,8 @@ class Plan:
     prompts_sha256: str = ""
     samples: int = 0
     blocks: tuple[Block, ...] = ()
+    digests: Mapping[str, str] = field(default_factory=dict)
+    is_from_earlier_release: bool = False
 
     @property
     def order(self) -> Order:
@@ -118,7 +122,8 @@ class Plan:
         sizes = {"prompts": self.prompts, "prompts_sha256": self.prompts_sha256, "samples": self.samples}
         started = self.started and self.started.isoformat()
         own = {"settings": self.settings, "started": started, "blocks": [*map(list, self.blocks)]}
-        return {"job": "generate", **own, **sizes, **receipt._asdict()}
+        rules = {"digests": self.digests, "is_from_earlier_release": self.is_from_earlier_release}
+        return {"job": "generate", **own, **rules, **sizes, **receipt._asdict()}
 
     def grown(self, prompts: int, prompts_sha256: str, samples: int) -> Plan:
         blocks = tuple(self.order.grown(prompts, samples).blocks)
@@ -128,6 +133,10 @@ class Plan:
         names = [name for name in {**self.settings, **settings} if self.settings.get(name) != settings.get(name)]
         changes = [describe_change(name, self.settings, settings) for name in names]
         _refuse(run, changes + [f"--samples was {self.samples} and is {samples}"] * (samples < self.samples))
+
+    def require_same_digests(self, run: str, digests: Mapping[str, str], *, had_chats: bool) -> None:
+        changed = [name for name, digest in digests.items() if self.digests.get(name, digest) != digest]
+        _refuse(run, [f"the model's {name} has changed" for name in changed if had_chats or name == "tokenizer"])
 
     def require_same_prompts(self, run: str, count: int, digest_of_known: str) -> None:
         if count < self.prompts:
@@ -157,5 +166,7 @@ def saved_by(run: Run) -> tuple[Plan, Receipt]:
         meta["prompts_sha256"],
         meta["samples"],
         tuple(Block(*block) for block in meta.get("blocks", [(0, meta["prompts"], 0, meta["samples"])])),
+        meta.get("digests", {}),
+        meta.get("is_from_earlier_release", True),
     )
     return plan, Receipt(**{name: meta[name] for name in Receipt._fields if name in meta})

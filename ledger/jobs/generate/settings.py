@@ -22,8 +22,16 @@ _MOST_STOPS, _LONGEST_STOP = 64, 1024
 SHAPING = ("top_p", "top_k", "min_p", "repetition_penalty", "stop", "json_schema")
 """The settings that go to an engine under these names, besides the temperature and the seed."""
 _ALWAYS_RECORDED = ("max_tokens", "temperature", "seed")
-_RECORDED_IF_GIVEN = (*SHAPING, "system", "template_arguments", "keep_columns", "text_only", "output_format")
-_TEXTS = ("stop", "json_schema", "system", "template_arguments")
+_RECORDED_IF_GIVEN = (
+    *SHAPING,
+    "system",
+    "template",
+    "template_arguments",
+    "keep_columns",
+    "text_only",
+    "output_format",
+)
+_TEXTS = ("stop", "json_schema", "system", "template", "template_arguments")
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,9 @@ class Job:
     restart: bool = False
     server_wait: float = 600.0
     collect: bool = True
+    template: str | None = None
+    parquet: Path | None = None
+    """Where the results go at the end, if OUT is Parquet. `out` is then the file of lines that the job works in."""
 
     def __post_init__(self) -> None:
         _check_range("--shards", self.shards, 1, _MOST_SHARDS)
@@ -77,6 +88,8 @@ class Job:
             raise UsageError("--json-schema needs a server: give --endpoint")
         if self.system and self.chat is False:
             raise UsageError("--system needs the chat template, so it does not go with --no-chat")
+        if self.template is not None and self.prompt_field:
+            raise UsageError("--template builds the prompt, so it does not go with --prompt-field")
         if self.output_format not in ("plain", "openai"):
             raise UsageError("--output-format must be plain or openai")
         try:
@@ -90,7 +103,7 @@ class Job:
 
     @property
     def name_from_out(self) -> str:
-        path = Path(os.path.realpath(self.out))
+        path = Path(os.path.realpath(self.parquet or self.out))
         words = "-".join(re.findall(r"[A-Za-z0-9_]+", path.stem))[:64].lstrip("_-") or "generate"
         return f"{words}-{hashlib.sha256(os.fsencode(path)).hexdigest()[:8]}"
 

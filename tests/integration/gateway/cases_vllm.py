@@ -1,6 +1,7 @@
 """The gateway and the served engine on the real vLLM, through the official `openai` package. See test_vllm.py."""
 
 import asyncio
+import json
 import sys
 from dataclasses import replace
 
@@ -8,11 +9,15 @@ import httpx
 import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
+from openai.types.chat import ChatCompletion
 
 from prefix_ledger.engines import Request, open_engine
+from prefix_ledger.jobs.generate.lifecycle import generate
+from prefix_ledger.jobs.generate.settings import Job
 from tests.support.engines.scripted_model import ANSWER, TOOL_CALL, write_scripted_model
 from tests.support.engines.vllm_server import Vllm
 from tests.support.jobs.engine_loop import assert_continues, resumed, run
+from tests.support.jobs.generate_jobs import ThreadPool, read_lines
 from tests.support.processes import kill_group, spawn, wait_until
 from tests.support.services.gateway import joined
 from tests.support.services.valve import Valve
@@ -46,6 +51,24 @@ def gateway(serve, valve):
 
 def client(server, kind=openai.OpenAI):
     return kind(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+
+
+def test_generate_takes_the_served_name_and_writes_the_servers_own_messages(vllm, url, tmp_path):
+    asked = [{}, {"tools": TOOLS}, {"stop": ["STOP"]}, {"max_tokens": 3}]
+    bodies = [{"model": "tiny", "messages": MESSAGES, "temperature": 0, **each} for each in asked]
+    (prompts := tmp_path / "batch.jsonl").write_text("".join(json.dumps({"body": body}) + "\n" for body in bodies))
+    job = Job(prompts, tmp_path / "out.jsonl", "tiny", store=str(tmp_path / "s"), endpoint=vllm.url)
+    assert generate(replace(job, output_format="openai"), url, pool=ThreadPool(url)).cut_off == 1
+
+    def said(completion):
+        message, reason = completion.choices[0].message, completion.choices[0].finish_reason
+        calls = [call.function for call in message.tool_calls or ()]
+        return message.content, getattr(message, "reasoning", None), calls, reason
+
+    ours = [said(ChatCompletion.model_validate(line["response"]["body"])) for line in read_lines(job.out)]
+    with client(vllm) as opened:
+        assert ours == [said(opened.chat.completions.create(**body)) for body in bodies]
+    assert (ours[0][1], ours[1][2][0].name, ours[1][3]) == ("Let me see.", "weather", "tool_calls")
 
 
 def essence(choice):

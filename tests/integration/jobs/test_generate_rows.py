@@ -227,3 +227,17 @@ def test_progress_gives_the_rate_the_time_left_and_what_was_reused(monkeypatch):
     speedometer.status(100, 1, False)
     assert speedometer.status(110, 501, False).detail == "50 tokens/s, 0:14:50 left, 1,234 tokens reused"
     assert speedometer.status(110, 501, True).detail == "waiting for the server, 1,234 tokens reused"
+
+
+@pytest.mark.parametrize("form", ["plain", "openai"])
+def test_the_end_counts_the_results_that_were_cut_off_in_any_launch(job, run, cli, form):
+    decoy = {"finish_reason": "length"}
+    rows = [
+        {"prompt": "a", "max_tokens": 2},
+        {"prompt": "b", "max_tokens": 9999, "old": decoy, "id": json.dumps(decoy)},
+    ]
+    write_rows(job, *rows)
+    assert run(replace(job, output_format=form, keep_columns=True)).cut_off == 1
+    write_rows(job, *rows, "c")
+    options = "--model=synthetic", "--max-tokens=8", "--keep-columns", f"--output-format={form}"
+    assert "2 of them were cut off by --max-tokens" in cli("generate", job.prompts, "-o", job.out, *options).stdout

@@ -74,6 +74,8 @@ class _Handler(BaseHTTPRequestHandler):
         try:
             if self.path == self.server.stand_in.path:
                 self.server.stand_in.serve(self, body)
+            elif self.path in self.server.stand_in.routes:
+                self.reply(*self.server.stand_in.routes[self.path](body))
             else:
                 self.reply(404, {"detail": "Not Found"})
         except ConnectionError:
@@ -93,6 +95,7 @@ class StandIn:
         self.card = {"id": self.model, "root": self.model, "owned_by": self.kind, "max_model_len": CONTEXT}
         self.pace, self.key = pace, key
         self.pages = {"/model_info": {"model_path": self.model}} if self.kind == "sglang" else {}
+        self.routes = {}  # from a path to a function of the body, which gives a status and a reply
         self.keyed_noise = False
         self.faults = deque()
         self.stop_ids = set()

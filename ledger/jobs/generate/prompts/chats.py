@@ -16,7 +16,23 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "bot", "ai"), "assistant"),
     **dict.fromkeys(("function", "observation", "ipython"), "tool"),
 }
+OPENING = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")  # of a chat, as JSON or as pandas prints a list
+_OPENING_OF_TURNS = re.compile(rf"\[\s*{OPENING.pattern}")
 MEDIA = ("image", "images", "image_url", "image_path", "audio", "audios", "video", "videos", "multi_modal_data")
+
+
+def first_turn(value: Any, field: str, *, from_table: bool) -> tuple[Any, int]:
+    """And how many there are. MT-Bench has texts, Arena-Hard objects, and BFCL lists of messages."""
+    if from_table and (field == "turns" or _OPENING_OF_TURNS.match(value)):
+        value = from_json_text(value, f"`{field}`")
+    match value:
+        case [list(), *_]:
+            return value[0], len(value)
+        case [str(), *_] if field == "turns":
+            return value[0], len(value)
+        case [{"content": str(text), **others}, *_] if field == "turns" and not others:
+            return text, len(value)
+    return value, 1
 
 
 def messages_of(turns: Any, field: str) -> list[Message]:
@@ -54,8 +70,11 @@ def _message(turn: dict[str, Any], number: int) -> Message:
 
 
 def _calling(ids: dict[str, Any], name: Any, arguments: Any) -> Message:
-    call = {**ids, "type": "function", "function": {"name": name, "arguments": arguments}}
-    return {"role": "assistant", "content": None, "tool_calls": [call]}
+    return {"role": "assistant", "content": None, "tool_calls": [tool_call(ids, name, arguments)]}
+
+
+def tool_call(ids: dict[str, Any], name: Any, arguments: Any) -> dict[str, Any]:
+    return {**ids, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def _role(given: Any, number: int) -> str:
@@ -78,6 +97,13 @@ def tools_of(given: Any) -> list[dict[str, Any]]:
         tool if "function" in tool else {"type": "function", "function": {k: tool[k] for k in tool if k != "type"}}
         for tool in tools
     ]
+
+
+def as_text(value: Any) -> str:
+    """A whole number is written as one, although a data frame makes 7.0 of it in a column that has a gap."""
+    if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
+        value = int(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def from_json_text(value: Any, what: str) -> Any:

@@ -12,7 +12,6 @@ import tempfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack
-from importlib.util import find_spec
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -20,6 +19,7 @@ from typing import IO, Any, NamedTuple
 from pydantic_core import to_json
 
 from prefix_ledger.errors import UsageError
+from prefix_ledger.jobs.generate.prompts import parquet_rows
 from prefix_ledger.jobs.text_files import Line, fault, read_document, read_lines, read_value
 
 MAX_CHARACTERS = 2**26  # of a line, and of a row that spans lines
@@ -57,17 +57,27 @@ def plain_name(name: str) -> str:
 
 
 def read_rows(
-    path: Path, headings: Collection[str], encoding: str | None, note: Callable[[str], None], *, any_text: bool = False
+    path: Path,
+    headings: Collection[str],
+    encoding: str | None,
+    note: Callable[[str], None],
+    *,
+    any_text: bool = False,
+    json_as_text: bool = False,
 ) -> Iterator[Row]:
-    """A table's header is the first line with one of these `headings`. With `any_text`, all but JSON is plain text."""
+    """A table's header is the first line with one of these `headings`.
+
+    The options are for jobs of earlier releases. With `any_text`, all but JSON is plain text. With `json_as_text`,
+    so is a value of Parquet's JSON type.
+    """
     suffix = Path(path.name.lower().removesuffix(".gz")).suffix
     try:
         with ExitStack() as stack:
             file: Any = stack.enter_context(path.open("rb"))
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = _unzipped(_seekable(file, stack), stack)
-            if suffix in (".parquet", ".pq") or file.peek(5).startswith(b"PAR1\x15"):
-                yield from _parquet_rows(_seekable(file, stack))
+            if suffix in parquet_rows.SUFFIXES or file.peek(5).startswith(b"PAR1\x15"):
+                yield from _parquet_rows(_seekable(file, stack), json_as_text)
                 return
             if not any_text and (_OTHER_SUFFIX.fullmatch(suffix) or _OTHER_OPENING.match(file.peek(16))):
                 kind = f"a {suffix} file" if _OTHER_SUFFIX.fullmatch(suffix) else "not plain text"
@@ -128,10 +138,16 @@ def _text_rows(
     if suffix in _DELIMITERS:
         yield from _table_rows(lines, _DELIMITERS[suffix], headings, note)
     elif suffix in _JSON_SUFFIXES or _OPENS_JSON.match(opening):
-        if opening.startswith("[") or opening == "{":
-            yield from (Row(f"row {number}", value) for number, value in enumerate(read_document(filled), 1))
-        else:
-            yield from (Row(f"line {number}", read_value(number, line)) for number, line in filled)
+        if opening.startswith("[") or opening.endswith(("{", "[")):
+            document = read_document(lines)
+            rows = document if isinstance(document, list) else _requests_in(document) or [document]
+            yield from (Row(f"row {number}", value) for number, value in enumerate(rows, 1))
+            return
+        for number, line in filled:
+            if requests := _requests_in(value := read_value(number, line)):
+                yield from (Row(f"line {number}, request {at}", each) for at, each in enumerate(requests, 1))
+            else:
+                yield Row(f"line {number}", value)
     elif (delimiter := _delimiter_of(opening, "\t,;", headings)) and _is_only_names(opening, delimiter):
         yield from _table_rows(lines, delimiter, headings, note)  # as a spreadsheet saves "Unicode Text"
     else:
@@ -139,6 +155,12 @@ def _text_rows(
             if re.match(r'\s*\{.*"(prompt|messages)"\s*:.*\}$', line[:1000] + line[1000:][-1:]):
                 raise fault(number, "it is JSON, but the file begins as text. Remove what comes before the JSON")
             yield Row(f"line {number}", line)
+
+
+def _requests_in(value: Any) -> list[Any] | None:
+    """The body with which Anthropic's API is given a batch."""
+    is_batch = isinstance(value, dict) and len(value) == 1 and isinstance(value.get("requests"), list)
+    return value["requests"] if is_batch else None
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -163,7 +185,9 @@ def _table_rows(
     headers = [(at, each) for at, line in enumerate(opening) if (each := _delimiter_of(line[1], delimiters, headings))]
     if not headers:
         cells = max((_cells(opening[0][1], each) for each in delimiters), key=len)
-        raise fault(opening[0][0], f"no column has a usual name for prompts. {name_the_field(cells)}")
+        wanted = "a usual name for prompts" if "prompt" in headings else f"a name that was given ({_shown(headings)})"
+        advice = name_the_field(cells) if "prompt" in headings else f"It has {_shown(cells) or 'no header'}"
+        raise fault(opening[0][0], f"no column has {wanted}. {advice}")
     at, delimiter = headers[0]
     if at and not opening[0][1].startswith("sep="):
         note(f"Passed over what comes before the header on line {opening[at][0]}")
@@ -215,36 +239,31 @@ def _records(lines: Iterator[Line], delimiter: str, is_spaced: bool) -> Iterator
         csv.field_size_limit(limit)
 
 
-def name_the_field(names: Collection[str]) -> str:
+def _shown(names: Collection[str]) -> str:
     """Only what looks like a name is shown: in a file without a header, these are prompts."""
-    shown = [f"`{name}`" for name in islice(names, 20) if re.fullmatch(r"[\w.-]{1,40}", name)]
-    return (
-        f"Give --prompt-field with one of {', '.join(shown)}"
-        if shown
-        else "Give --prompt-field, or add a header that says `prompt`"
-    )
+    return ", ".join(f"`{name}`" for name in islice(names, 20) if re.fullmatch(r"[\w.-]{1,40}", name))
 
 
-def _parquet_rows(file: IO[bytes]) -> Iterator[Row]:
-    if find_spec("pyarrow") is None:
-        raise UsageError("Parquet needs the extra `parquet`: pip install '.[parquet]' in prefix-ledger's folder")
-    import pyarrow
-    import pyarrow.parquet
+def name_the_field(names: Collection[str]) -> str:
+    if shown := _shown(names):
+        return f"Give --prompt-field with one of {shown}"
+    return "Give --prompt-field, or add a header that says `prompt`"
 
-    try:
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+
+def _parquet_rows(file: IO[bytes], json_as_text: bool) -> Iterator[Row]:
+    with parquet_rows.opened(file) as table:
         if table.metadata.num_rows > MAX_ROWS:
             raise UsageError(f"it has more than {MAX_ROWS:,} rows")
-        batches = table.iter_batches(batch_size=64, use_threads=False)
-        for number, row in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
+        places = None if json_as_text else parquet_rows.json_places(table.schema_arrow)
+        for number, row in enumerate(parquet_rows.rows_of(table), 1):
             data = to_json(row, bytes_mode="base64", inf_nan_mode="null", serialize_unknown=True)
             if len(data) > MAX_CHARACTERS:
                 raise UsageError(f"row {number}: it is longer than {MAX_CHARACTERS:,} characters")
-            yield Row(f"row {number}", dict.fromkeys(row) | json.loads(data, object_pairs_hook=_without_nulls))
-    except MemoryError:
-        raise UsageError("its rows do not fit in memory") from None
-    except (pyarrow.ArrowException, OSError, UnicodeError):
-        raise UsageError("it is a Parquet file that is damaged or cut short") from None
+            fields = dict.fromkeys(row) | json.loads(data, object_pairs_hook=_without_nulls)
+            try:
+                yield Row(f"row {number}", parquet_rows.with_json_read(fields, places))
+            except UsageError as error:
+                raise UsageError(f"row {number}: {error.message}") from None
 
 
 def _without_nulls(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -25,6 +25,8 @@ NOT_APPLIED: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("n", "best_of"), (1, "1")),
     **dict.fromkeys(("ignore_eos", "continue_final_message", "echo"), (False,)),
     **dict.fromkeys(("logit_bias", "stop_token_ids", "bad_words", "structured_outputs", "functions", "suffix"), ()),
+    **dict.fromkeys(("thinking_budget", "tool_config", "cached_content", "mcp_servers"), ()),
+    "response_mime_type": ("text/plain",),
     "tool_choice": ("auto",),
 }
 

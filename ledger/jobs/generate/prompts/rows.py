@@ -9,9 +9,10 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from prefix_ledger.errors import UsageError
-from prefix_ledger.jobs.generate.prompts import chats, row_settings
+from prefix_ledger.jobs.generate.prompts import chats, choices, providers, row_settings
 from prefix_ledger.jobs.generate.prompts.chats import Message
 from prefix_ledger.jobs.generate.prompts.files import Row, name_the_field, plain_name
+from prefix_ledger.jobs.generate.prompts.row_template import RowTemplate
 from prefix_ledger.jobs.generate.settings import Job
 
 # The first group that the file's first row has is the one used: a Gym row, for one, also has a `question`.
@@ -20,8 +21,11 @@ _PROMPT_FIELDS = (
     ("body", "responses_create_params", "conversations", "conversation", "turns", "instruction"),
     ("question", "problem", "query"),
     ("text", "input", "prompts", "questions"),
+    ("params", "request", "contents"),
 )
-_REQUESTS = ("body", "responses_create_params", "params")
+_QUESTIONS = _PROMPT_FIELDS[2]
+_REQUESTS = ("body", "responses_create_params", "params", "request")
+_TEMPLATE = "--template"  # in the place of a field
 _CHATS = ("messages", "conversations", "conversation")
 _PLAIN_TEXTS = ("prompt", "prompts", "text")
 _ID_FIELDS = (
@@ -31,9 +35,9 @@ _ID_FIELDS = (
 )
 _ABOUT_THE_REQUEST = ("model", "stream", "user", "metadata", "store", "method", "url")
 # Data sets keep a part of the question in these, and no one way of adding it to the prompt suits them all.
-_PARTS_OF_A_QUESTION = ("context", "passage", "article", "choices", "options")
+_PARTS_OF_A_QUESTION = ("context", "passage", "article", "documents")
+_TOOLS_ELSEWHERE = "involved_classes"  # BFCL names the files that have an agent's tools
 _GROUPS_OF_SETTINGS = ("sampling_params", "generation_kwargs", "generation_config")
-_OPENS_A_CHAT = re.compile(r"""\[\s*\{\s*["'](role|content)["']""")  # as JSON, or as pandas prints a list
 _MOST_NAMES = 20
 
 _plain_name = lru_cache(maxsize=1024)(plain_name)
@@ -53,6 +57,8 @@ class Prompt(NamedTuple):
 class RowReader:
     """It counts what it took and what it left, and `notes` says so."""
 
+    sends_choices = True
+
     def __init__(self, job: Job, *, has_template: bool) -> None:
         self._job, self._has_template = job, has_template
         self._ignored = set(map(plain_name, job.ignore_fields))
@@ -61,7 +67,9 @@ class RowReader:
         self._taken: dict[str, None] = {}
         self._unused: dict[str, None] = {}
         self._warnings: Counter[str] = Counter()
-        self.headings = self._prompt_fields or tuple(name for group in _PROMPT_FIELDS for name in group)
+        self._template = None if job.template is None else RowTemplate(job.template)
+        usual = tuple(name for group in _PROMPT_FIELDS[:-1] for name in group)  # the last has requests, and no texts
+        self.headings = self._template.names if self._template else self._prompt_fields or usual
 
     @property
     def ids_must_differ(self) -> bool:
@@ -82,15 +90,23 @@ class RowReader:
         if not isinstance(record, dict):
             raise UsageError('it must be an object, such as {"prompt": "..."} or {"messages": [...]}')
         fields = self._filled(record)
-        field = self._prompt_field(fields, record)
+        found_choices = choices.find(fields)
+        field = self._fill(self._template, fields, record) if self._template else self._prompt_field(fields, record)
         id_field = self._id_field(fields)
         given_id = index if id_field is None else checked_id(fields.pop(id_field), id_field)
-        if field in _REQUESTS and isinstance(fields[field], dict):
+        if self._template:
+            fields = {name: value for name, value in fields.items() if name not in self._template.names}
+        elif field == "contents" and providers.is_geminis(fields[field]):
+            fields = {"request": {name: value for name, value in record.items() if _plain_name(name) in fields}}
+            field = self._open_request("request", fields)
+        elif field in _REQUESTS and isinstance(fields[field], dict):
             field = self._open_request(field, fields)
         else:
-            self._taken[f"the prompts from `{field}`" if record is row.value else "each line or item as a prompt"] = (
-                None
-            )
+            source = f"the prompts from `{field}`" if record is row.value else "each line or item as a prompt"
+            self._taken[source] = None
+            self._open_turns(field, fields, from_table=row.from_table)
+        self._take_functions(fields)
+        self._add_choices(found_choices, field, fields, record)
         if media := next((name for name in chats.MEDIA if fields.get(name)), None):
             raise UsageError(
                 f"it has `{media}`, and only text can be sent. To go on without, give --ignore-field {media}"
@@ -112,6 +128,18 @@ class RowReader:
             if (name := _plain_name(given)) == given or name not in record
         }
         return {name: value for name, value in fields.items() if value is not None and name not in self._ignored}
+
+    def _fill(self, template: RowTemplate, fields: dict[str, Any], record: dict[str, Any]) -> str:
+        present = set(map(_plain_name, record)) - self._ignored
+        if absent := [name for name in template.names if name not in present]:
+            raise UsageError(f"it has no `{absent[0]}`, which --template names")
+        empty = [name for name in template.names if fields.get(name) in (None, "")]
+        if len(empty) == len(template.names):
+            raise UsageError("the prompt is empty")
+        self._warnings.update(f"`{name}`, which --template names, is empty" for name in empty)
+        self._taken["the prompts from --template"] = None
+        fields[_TEMPLATE] = template.fill(fields)
+        return _TEMPLATE
 
     def _prompt_field(self, fields: dict[str, Any], record: dict[str, Any]) -> str:
         if not self._prompt_fields:
@@ -148,30 +176,61 @@ class RowReader:
         """Puts an OpenAI request's own fields among the row's, and gives the one that has its prompt."""
         if not re.search(r"(completions|responses)/?$", str(fields.get("url", "completions"))):
             raise UsageError("its `url` is not that of chat completions, completions or responses")
-        request = self._filled(fields.pop(field))
+        request = self._filled(self._as_openai(field, given := fields.pop(field)))
         if isinstance(request.get("extra_body"), dict):
             request |= self._filled(request.pop("extra_body"))
         if (inner := next((name for name in ("messages", "prompt", "input") if name in request), None)) is None:
             raise UsageError(f"its `{field}` needs `messages`, `prompt` or `input`")
-        if "instructions" in request:
-            request["system"] = request.pop("instructions")
-        if isinstance(request.get("text"), dict) and (response_format := request.pop("text").get("format")):
-            request["response_format"] = response_format
-        if isinstance(request.get("reasoning"), dict) and (effort := request.pop("reasoning").get("effort")):
-            request["reasoning_effort"] = effort
-        self._taken[f"the prompts from `{field}.{inner}`"] = None
+        request = providers.from_responses(request)
+        self._taken[f"the prompts from `{field}.{'contents' if 'contents' in given else inner}`"] = None
         fields |= request
         for name in _ABOUT_THE_REQUEST:
             fields.pop(name, None)
         return inner
 
+    def _as_openai(self, field: str, request: dict[str, Any]) -> dict[str, Any]:
+        if "contents" in request:
+            return providers.from_gemini(request)
+        return providers.from_anthropic(request) if field == "params" or "anthropic_version" in request else request
+
+    def _open_turns(self, field: str, fields: dict[str, Any], *, from_table: bool) -> None:
+        fields[field], turns = chats.first_turn(fields[field], field, from_table=from_table)
+        self._warnings.update([f"only the first of the turns in `{field}` is asked"] * (turns > 1))
+
+    def _take_functions(self, fields: dict[str, Any]) -> None:
+        if (
+            "function" in fields
+            and "tools" not in fields
+            and (tools := providers.bfcl_tools(fields["function"])) is not None
+        ):
+            del fields["function"]
+            fields["tools"] = tools
+
+    def _add_choices(
+        self, found: choices.Found | None, field: str, fields: dict[str, Any], record: dict[str, Any]
+    ) -> None:
+        """They go after a question that does not have them yet. Where that may be wrong, a warning names them."""
+        if found is None or field in found.names or not (names := [each for each in found.names if each in fields]):
+            return
+        prompt = fields[field]
+        if found.are_in(text := chats.as_text(prompt), by_label=field in _QUESTIONS):
+            return
+        for name in names:
+            del fields[name]
+        shown = f"`{names[0]}`" + " and the columns after it" * (len(names) > 1)
+        is_question = isinstance(prompt, str) and prompt.strip() and not chats.OPENING.match(prompt)
+        # A list beside a text that is to be continued has the continuations that a benchmark scores.
+        is_built = field == _TEMPLATE or (field in _PLAIN_TEXTS and names[0] in choices.LISTS)
+        if self.sends_choices and is_question and not is_built and (lines := found.lines_for(text, record)):
+            fields[field] = f"{prompt}\n{lines}"
+            self._taken[f"the choices from {shown}, on lines after the question"] = None
+        else:
+            self._warnings[f"what looks like its choices, in {shown}, is not sent. --template can put it in"] += 1
+
     def _content(self, field: str, fields: dict[str, Any], *, has_tools: bool, from_table: bool) -> str | list[Message]:
         value = fields.pop(field)
-        if from_table and (field in (*_CHATS, "turns") or _OPENS_A_CHAT.match(value)):
+        if from_table and isinstance(value, str) and (field in _CHATS or chats.OPENING.match(value)):
             value = chats.from_json_text(value, f"`{field}`")
-        if field == "turns" and isinstance(value, list) and value and isinstance(value[0], str):
-            self._warnings.update(["only the first of its `turns` is asked"] * (len(value) > 1))
-            value = value[0]
         if not value and value != 0:
             raise UsageError("the prompt is empty")
         if not isinstance(value, str | list):
@@ -231,8 +290,10 @@ class RowReader:
                     self._warnings[f"`{name}` is not applied{advice}"] += 1
             elif name in _PARTS_OF_A_QUESTION and value:
                 self._warnings[
-                    f"`{name}` looks like a part of the question, and is not sent. Put it in the prompt"
+                    f"`{name}` looks like a part of the question, and is not sent. --template can put it in"
                 ] += 1
+            elif name == _TOOLS_ELSEWHERE and value:
+                self._warnings[f"the tools that `{name}` names are not sent. Put them in `function`"] += 1
             elif name in _GROUPS_OF_SETTINGS and value:
                 self._warnings[f"`{name}` is not applied. Give each setting a field of its own"] += 1
             elif len(self._unused) < _MOST_NAMES and len(name) <= 40:
@@ -243,21 +304,6 @@ def _could_be_a_prompt(value: Any) -> bool:
     if isinstance(value, list):
         return all(isinstance(each, dict) and not each.keys().isdisjoint(("role", "from")) for each in value)
     return "messages" in value if isinstance(value, dict) else isinstance(value, str | None)
-
-
-class FirstReleaseReader(RowReader):
-    """How 0.1.0 read a row, for a job that it began: `id`, `prompt` and `messages` as they are, and nothing else."""
-
-    ids_must_differ = True
-
-    def read(self, row: Row, index: int) -> Prompt:
-        record = {"prompt": row.value} if isinstance(row.value, str) else row.value
-        fields = (
-            {name.strip().lower(): value for name, value in record.items()} | record if isinstance(record, dict) else {}
-        )
-        if not (content := fields.get("prompt") or fields.get("messages")):
-            raise UsageError("it needs `prompt` or `messages`")
-        return Prompt(row.place, index if fields.get("id") is None else checked_id(fields["id"], "id"), content)
 
 
 def checked_id(given: Any, field: str) -> str | int | float:

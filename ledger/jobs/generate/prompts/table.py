@@ -5,15 +5,17 @@ from __future__ import annotations
 import hashlib
 import json
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime
+from typing import Any
 
 from prefix_ledger.engines import Tokenizer
 from prefix_ledger.errors import UsageError
-from prefix_ledger.jobs.generate.prompts.files import MAX_ROWS, read_rows
-from prefix_ledger.jobs.generate.prompts.rows import FirstReleaseReader, Prompt, RowReader
-from prefix_ledger.jobs.generate.settings import Job
+from prefix_ledger.jobs.generate.prompts.earlier_rows import FirstReleaseReader, SecondReleaseReader
+from prefix_ledger.jobs.generate.prompts.files import MAX_ROWS, Row, read_rows
+from prefix_ledger.jobs.generate.prompts.rows import Prompt, RowReader
+from prefix_ledger.jobs.generate.settings import Job, digest_of
 
 _SCHEMA = """
 PRAGMA journal_mode = OFF;
@@ -24,12 +26,14 @@ SELECT number, earlier FROM (SELECT number, lag(number) OVER (PARTITION BY id OR
 WHERE earlier IS NOT NULL ORDER BY number LIMIT 1
 """
 _PLACES_SHOWN = 5
+_MOST_REMARKS = 20
 
 
 class Prompts:
     """`digest` covers what the rows ask, their ids and their order, and nothing of how the file was saved.
 
-    `known_digest` is that of the first `known` rows. A row's fingerprint covers the same, its number and `salt`.
+    `known_digest` is that of the first `known` rows. A row's fingerprint covers the same, its number, `salt`,
+    and those of the `digests` that shape its result.
     """
 
     def __init__(
@@ -41,18 +45,30 @@ class Prompts:
         known: int = 0,
         salt: str = "",
         started: datetime | None,
+        digests: Mapping[str, str] | None,
+        describes: bool = True,
     ) -> None:
-        """`started` is the date for chat templates, and None for a job that the first release began."""
+        """`started` is the date for chat templates. A job of 0.2.0 has no `digests`, and one of 0.1.0 has neither."""
         self._job, self._tokenizer, self._note, self._started = job, tokenizer, note, started
-        self._count, self.known_digest = 0, ""
+        self._count, self.known_digest, self._first_chat = 0, "", MAX_ROWS
+        self._remarks: set[str] = set()
         self._database = sqlite3.connect("")
-        reader = (RowReader if started else FirstReleaseReader)(job, has_template=_has_template(tokenizer))
+        kind, text_salt, chat_salt = RowReader, salt, salt
+        if digests is None:
+            kind = SecondReleaseReader if started else FirstReleaseReader
+            tokenizer._follow_second_release()
+        else:
+            text_salt, chat_salt = digest_of([salt, digests.get("tokenizer")]), digest_of([salt, digests])
+        reader, describe = kind(job, has_template=_has_template(tokenizer)), note if describes else lambda text: None
+        options = {"any_text": started is None, "json_as_text": digests is None}
+        rows = read_rows(job.prompts, reader.headings, job.encoding, describe, **options)
         try:
             with self._naming_the_file():
                 self._database.executescript(_SCHEMA)
-                self._database.executemany("INSERT INTO prompts VALUES (?, ?, ?, ?)", self._read(reader, known, salt))
+                records = self._read(rows, reader, known, text_salt, chat_salt)
+                self._database.executemany("INSERT INTO prompts VALUES (?, ?, ?, ?)", records)
                 for text in reader.notes():
-                    note(text)
+                    describe(text)
                 self._check_ids(reader.ids_must_differ)
         except BaseException:
             self.close()
@@ -68,9 +84,10 @@ class Prompts:
         except sqlite3.Error as error:
             raise UsageError(f"cannot copy the prompts to a temporary file: {error}. Set TMPDIR") from None
 
-    def _read(self, reader: RowReader, known: int, salt: str) -> Iterator[tuple[int, str, str, str]]:
-        job, digest = self._job, hashlib.sha256()
-        rows = read_rows(job.prompts, reader.headings, job.encoding, self._note, any_text=self._started is None)
+    def _read(
+        self, rows: Iterator[Row], reader: RowReader, known: int, text_salt: str, chat_salt: str
+    ) -> Iterator[tuple[int, str, str, str]]:
+        digest = hashlib.sha256()
         for number, row in enumerate(rows):
             try:
                 prompt = reader.read(row, number)
@@ -86,6 +103,9 @@ class Prompts:
                 self.known_digest = digest.hexdigest()
             if self._count > MAX_ROWS:
                 raise UsageError(f"it has more than {MAX_ROWS:,} rows")
+            salt = text_salt
+            if not isinstance(prompt.content, str):
+                salt, self._first_chat = chat_salt, min(self._first_chat, number)
             fingerprint = hashlib.sha256(f"{salt} {number} ".encode() + asked).hexdigest()[:16]
             yield number, ascii(str(prompt.id)), fingerprint, json.dumps(prompt)
         if not self._count:
@@ -105,6 +125,9 @@ class Prompts:
     def __getitem__(self, number: int) -> Prompt:
         return Prompt(*json.loads(self._value("data", number)))
 
+    def has_chats(self, *, before: int = MAX_ROWS) -> bool:
+        return self._first_chat < before
+
     def fingerprint(self, number: int) -> str:
         return self._value("fingerprint", number)
 
@@ -118,12 +141,21 @@ class Prompts:
 
     def encode(self, prompt: Prompt) -> list[int]:
         """Raises `UsageError`, with `prompt_tokens` in its details if the prompt is too long."""
-        arguments = {**self._job.template_arguments, **(prompt.settings or {}).get("template_arguments", {})}
+        arguments = self.template_arguments(prompt)
         if arguments and isinstance(prompt.content, str):
             raise UsageError("it is plain text, so the chat template's arguments would do nothing. Give --chat")
+
+        def remark(text: str) -> None:
+            if text not in self._remarks and len(self._remarks) < _MOST_REMARKS:
+                self._remarks.add(text)
+                self._note(f"Warning, first for {prompt.place}: {text}")
+
         return self._tokenizer.encode(
-            prompt.content, tools=prompt.tools, template_arguments=arguments, now=self._started
+            prompt.content, tools=prompt.tools, template_arguments=arguments, now=self._started, note=remark
         )
+
+    def template_arguments(self, prompt: Prompt) -> dict[str, Any]:
+        return {**self._job.template_arguments, **(prompt.settings or {}).get("template_arguments", {})}
 
     def check(self, start: int) -> None:
         """Encodes each prompt from `start` on. Now, because a prompt cannot be mended once its job has it."""
@@ -159,5 +191,5 @@ def _has_template(tokenizer: Tokenizer) -> bool:
     try:
         tokenizer.encode([{"role": "user", "content": "?"}])
     except UsageError as error:
-        return "prompt_tokens" in error.details
+        return "prompt_tokens" in error.details or "left_out" in error.details
     return True
