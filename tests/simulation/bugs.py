@@ -87,7 +87,7 @@ BUGS = {
     ),
     "unversioned-tokens-outlive-the-redo": Bug("client.learner:Learner.end", 'command["unversioned"] =', "_ =", seed=3),
     "old-results-are-given": Bug(
-        "client.worker.operations.once:stored_results", "row.recorded not in outdated", "True", seed=15
+        "client.worker.operations.once:stored_results", "if row.recorded in outdated:", "if False:", seed=15
     ),
     "old-rewards-stay-complete": Bug("client.restore.outdated:reopen", "position in outdated", "False", seed=77),
     "long-calls-cannot-be-redone": Bug(

@@ -43,7 +43,7 @@ _CHANCES = {
     "flaky judge": 0.2,
     "failed save": 0.3,
     "restarted straggler": 0.3,
-    "departure from the redo": 0.25,
+    "departure from the redo": 0.7,
     "checkpoint in a redo": 0.15,
     "crash after a batch": 0.25,
     "reshard": 0.01,

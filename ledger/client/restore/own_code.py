@@ -66,7 +66,8 @@ def module_digests() -> dict[str, str]:
 
 def _sources_under(folder: Path) -> list[Path]:
     """The nearest first, in case the folder is a home or the like."""
-    found, folders = [], [folder]
+    found: list[Path] = []
+    folders = [folder]
     for inside in islice(folders, _MOST_FILES):
         with suppress(OSError):
             entries = sorted(each for each in inside.iterdir() if not each.name.startswith("."))
