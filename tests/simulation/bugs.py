@@ -89,7 +89,7 @@ BUGS = {
     "old-results-are-given": Bug(
         "client.worker.operations.once:stored_results", "if row.recorded in outdated:", "if False:", seed=15
     ),
-    "old-rewards-stay-complete": Bug("client.restore.outdated:reopen", "position in outdated", "False", seed=77),
+    "old-rewards-stay-complete": Bug("client.restore.outdated:reopen", "position in outdated", "False", seed=237),
     "long-calls-cannot-be-redone": Bug(
         "client.worker.operations.open_calls:open_calls",
         "yield from _was_under_way(each, each.loaded, redo)",
