@@ -37,15 +37,20 @@ def setup_script() -> str:
     return files("prefix_ledger.migrations.versions").joinpath("v0005_roles_setup.sql").read_text("utf-8")
 
 
+def absent_roles(connection: Connection) -> list[str]:
+    existing = {name for (name,) in connection.execute("SELECT rolname::text FROM pg_roles")}
+    return [role for role in _ROLES if role not in existing]
+
+
 def grant_faults(connection: Connection) -> list[str]:
     """Roles that do not exist, and privileges that they lack or should not have."""
-    existing = {name for (name,) in connection.execute("SELECT rolname::text FROM pg_roles")}
-    faults = [f"the role {role} does not exist" for role in _ROLES if role not in existing]
+    absent = absent_roles(connection)
+    faults = [f"the role {role} does not exist" for role in absent]
     lacking = connection.execute(
         "SELECT role, array_agg(privilege || ' on ' || object) FROM ledger.missing_grants GROUP BY role ORDER BY role"
     )
     for role, grants in lacking.fetchall():
-        if role in existing:
+        if role not in absent:
             more = f" and {len(grants) - _MOST_NAMED} more" if len(grants) > _MOST_NAMED else ""
             faults.append(f"{role} lacks {', '.join(grants[:_MOST_NAMED])}{more}")
     return faults + [fault for (fault,) in connection.execute(_EXCESS, {"roles": _ROLES})]

@@ -100,13 +100,16 @@ def _append_only(connection: Connection) -> Finding:
 
 def _grants(connection: Connection) -> Finding:
     if faults := roles.grant_faults(connection):
+        if len(faults) == len(roles.absent_roles(connection)):  # and so nothing else is amiss
+            return "warning", f"{'; '.join(faults)}. The ledger works for its owner without them. {roles.ADVICE}"
         return "fault", f"{'; '.join(faults)}. {roles.ADVICE} Revoke by hand what a role should not have."
     return "ok", "the auditor, the writer and the collector have what they need, and cannot change an event"
 
 
 def _frozen_writers(connection: Connection) -> Finding:
     if faults := roles.frozen_writer_faults(connection):
-        return "fault", f"{'; '.join(faults)}. {roles.ADVICE}"
+        # A managed database may never grant this, and no data is at risk without it.
+        return "warning", f"{'; '.join(faults)}. That matters only if several roles write. {roles.ADVICE}"
     return "ok", "one that holds a run's lock can be ended from any role"
 
 

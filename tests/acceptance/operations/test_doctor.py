@@ -11,7 +11,7 @@ import pytest
 from prefix_ledger.audit.live.durability import fsync, setting, standbys
 from prefix_ledger.postgres import schema
 from prefix_ledger.postgres.embedded.server import Server
-from tests.support.operations import login, night_shift, operate, report, select
+from tests.support.operations import login, night_shift, operate, owned_database, report, select
 from tests.support.processes import spawn, wait_until
 
 
@@ -53,6 +53,22 @@ def test_a_sound_server_passes_and_an_asynchronous_standby_is_named(durable, tmp
         assert "takes pg_read_all_stats" in trouble(auditor, 0)["standbys"]
     wait_until(lambda: not select(url, "SELECT 1 FROM pg_stat_replication"))
     assert "none is connected" in trouble(auditor, 1)["standbys"]
+
+
+def test_an_owner_who_is_no_superuser_gets_only_warnings(durable):
+    owner, admin = owned_database(durable, "plain")
+    schema.migrate(owner)
+    found = trouble(owner, 0)
+    assert {check: detail[:8] for check, detail in found.items()} == dict.fromkeys(
+        ["grants", "frozen_writers"], "warning:"
+    )
+
+    for role in ("auditor", "writer", "collector"):
+        select(admin, f"CREATE ROLE prefix_ledger_{role}")
+    select(owner, operate(owner, "roles").stdout)
+    assert list(trouble(owner, 0)) == ["frozen_writers"]
+    select(owner, "GRANT DELETE ON ledger_state.events TO prefix_ledger_writer")
+    assert trouble(owner, 1)["grants"].startswith("fault: prefix_ledger_writer may change or remove events")
 
 
 def test_two_standbys_under_each_kind_of_synchronous_standby_names(durable, tmp_path):

@@ -116,9 +116,9 @@ def own_server(tmp_path_factory):
     server.kill()
 
 
-def faults_of(url):
+def concerns_of(url):
     checks = report(url, "doctor", exit_code=1)["checks"]
-    return {check["check"] for check in checks if check["result"] == "fault"} - {"fsync"}
+    return {check["check"] for check in checks if check["result"] != "ok"} - {"fsync"}
 
 
 def test_an_administrator_finishes_what_the_migrating_user_may_not(own_server):
@@ -129,7 +129,7 @@ def test_an_administrator_finishes_what_the_migrating_user_may_not(own_server):
         assert "prefix_ledger_writer does not exist" in migrated.stderr
         assert "prefix-ledger roles" in migrated.stderr
     c = night_shift(owner)
-    assert faults_of(owner) == {"grants", "frozen_writers"}
+    assert concerns_of(owner) == {"grants", "frozen_writers"}
 
     # Both at once: the second waits on the first one's new roles, and then has to do without making them.
     script = operate(owner, "roles").stdout
@@ -139,7 +139,7 @@ def test_an_administrator_finishes_what_the_migrating_user_may_not(own_server):
         wait_until(lambda: select(admin, "SELECT 1 FROM pg_locks WHERE NOT granted"))
         first.commit()
         second.result()
-    assert faults_of(owner) == faults_of(neighbour) == set()
+    assert concerns_of(owner) == concerns_of(neighbour) == set()
     assert operate(owner, "migrate").stderr == ""
 
     with closing(connect(login(admin, "writer"))) as frozen:
