@@ -14,6 +14,7 @@ FinishReason = Literal["stop", "length", "tool_calls", "content_filter", "unknow
 Outcome = Literal["trained", "dropped"]
 
 DEFAULT_KEEP = 2
+STAND_IN = "first-checkpoint"  # the shard of the empty checkpoint that a run begins with
 
 
 @with_config(ConfigDict(strict=True, extra="forbid"))

@@ -104,14 +104,13 @@ def _say_status(found: Row) -> None:
     say(f"{found['run']}: {_state(found)}, launch {found['launch']} (opened {ago(found['launched_at'], now)})")
     for concern in found["attention"]:
         say(f"! {concern}")
-    calls = (f"{each['calls']:,} {state} ({each['tokens']:,} tokens)" for state, each in found["calls"].items())
     passes = (f"{each['host']} passed {ago(each['last_pass'], now)}" for each in found["collectors"][:3])
     refusals = (f"{each['count']:,} {each['code']}" for each in found["recent_refusals"])
     facts = [
         ["Events", f"{found['position']:,}, the last {ago(found['last_event_at'], now)}"],
         ["Recent refusals", ", ".join(refusals) or "none"],
         ["Rollouts", f"{rollouts['live']:,} live, {rollouts['complete']:,} of them complete"],
-        ["Calls", ", ".join(calls)],
+        ["Calls", _calls(found)],
         *([["Stored results", f"{found['results']:,}"]] if found["results"] else []),
         *([["Restart", _saving(found["last_restore"])]] if found["last_restore"] else []),
         *([["Redo log", _redo_log(found["redo_log"])]] if found["redo_log"] else []),
@@ -128,12 +127,26 @@ def _say_status(found: Row) -> None:
             show([{**row, "now": now} for row in found[section]])
 
 
+def _calls(found: Row) -> str:
+    """A gateway retires each answer as it delivers it, so its saved answers are in the redo log, and are not live."""
+
+    def tally(state: str, each: Row) -> str:
+        return f"{each['calls']:,} {state}" + ("" if each["tokens"] is None else f" ({each['tokens']:,} tokens)")
+
+    live = ", ".join(tally(state, each) for state, each in found["calls"].items())
+    if not found["redo_log"] or not (retired := found["redo_log"]["sealed"])["calls"]:
+        return live
+    is_any_live = any(each["calls"] for each in found["calls"].values())
+    return f"{tally('sealed', retired)} saved in the redo log; {f'live: {live}' if is_any_live else 'none live'}"
+
+
 def _saving(restore: Row) -> str:
     checkpoint = restore["checkpoint"] and f"checkpoint {restore['checkpoint']}"
     if restore["forward"]:
         how = f"went forward from {checkpoint or 'the start'}"
     else:
         how = f"rolled back to {checkpoint or 'the start'}"
+        how += f", because {restore['rollback_reason']}" if restore["rollback_reason"] else ""
     if not restore["tokens_reused"]:
         return f"{how}; nothing reused{' at first' if restore['partial'] else ' so far'}"
     tokens, rollouts = counted(restore["tokens_reused"], "token"), counted(restore["rollouts_reused"], "rollout")

@@ -1,4 +1,4 @@
-"""What each crash cost and what was saved, counted as in the view `ledger.recoveries`.
+"""What each crash cost and what was reused, counted as in the view `ledger.recoveries`.
 
 The ledger learns of a crash from the restore or the rejoin that follows it.
 """
@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from prefix_ledger.audit.evidence import drift_in
 from prefix_ledger.audit.history.reuse import KeptRollout, Piece, seconds_generating
+from prefix_ledger.audit.rollback_reason import why_rolled_back
 from prefix_ledger.core.events import Event
 from prefix_ledger.core.state import Call, Rollout, RunState
 
@@ -45,6 +46,18 @@ class Recovery:
     seconds_saved: float = 0.0
     highest_drift: float | None = None
     redo_end: RedoEnd | None = None  # the first, if the launch went forward
+    why_back: str | None = None  # why it rolled back
+
+
+@dataclass(slots=True)
+class Safe:
+    """The saved tokens that a restart would find now."""
+
+    live_tokens: int
+    live_rollouts: int
+    redo_tokens: int
+    redo_rollouts: int
+    lost_by_rollback: int  # to the head
 
 
 @dataclass(slots=True)
@@ -59,11 +72,12 @@ class Recoveries:
 
     def __init__(self) -> None:
         self.latest: deque[Recovery] = deque(maxlen=LATEST)
-        self.totals = Counter(count=0, reused=0, lost=0)
+        # `reused` counts a token once, however many restarts it outlives. `recovered` counts it at each.
+        self.totals = Counter(count=0, saved=0, reused=0, recovered=0, lost=0)
         self._line: Counter[int] = Counter()  # tokens on the line of history that the run is on, by launch
         self._checkpointed: dict[int, _Checkpointed] = {}
-        # By rollout and call: what a crash left, and the attempt that has consumed it, or 0.
-        self._left: dict[str, dict[str, tuple[Recovery, int]]] = {}
+        # By rollout and call: what a crash left, the attempt that has consumed it or 0, and its tokens.
+        self._left: dict[str, dict[str, tuple[Recovery, int, list[Piece]]]] = {}
         self._pieces: dict[str, list[Piece]] = {}  # by key, until it is condemned
         self._generating_since: dict[tuple[str, str], float] = {}
         self._restore: Recovery | None = None
@@ -117,7 +131,23 @@ class Recoveries:
             restore.rollouts_reused, restore.reused = len(by_rollout), sum(piece.tokens for piece in reused)
             restore.reused_since_save = sum(piece.tokens for piece in reused if piece.position > self._saved_at)
             restore.seconds_saved = seconds_generating(reused)
-            self.totals["reused"] += restore.reused
+            self._count_use(reused, 1)
+
+    def safe(self, state: RunState) -> Safe:
+        live = [sum(call.tokens for call in rollout.calls.values()) for rollout in state.rollouts.values()]
+        retired = (piece for key in filter(state.in_redo_log, state.keys.values()) for piece in self._pieces[key.key])
+        head = self._checkpointed.get(state.head or 0) or _Checkpointed(Counter(), 0)
+        redo_tokens = sum(piece.tokens for piece in retired)
+        return Safe(sum(live), len(live), redo_tokens, len(state.redo_log()), self._lost_by_restoring(head))
+
+    def _lost_by_restoring(self, saved: _Checkpointed) -> int:
+        return (self._line - saved.line).total() + saved.left_out
+
+    def _count_use(self, pieces: Iterable[Piece], change: int) -> None:
+        for piece in pieces:
+            was_reused = piece.uses > 0
+            piece.uses += change
+            self.totals["reused"] += piece.tokens * ((piece.uses > 0) - was_reused)
 
     def _end_redo(self, event: Event, restore: Recovery) -> None:
         if restore.redo_end is None:
@@ -140,6 +170,7 @@ class Recoveries:
         else:
             self._pieces[command["key"]] = [*self._pieces_of(rollout.calls[command["call"]]), piece]
         self._line[state.launch] += tokens
+        self.totals["saved"] += tokens
         if state.open is not None and state.awaits_capture(rollout):
             self._checkpointed[state.open].line[state.launch] += tokens
 
@@ -156,8 +187,9 @@ class Recoveries:
         restore = Recovery(event.position, time, state.launch, None, number, bool(event.answer.get("forward")))
         saved = self._checkpointed.get(number) or _Checkpointed(Counter(), 0)
         if not restore.forward:
+            restore.why_back = why_rolled_back(event.command.get("meta"))
+            restore.lost, saved.left_out = self._lost_by_restoring(saved), 0
             self._line = saved.line.copy()
-            restore.lost, saved.left_out = (before - self._line).total() + saved.left_out, 0
         checkpoint = state.checkpoints.get(number)
         first, self._saved_at = (checkpoint.launch, checkpoint.prepared) if checkpoint else (0, 0)
         restore.since_save = (
@@ -172,24 +204,27 @@ class Recoveries:
 
     def _add(self, recovery: Recovery, rollouts: Iterable[Rollout]) -> None:
         for rollout in rollouts:
-            self._left[rollout.rollout] = {name: (recovery, 0) for name, call in rollout.calls.items() if call.keys}
+            self._left[rollout.rollout] = {
+                name: (recovery, 0, self._pieces_of(call)) for name, call in rollout.calls.items() if call.keys
+            }
             if recovery.shard is None or rollout.completed is None:  # a shard's death does not touch a complete one
                 recovery.kept += sum(call.tokens for call in rollout.calls.values())
         self.latest.append(recovery)
         self.totals.update(count=1, lost=recovery.lost)
 
-    def _take_over(self, event: Event, left: dict[str, tuple[Recovery, int]]) -> None:
+    def _take_over(self, event: Event, left: dict[str, tuple[Recovery, int, list[Piece]]]) -> None:
         call, attempt = event.command["call"], event.command["attempt"]
-        recovery, consumed = left.pop(call)
+        recovery, consumed, pieces = left.pop(call)
         if consumed not in (0, attempt):
             return
         if event.type == "consume":
             recovered = event.answer["tokens"]
-            left[call] = (recovery, attempt)
+            left[call] = (recovery, attempt, pieces)
         else:
             declined = event.answer.get("declined_tokens", 0)
             recovery.restarted += declined
             recovered = -declined if consumed else 0
         recovery.recovered += recovered
-        if recovery.shard is not None:
-            self.totals["reused"] += recovered
+        self.totals["recovered"] += recovered
+        if recovery.shard is not None and recovered:
+            self._count_use(pieces, 1 if recovered > 0 else -1)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from prefix_ledger.core.commands import Command
 
 
-class Piece(NamedTuple):
+@dataclass(slots=True)
+class Piece:
     """The tokens that one cut or seal added, and when they were being generated."""
 
     position: int
     tokens: int
     began: float
     ended: float
+    uses: int = 0  # how many restarts have reused them
 
 
 @dataclass(slots=True)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from itertools import chain, islice
+from typing import NamedTuple
 
 from pydantic_core import from_json
 
@@ -23,6 +24,14 @@ from prefix_ledger.runtime.cycle_collector import no_cycle_search
 Progress = Callable[[int, int | None], None]
 
 _EVENTS_BETWEEN_SEARCHES = 8192
+_PRESENT = "SELECT now(), max(last_heard) FROM ledger.shards WHERE run = :run AND active"
+
+
+class Present(NamedTuple):
+    """By the database's clock, which is also that of the events."""
+
+    now: datetime
+    last_heard: datetime | None  # from any shard, which keeps in touch even while it has nothing to record
 
 
 def unobserved(done: int, total: int | None) -> None:
@@ -88,6 +97,10 @@ class History(ABC):
     def refresh(self) -> None:  # noqa: B027
         """Moves `last` on, where the run may have gone on."""
 
+    def present(self) -> Present | None:
+        """None for a copy of the log, which cannot tell what has happened since its last event."""
+        return None
+
 
 class PagedHistory(History):
     """A log that `page(after, until)` gives a page at a time."""
@@ -125,6 +138,10 @@ class LedgerHistory(PagedHistory):
     def refresh(self) -> None:
         self.uid, self.last = log_pages.uid_and_position(self.database, self.run)
         require_not_archived(self.database, self.run)
+
+    def present(self) -> Present:
+        [row] = self.database.rows(_PRESENT, {"run": self.run})
+        return Present(*row)
 
     def _gap(self, position: int) -> DamagedLog:
         require_not_archived(self.database, self.run)

@@ -92,6 +92,7 @@ class Story:
         self.rollout = rollout
         self.steps: list[Step] = []
         self.lives: dict[str, Life] = {}
+        self.cuts: dict[int, tuple[int, int, int]] = {}  # by position: from which token, to which, and the weights
         self.shard: str | None = None  # while it is live
         self._attempt: int | None = None
         self._uncondemned: list[Life] = []
@@ -173,6 +174,7 @@ class Story:
             self.lives[key.key] = life
             self._uncondemned.append(life)
         if event.type == "cut":
+            self.cuts[event.position] = (life.start, life.end, key.weight_version)
             _enter(life, event, state, key)
             return
         self._uncondemned = [life for life in self._uncondemned if life.key in state.keys]

@@ -6,6 +6,7 @@ from datetime import timedelta
 
 from prefix_ledger.audit.live.public_views import Row, RunViews
 from prefix_ledger.audit.results import RESULT_SUFFIX
+from prefix_ledger.audit.rollback_reason import why_rolled_back
 from prefix_ledger.core.text import counted
 
 COLLECTOR_SILENCE = timedelta(minutes=5)
@@ -16,6 +17,7 @@ REDO_ROLLOUTS = 100_000
 REDO_ROLLOUTS_WITHOUT_HEAD = 1_000
 
 _NAMED_SHARDS = 10
+_REDO_ROLLOUTS_MEASURED = 10_000  # only their events say how long their calls are, which costs a look-up for each
 _SHARDS = """
 SELECT shard, incarnation, rollouts, joined_at, last_heard, host, pid
 FROM ledger.shards WHERE run = :run AND active ORDER BY shard
@@ -25,8 +27,21 @@ SELECT CASE WHEN call ~ :result THEN 'result' ELSE state END AS state, count(*) 
 FROM ledger.calls WHERE run = :run GROUP BY 1
 """
 _TO_LEARN_AGAIN = "SELECT count(*) AS rollouts FROM ledger.redo WHERE run = :run"
+_SEALED_IN_REDO_LOG = """
+SELECT coalesce(sum(calls), 0) AS calls, CASE WHEN :measure THEN coalesce(sum(tokens), 0) END AS tokens
+FROM (
+    SELECT rollout, count(*) AS calls, array_agg(key) AS keys FROM ledger.holders
+    WHERE run = :run AND holder = 'redo_log' AND kind = 'terminal' AND call !~ :result GROUP BY rollout
+) AS held
+CROSS JOIN LATERAL (
+    SELECT sum(CAST(data ->> 'tokens' AS bigint)) AS tokens FROM ledger.events AS e
+    WHERE :measure AND run = :run AND e.rollout = held.rollout AND op = 'seal' AND code IS NULL
+        AND data ->> 'key' = ANY (keys)
+) AS seals
+"""
+_RESTORE_META = "SELECT data -> 'meta' AS meta FROM ledger.events WHERE run = :run AND position = :position"
 _LAST_RESTORE = """
-SELECT forward, checkpoint, rollouts_reused, tokens_reused, share_reused, time_saved, partial
+SELECT position, forward, checkpoint, rollouts_reused, tokens_reused, share_reused, time_saved, partial
 FROM ledger.last_restore WHERE run = :run
 """
 # These two read an index that has entries only for the steps of a redo.
@@ -66,7 +81,7 @@ def status(views: RunViews) -> Row:
         "rollouts": views.first(_ROLLOUTS),
         "calls": {state: calls.get(state, {"calls": 0, "tokens": 0}) for state in ("running", "offered", "sealed")},
         "results": calls.get("result", {"calls": 0})["calls"],
-        "last_restore": views.first(_LAST_RESTORE),
+        "last_restore": _last_restore(views),
         "drift": views.first(_DRIFT, launch=run["launch"]),
         "redo_end": views.first(_REDO_END, launch=run["launch"]) if run["went_forward"] else None,
         "checkpoints": views.checkpoints(retained_only=True),
@@ -80,11 +95,20 @@ def status(views: RunViews) -> Row:
     return {**found, "attention": _attention(found) if run["mode"] == "live" else []}
 
 
+def _last_restore(views: RunViews) -> Row | None:
+    if (restore := views.first(_LAST_RESTORE)) is None:
+        return None
+    [opening] = views.rows(_RESTORE_META, position=restore["position"])
+    return {**restore, "rollback_reason": why_rolled_back(opening["meta"])}
+
+
 def _redo_log(views: RunViews, found: Row) -> Row:
     held = [row for row in found["storage"] if row["holder"] == "redo_log"]
+    measure = found["redo_rollouts"] <= _REDO_ROLLOUTS_MEASURED
     return {
         "rollouts": found["redo_rollouts"],
         **{amount: sum(row[amount] for row in held) for amount in ("keys", "bytes")},
+        "sealed": views.first(_SEALED_IN_REDO_LOG, result=RESULT_SUFFIX, measure=measure),
         "since": next((each["prepared_at"] for each in found["checkpoints"] if each["head"]), found["started_at"]),
         "to_learn_again": views.rows(_TO_LEARN_AGAIN)[0]["rollouts"],
     }

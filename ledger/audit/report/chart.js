@@ -113,12 +113,15 @@ class Chart {
     const step = timed ? days || onClock || roundStep(Math.max(least, 0.001)) : roundStep(Math.max(least, 1));
     const origin = timed ? this.start / 1000 : 0;
     const [first, last] = step >= 10800 ? [5, 16] : [11, step < 0.1 ? 23 : step < 1 ? 21 : 19];
+    let labelled = -Infinity;
     for (let index = Math.ceil((origin + this.from) / step); index * step - origin <= this.to; index++) {
       const [value, x] = [index * step, this.x(index * step - origin)];
       const clock = () => new Date(Math.round(value * 1000)).toISOString().slice(first, last).replace("T", " ");
       draw(this.plot, "line", { x1: x, x2: x, y1: top, y2: this.height, class: "grid" });
-      const anchor = x > this.width - 40 ? "end" : "middle";
-      draw(this.root, "text", { x, y: this.height + 14, "text-anchor": anchor }, timed ? clock() : count(value));
+      const label = draw(this.root, "text", { x, y: this.height + 14, "text-anchor": "middle", class: "tick" }, timed ? clock() : count(value));
+      const half = label.getComputedTextLength() / 2;
+      if (x - half < labelled + 8 || x + half > this.width) label.remove();
+      else labelled = x + half;
     }
   }
 

@@ -118,10 +118,12 @@ function drawTimeline(zoom) {
   drawLaunches(chart);
   chart.axis(20);
   const peak = (lanes) => greatest(lanes.flatMap((lane) => lane.bars.map((bar) => bar.rate)));
-  const lanes = run.lanes.map(({ shards, tokens }) => {
-    const name = shards.length > 1 ? `${shorten(shards[0], chart.letters - 5)} +${shards.length - 1}` : shards[0];
-    const title = shards.length > 1 ? `${shards[0]} to ${shards.at(-1)}` : name;
-    return { name, title, bars: barsOf(chart, tokens), tone: "call", say: (n) => `${plural(n, "token")} recorded` };
+  const others = ({ shards }) => (shards.length > 1 ? ` +${shards.length - 1}` : "");
+  const labels = toldApart(run.lanes.map((lane) => lane.shards[0]), chart.letters - greatest(run.lanes.map((lane) => others(lane).length)));
+  const lanes = run.lanes.map(({ shards, tokens }, index) => {
+    const name = labels[index] + others({ shards });
+    const title = shards.length > 1 ? `${shards[0]} to ${shards.at(-1)}` : shards[0];
+    return { name, title, bars: barsOf(chart, tokens), tone: "call", say: (n) => `${plural(n, "token")} saved` };
   });
   const most = peak(lanes);
   lanes.forEach((lane, index) => drawLane(chart, lane, top + (index + 1) * height, height, most));

@@ -20,6 +20,30 @@ const plural = (value, one, many = `${one}s`) => `${count(value)} ${value === 1 
 const greatest = (values) => values.reduce((most, value) => Math.max(most, value), 0);
 const shorten = (text, most) => ([...text].length > most ? `${[...text].slice(0, most - 1).join("")}…` : text);
 
+const note = (id, ...sentences) => (byId(id).textContent = sentences.filter(Boolean).join(" "));
+
+// Long names tend to differ in only a few letters, such as a rank. Each label keeps those, in at most `most` letters.
+function toldApart(names, most) {
+  const spelled = names.map((name) => [...name]);
+  const shared = (letterAt) => {
+    let length = 0;
+    while (spelled.every((name) => length < name.length - 1 && letterAt(name, length) === letterAt(spelled[0], length))) length++;
+    return names.length > 1 ? length : 0;
+  };
+  if (spelled.every((name) => name.length <= most)) return names;
+  const [head, tail] = [shared((name, at) => name[at]), shared((name, at) => name.at(-1 - at))];
+  const labels = spelled.map((name) => {
+    if (name.length <= most) return name.join("");
+    const to = tail > 3 ? Math.max(head + 1, name.length - tail) : name.length;
+    const room = most - 1 - (to < name.length);
+    const from = Math.max(0, Math.min(head, to - room));
+    const half = Math.floor(room / 2);
+    const kept = to - from <= room ? name.slice(from, to) : [...name.slice(from, from + half - 1), "…", ...name.slice(to - half, to)];
+    return `${from ? "…" : ""}${kept.join("")}${to < name.length ? "…" : ""}`;
+  });
+  return new Set(labels).size === labels.length ? labels : labels.map((label, index) => shorten(`${index + 1}: ${label}`, most));
+}
+
 function bytes(value) {
   const power = Math.min(4, Math.floor(Math.log2(Math.max(1, value)) / 10));
   return `${Number((value / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;

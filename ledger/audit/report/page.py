@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import json
 import os
 from base64 import b64encode
@@ -22,15 +23,19 @@ from prefix_ledger.audit.admin.output_file import holds_something, written_whole
 from prefix_ledger.audit.history.fold import MISFITS, misfit
 from prefix_ledger.audit.history.source import History
 from prefix_ledger.audit.history.story import Stories, Story
+from prefix_ledger.audit.report.rollout_detail import detail
+from prefix_ledger.audit.report.rollout_list import COLUMNS, RolloutList
 from prefix_ledger.audit.report.timeline import Slice, Timeline
-from prefix_ledger.audit.results import result_name
 from prefix_ledger.core.errors import UsageError
 
+# Every rollout is listed. At least this many also have their events, and more while they fit in the next three limits.
 SAMPLED_ROLLOUTS = 40
+_MOST_DETAILED = 500
+_DETAILED_EVENTS = 10_000
+_MOST_VISITS = 200_000  # each of those rollouts has to see each event of the whole run, such as a commit
 _ROWS_OF_A_SAMPLE = 300  # steps, and as many phases of keys
 _ROWS_OF_A_CHOICE = 10_000
-_CANDIDATES = 4096
-_SCRIPTS = ("elements.js", "chart.js", "words.js", "drawings.js", "report.js")
+_SCRIPTS = ("elements.js", "chart.js", "words.js", "drawings.js", "rollouts.js", "report.js")
 _DOCTYPE = b"<!doctype html"
 _SERIES = [field.name for field in fields(Slice) if field.name != "tokens"]
 
@@ -64,35 +69,36 @@ def _require_replaceable(path: Path) -> None:
 def _survey(history: History, chosen: Sequence[str]) -> _Survey:
     """A first, quick reading, for the run's length and the rollouts that had most trouble."""
     start = end = None
-    unseen = set(chosen)
     trouble: Counter[str] = Counter()
-    ordinary: dict[str, None] = {}
+    events: Counter[str] = Counter()
+    on_the_run = 0
     for raw in history.raw():
         start, end = start or raw.at, max(end or raw.at, raw.at)
         if raw.rollout is None:
+            on_the_run += raw.op not in ("condemn", "deleted")
             continue
-        unseen.discard(raw.rollout)
+        events[raw.rollout] += 1
         if raw.code is not None or raw.op in ("consume", "supersede"):
             trouble[raw.rollout] += 1
-            if len(trouble) > _CANDIDATES:
-                trouble = Counter(dict(trouble.most_common(SAMPLED_ROLLOUTS)))
-        elif len(ordinary) < SAMPLED_ROLLOUTS:
-            ordinary[raw.rollout] = None
     if start is None or end is None:
         raise UsageError(f"run {history.run!r} has no events")
-    if unseen:
+    if unseen := set(chosen) - events.keys():
         raise UsageError(f"no event of run {history.run!r} names the rollout {min(unseen)!r}")
-    sample = dict.fromkeys([*(name for name, _ in trouble.most_common(SAMPLED_ROLLOUTS)), *ordinary])
-    return _Survey(start, (end - start).total_seconds(), [*chosen, *list(sample)[:SAMPLED_ROLLOUTS]])
+    most = min(_MOST_DETAILED, _MOST_VISITS // max(1, on_the_run))
+    ranked = heapq.nlargest(max(most, SAMPLED_ROLLOUTS), events, key=trouble.__getitem__)
+    fitting = bisect_right(list(accumulate(map(events.__getitem__, ranked))), _DETAILED_EVENTS)
+    return _Survey(start, (end - start).total_seconds(), [*chosen, *ranked[: max(fitting, SAMPLED_ROLLOUTS)]])
 
 
 def summarise(history: History, chosen: Sequence[str] = ()) -> dict[str, Any]:
     """All that the page knows."""
+    present = history.present()  # before the reading, during which the job goes on
     survey = _survey(history, chosen)
     timeline, stories = Timeline(history.last, survey.start, survey.seconds), Stories(survey.rollouts)
-    state = timeline.fold.state
+    state, listed = timeline.fold.state, RolloutList()
     for event in history.events():
         try:
+            listed.see(event, state)
             timeline.apply(event)
             stories.see(event, state)
         except MISFITS:
@@ -103,8 +109,19 @@ def summarise(history: History, chosen: Sequence[str] = ()) -> dict[str, Any]:
     told = stories.finished()
     # The page opens on the first: a chosen one, else one that has an abandoned branch to show.
     told.sort(key=lambda story: (0, 0) if story.rollout in chosen else (1, -_undone(story)))
+
+    def place(at: datetime | None) -> dict[str, float] | None:
+        return None if at is None else {"time": (at - survey.start).total_seconds()}
+
     return {
         "run": history.run,
+        "made": place(present.now if present else datetime.now(UTC)),
+        "from_export": present is None,
+        "last_heard": place(present.last_heard if present else None),
+        "last_of_the_job": timeline.last_of_the_job,
+        "redo": state.redo,
+        "safe": asdict(recoveries.safe(state)),
+        "held": sorted(state.holds),
         "start": survey.start.astimezone(UTC).isoformat(timespec="milliseconds"),
         "finished": state.finished,
         "head": state.head,
@@ -121,9 +138,9 @@ def summarise(history: History, chosen: Sequence[str] = ()) -> dict[str, Any]:
             {name: getattr(group, name) for name in ("code", "count", "ops", "first", "last", "example")}
             for group in sorted(timeline.refusals.values(), key=lambda group: -group.count)
         ],
-        "sampled": len(told) >= SAMPLED_ROLLOUTS and len(told) < timeline.counts["admit"],
+        "list": {"columns": COLUMNS, "rows": list(listed.rows(state))},
         "rollouts": [
-            _rollout(story, survey.start, _ROWS_OF_A_CHOICE if story.rollout in chosen else _ROWS_OF_A_SAMPLE)
+            detail(story, survey.start, _ROWS_OF_A_CHOICE if story.rollout in chosen else _ROWS_OF_A_SAMPLE)
             for story in told
         ],
     }
@@ -131,26 +148,6 @@ def summarise(history: History, chosen: Sequence[str] = ()) -> dict[str, Any]:
 
 def _undone(story: Story) -> int:
     return sum(step.abandoned and step.type in ("cut", "seal") for step in story.steps)
-
-
-def _rollout(story: Story, start: datetime, limit: int) -> dict[str, Any]:
-    def for_page(columns: list[tuple[str, Any]]) -> dict[str, Any]:
-        row = dict(columns)
-        if (result := result_name(row.get("call"))) is not None:
-            row |= {"call": result, "result": True}
-        if "at" in row:
-            row["time"] = round((row.pop("at") - start).total_seconds(), 4)
-        return row
-
-    lives = list(story.lives.values())
-    fitting = bisect_right(list(accumulate(len(life.phases) for life in reversed(lives))), limit)
-    return {
-        "name": story.rollout,
-        "step_count": len(story.steps),
-        "key_count": len(story.lives),
-        "steps": [asdict(step, dict_factory=for_page) for step in story.steps[-limit:]],
-        "keys": [asdict(life, dict_factory=for_page) for life in lives[-max(1, fitting) :]],
-    }
 
 
 def _page(data: dict[str, Any]) -> str:

@@ -11,6 +11,7 @@ from prefix_ledger.audit.history.fold import Fold
 from prefix_ledger.audit.history.recoveries import Recoveries
 from prefix_ledger.audit.history.source import Event
 from prefix_ledger.audit.verify.custody import Custody
+from prefix_ledger.core.commands import STAND_IN
 from prefix_ledger.core.state import RunState
 
 SLICES = 400  # by position, and as many again by time
@@ -18,6 +19,7 @@ LANES = 24
 LATEST = 500  # of launches, checkpoints and holds
 _TURNING_POINTS = frozenset({"restore", "finish", "commit", "release", "abort", "condemn", "deleted"})
 _SHARDS_NAMED = 5
+_NO_SIGN_OF_LIFE = frozenset({"condemn", "deleted", "hold", "pin", "release", "refused"})  # others send these too
 
 
 @dataclass(slots=True)
@@ -64,6 +66,7 @@ class Timeline:
         self.times: dict[int, float] = {}  # of the events that opened, committed or ended a checkpoint
         self.refusals: dict[str, Refusals] = {}
         self.last_delete: dict[str, Any] | None = None
+        self.last_of_the_job = {"time": 0.0}
         self._last_fragments: dict[int, dict[str, Any]] = {}  # by checkpoint
         self._missing: dict[int, list[str]] = {}  # some of the shards that each aborted checkpoint still waited for
 
@@ -77,6 +80,8 @@ class Timeline:
             self.close_slice()
         self.time = time
         self.counts[kind] += 1
+        if kind not in _NO_SIGN_OF_LIFE:
+            self.last_of_the_job["time"] = time
         if kind in ("abort", "restore", "finish") and state.open is not None:
             self._missing[state.open] = state.checkpoints[state.open].missing_shards()[:_SHARDS_NAMED]
         self.custody.see(event, state)
@@ -135,7 +140,8 @@ class Timeline:
 
         A shard that has left without recording anything has nothing to draw.
         """
-        shards = self._rejoined.union(self.fold.state.active_shards(), *(part.tokens for part in self.slices))
+        active = set(self.fold.state.active_shards()) - {STAND_IN}
+        shards = self._rejoined.union(active, *(part.tokens for part in self.slices))
         names = sorted(shards, key=lambda name: (len(name), name))
         each = max(1, -(-len(names) // LANES))
         groups = (names[first : first + each] for first in range(0, len(names), each))
@@ -150,8 +156,13 @@ class Timeline:
         def place(position: int | None) -> dict[str, Any] | None:
             return None if position is None else {"position": position, "time": self.times[position]}
 
+        def is_first(number: int) -> bool:
+            last = self._last_fragments.get(number, {}).get("shard")
+            return STAND_IN in (last, *self._missing.get(number, ()), *state.checkpoints[number].fragments)
+
         return [
             {
+                "first": is_first(each.checkpoint),
                 **{
                     name: getattr(each, name) for name in ("checkpoint", "label", "parent", "state", "pinned", "launch")
                 },

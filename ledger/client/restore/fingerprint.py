@@ -53,9 +53,7 @@ class Fingerprint:
         if self.is_given != ("digest" in earlier):
             return f"{'the last' if self.is_given else 'this'} launch has no fingerprint to compare"
         if not self.is_given:
-            # A restart may load modules that the first start did not. To use a new one, some other has to change.
-            old, new = earlier.get("modules", {}), now.get("modules", {})
-            edited = sorted(name for name in old.keys() & new.keys() if old[name] != new[name])
+            edited = self.edited_since(earlier)
             return f"the program's code has changed in {_listed(edited)}" if edited else None
         if earlier["digest"] == now["digest"]:
             return None
@@ -63,6 +61,11 @@ class Fingerprint:
         old = earlier["values"] if "values" in earlier else _by_digest(earlier["parts"])
         found = list(self._differences(old, now["values"]))
         return f"the fingerprint has changed{': ' if found else ''}{_listed(found)}"
+
+    def edited_since(self, earlier: Record | None) -> list[str]:
+        """A restart may load modules that the first start did not. To use a new one, some other has to change."""
+        old, new = ((each or {}).get("modules", {}) for each in (earlier, self.record))
+        return sorted(name for name in old.keys() & new.keys() if old[name] != new[name])
 
     def _differences(self, earlier: Record, now: Record) -> Iterator[str]:
         for short, path in self.names.items():

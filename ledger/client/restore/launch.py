@@ -8,11 +8,12 @@ from dataclasses import replace
 
 from prefix_ledger.client.link import Link, RunLink
 from prefix_ledger.client.restore import high_water, outdated, snapshots, target
+from prefix_ledger.client.restore.launch_notes import Notes, Rollback
 from prefix_ledger.client.restore.shards import contribute_nothing, reshard
-from prefix_ledger.client.restore.target import STAND_IN, Restart
+from prefix_ledger.client.restore.target import Restart
 from prefix_ledger.client.sync_async import Steps, offload
 from prefix_ledger.core import errors
-from prefix_ledger.core.commands import DEFAULT_KEEP, Answer, Command
+from prefix_ledger.core.commands import DEFAULT_KEEP, STAND_IN, Answer, Command
 from prefix_ledger.postgres.queries.removal import undo_start
 from prefix_ledger.postgres.queries.runs import RunRecord, find_run, get_run
 from prefix_ledger.stores.registry import located, open_store, store_url
@@ -164,15 +165,17 @@ def _forward_or_back(previous: RunLink, asked: Restart, restore: Command, in_mem
             if reason is None:
                 return answer
         except errors.ForwardUnavailable as refusal:
-            is_older = refusal.details["why"] == "not_head"
-            reason = "these are not the weights that it last saved or started from" if is_older else refusal.message
+            kind, older = refusal.details["why"], "these are not the weights that it last saved or started from"
+            reason = Rollback(kind, older if kind == "not_head" else refusal.message)
+    noted = Notes(rollback=(reason or target.NO_REDO).record())  # a job that wants no redo log gets no warning
+    restore = {**restore, "meta": noted.added_to(restore["meta"])}
     if restore.keys() & {"checkpoint", "label", "from_scratch"}:
         answer = yield from _send_restore(previous, restore, None, in_memory)
     else:
         answer = yield from _restore_head_or_scratch(previous, restore, in_memory)
     if reason:
         place = "its start" if answer["checkpoint"] is None else f"weight version {answer['weight_version']}"
-        _log.warning("run %s rolls back to %s and keeps no later work, because %s", previous.name, place, reason)
+        _log.warning("run %s rolls back to %s and keeps no later work, because %s", previous.name, place, reason.words)
     return answer
 
 

@@ -11,10 +11,22 @@ from prefix_ledger.client.restore.fingerprint import Record
 _PREFIX = "prefix_ledger."
 
 
+class Rollback(NamedTuple):
+    """Why a launch does not go forward. `words` may name a fingerprint's keys, and so never reach the ledger."""
+
+    kind: str
+    words: str
+    modules: Sequence[str] = ()  # of the program, that were edited
+
+    def record(self) -> dict[str, Any]:
+        return {"kind": self.kind, "modules": list(self.modules)} if self.modules else {"kind": self.kind}
+
+
 class Notes(NamedTuple):
     fingerprint: Record | None = None
     weights: str | None = None  # a sketch of those that the launch had loaded
     unlike: list[list[int]] | None = None  # the first and last of each stretch of launches with another fingerprint
+    rollback: dict[str, Any] | None = None  # the record of a `Rollback`
 
     @classmethod
     def of(cls, meta: Mapping[str, Any] | None) -> Notes:

@@ -10,17 +10,18 @@ from typing import Any
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.restore import snapshots, unfinished_save
 from prefix_ledger.client.restore.fingerprint import Fingerprint
-from prefix_ledger.client.restore.launch_notes import Notes, stretches
+from prefix_ledger.client.restore.launch_notes import Notes, Rollback, stretches
 from prefix_ledger.client.restore.weights import WeightWatch, recorded_for
 from prefix_ledger.client.sync_async import Steps, offload
 from prefix_ledger.core import errors
-from prefix_ledger.core.commands import Command
+from prefix_ledger.core.commands import STAND_IN, Command
 from prefix_ledger.postgres.queries.runs import RunRecord, get_run
 
 _log = logging.getLogger("prefix_ledger")
 
 NOT_DURABLE = "its store is memory until it is saved, and so keeps no redo log"
-STAND_IN = "first-checkpoint"  # the shard of the empty checkpoint that a run begins with
+NO_REDO = Rollback("no_redo", "it was started without a redo log")
+_MODULES_RECORDED = 10  # `meta` has a limit
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Restart:
     fingerprint: Fingerprint
     weight_version: int | None
     weights: WeightWatch | None
-    objection: str | None = None  # why the loaded weights rule out going forward
+    objection: Rollback | None = None  # why the loaded weights rule out going forward
 
     @property
     def wants_first_checkpoint(self) -> bool:
@@ -58,11 +59,13 @@ def with_weights_checked(previous: RunLink, record: RunRecord, asked: Restart) -
     if (newest := began_with or saved) is None or asked.weights.are_loaded(newest):
         return asked
     if not asked.forward or (saved and asked.weights.are_loaded(saved)):
-        return replace(asked, objection="these are not the weights that its last launch began with")
+        other = Rollback("other_weights", "these are not the weights that its last launch began with")
+        return replace(asked, objection=other)
     is_first = checkpoint is None or [row.shard for row in previous.queries.fragments(checkpoint)] == [STAND_IN]
     if is_first and checkpoint == record.head and "checkpoint" not in asked.restore:
         afresh = {**asked.restore, "from_scratch": True}
-        return replace(asked, restore=afresh, objection="it starts from other weights, and so is a new experiment")
+        new = Rollback("new_experiment", "it starts from other weights, and so is a new experiment")
+        return replace(asked, restore=afresh, objection=new)
     raise errors.WrongWeights(
         f"the weights given are not those that run {previous.name!r} saved in checkpoint {checkpoint}",
         {"checkpoint": checkpoint},
@@ -137,29 +140,32 @@ def _commit(run: RunLink, checkpoint: Any) -> Steps[None]:
         yield from run.send("commit", checkpoint=number)
 
 
-def why_not_forward(previous: RunLink, asked: Restart, restore: Command, in_memory: bool) -> str | None:
+def why_not_forward(previous: RunLink, asked: Restart, restore: Command, in_memory: bool) -> Rollback | None:
     """Only what the client alone knows, and what spares the log a refusal. The ledger decides the rest."""
     record = get_run(previous.link.database, previous.name)
+    is_afresh = "from_scratch" in restore and not record.finished
     obstacles = {
-        "it was asked to start from scratch": "from_scratch" in restore and not record.finished,
-        NOT_DURABLE: in_memory,
-        "it was started without a redo log": not record.redo,
-        "forward=False was given": not asked.forward,
-        "it had finished": record.finished,
+        Rollback("from_scratch", "it was asked to start from scratch"): is_afresh,
+        Rollback("not_durable", NOT_DURABLE): in_memory,
+        NO_REDO: not record.redo,
+        Rollback("asked", "forward=False was given"): not asked.forward,
+        Rollback("finished", "it had finished"): record.finished,
     }
     first = next((reason for reason, applies in obstacles.items() if applies), None)
     return asked.objection or first or fingerprint_change(previous, asked)
 
 
-def fingerprint_change(previous: RunLink, asked: Restart) -> str | None:
+def fingerprint_change(previous: RunLink, asked: Restart) -> Rollback | None:
     """Against every launch from the previous one on, since a rival may have opened others.
 
     Where both launches give their weights, those will show whether the change matters.
     """
     for row in previous.queries.launches(metas_from=previous.launch)[previous.launch - 1 :]:
         notes = Notes.of(row.meta)
-        if change := asked.fingerprint.change_from(notes.fingerprint):
+        if words := asked.fingerprint.change_from(notes.fingerprint):
+            edited = asked.fingerprint.edited_since(notes.fingerprint)[:_MODULES_RECORDED]
+            change = Rollback("code" if edited else "fingerprint", words, edited)
             if not (asked.weights and notes.weights):
                 return change
-            _log.info("run %s computes its rewards again, because %s", previous.name, change)
+            _log.info("run %s computes its rewards again, because %s", previous.name, words)
     return None

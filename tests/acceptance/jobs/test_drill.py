@@ -7,6 +7,8 @@ import subprocess
 import pytest
 from psycopg.conninfo import make_conninfo
 
+from prefix_ledger.audit.history.open_source import open_history
+from prefix_ledger.audit.report.page import summarise
 from tests.support.jobs.generate_jobs import write_prompts
 from tests.support.processes import run_cli, spawn_cli, wait_until
 
@@ -56,6 +58,10 @@ def test_it_passes_under_the_least_roles_and_its_figures_match_the_log(small, ro
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
     assert (report["passed"], report["outputs_identical"], report["largest_logprob_difference"]) == (True, True, 0)
+    with open_history(report["run"], roles["writer"], None) as history:
+        totals = summarise(history)["totals"]
+    assert totals["recovered"] == report["tokens_recovered"]
+    assert 0 < totals["reused"] <= totals["saved"] - totals["lost"] == report["tokens"]
     assert (report["keys_leaked"], report["objects_leaked"], report["store"]) == (0, 0, (tmp_path / "store").as_uri())
     assert [path.name for path in (tmp_path / "store").rglob("*") if path.is_file() and path.stat().st_size] == [
         ".run"

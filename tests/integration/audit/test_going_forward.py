@@ -106,6 +106,44 @@ def test_status_and_the_metrics_give_the_redo_logs_size_and_warn_of_one_that_is_
     assert (report(url, "status", "run")["attention"], measured()) == ([], (0, 0))
 
 
+def test_status_counts_the_saved_calls_of_retired_rollouts(url, monkeypatch):
+    auditor = login(url, "auditor")
+    two_steps_past_a_save(url)
+    assert report(auditor, "status", "run")["redo_log"]["sealed"] == {"calls": 2, "tokens": 300}
+    assert "2 sealed (300 tokens) saved in the redo log; live: 1 running (50" in operate(url, "status", "run").stdout
+    send(url, ONE.seal("c", "first", 50, 60, weight_version=2), ONE.supersede("c", carry=False))
+    send(url, ONE.begin("c", attempt=2))
+    send(url, ONE.seal("c", "second", tokens=7, attempt=2), ONE.complete("c", attempt=2), ONE.retire("c"))
+    assert "3 sealed (307 tokens) saved in the redo log; none live" in operate(url, "status", "run").stdout
+    monkeypatch.setattr(status, "_REDO_ROLLOUTS_MEASURED", 2)
+    assert "3 sealed saved in the redo log" in operate(url, "status", "run").stdout
+
+
+def test_a_token_that_outlives_many_crashes_is_reused_once(url):
+    send(url, ONE.start(redo=True), ONE.join(), ONE.admit("r"), ONE.begin("r"), ONE.cut("r", "k0", tokens=10))
+    send(url, ONE.join(), ONE.consume("r", attempt=2), ONE.cut("r", "k1", 10, 10, attempt=2))
+    for attempt, c in enumerate((TWO, THREE), 3):
+        cut = c.cut("r", f"k{attempt}", 10 * (attempt - 1), 10, attempt=attempt)
+        send(url, c.restore(forward=True), c.consume("r", attempt=attempt), cut)
+    assert drawn(url)["totals"] == {"count": 3, "saved": 40, "reused": 30, "recovered": 60, "lost": 0}
+
+
+@pytest.mark.parametrize(
+    ("noted", "reason"),
+    [
+        ({"kind": "code", "modules": ["a", "b.c"]}, "the program's code had changed in a, b.c"),
+        ({"kind": "asked", "modules": 7}, "forward=False was given"),
+        ({"kind": ["code"]}, None),
+        ("code", None),
+    ],
+)
+def test_the_reason_for_a_rollback_is_in_status_and_the_report(url, noted, reason):
+    send(url, ONE.start(), ONE.restore(from_scratch=True, meta={"prefix_ledger.rollback": noted}))
+    assert report(url, "status", "run")["last_restore"]["rollback_reason"] == reason
+    assert (f"rolled back to the start, because {reason};" in operate(url, "status", "run").stdout) == bool(reason)
+    assert drawn(url)["crashes"][0]["why_back"] == reason
+
+
 def test_why_and_the_previews_know_the_redo_log(url):
     two_steps_past_a_save(url)
     assert "it is held by the redo log" in report(url, "why", "run", "a/row")["explanation"]

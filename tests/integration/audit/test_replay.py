@@ -67,6 +67,11 @@ def test_random_runs_replay_verify_and_add_up(journal, url, sql, monkeypatch, re
         columns = "position, tokens_recovered, tokens_restarted, tokens_lost, coalesce(tokens_reused, 0)"
         columns += ", coalesce(rollouts_reused, 0), coalesce(tokens_since_save, 0)"
         assert [tuple(map(c.get, names)) for c in summary["crashes"]] == shown(sql, columns, "recoveries", run)
+        totals, rows, last = summary["totals"], summary["list"]["rows"], expected[state.position]
+        assert 0 <= totals["reused"] <= totals["saved"]
+        live = {name: tokens for name, _, standing, tokens, *_ in rows if standing in ("under way", "complete")}
+        assert live == {name: sum(c[3] for c in last["calls"] if c[0] == name) for name, *_ in last["rollouts"]}
+        assert summary["safe"]["live_tokens"] == sum(live.values())
         series = summary["series"]
         for index, position in list(enumerate(series["position"]))[1:]:
             for standing in ("protected", "collectable"):

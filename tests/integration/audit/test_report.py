@@ -2,11 +2,13 @@
 
 import json
 import re
+from itertools import pairwise
 
 import pytest
 
 from prefix_ledger.audit.history.open_source import open_history
-from prefix_ledger.audit.report.page import SAMPLED_ROLLOUTS, write_report
+from prefix_ledger.audit.report.page import write_report
+from prefix_ledger.core.commands import STAND_IN
 from prefix_ledger.core.errors import UsageError
 from tests.support.commands import Commands, accepted, entry, refused
 from tests.support.journals import journal_on
@@ -66,10 +68,12 @@ def test_a_crash_is_drawn_from_an_export(journal, url, browser, tmp_path):
         page.select_option("#axis", "position")
         assert {"s0", "launch 1", "launch 2"} <= set(page.locator("#timeline text").all_text_contents())
         [[saved, _, died]] = cells(page, "crashes")
-        assert saved.startswith("Saved generating 4 tokens in 1 rollout, about ")
-        assert saved.endswith("Of 10 recorded tokens: 4 reused; 6 lost to the rollback.")
+        assert saved.startswith("Lost 6 saved tokens, and kept 4.Of 10 tokens: 6 lost to the rollback; 4 reused. The")
+        assert "from an export that ends at" in page.text_content("#made")
+        assert page.text_content("#safe").endswith("going to checkpoint 1 would lose 6 saved tokens.")
         assert re.fullmatch(
-            r"The whole job restarted at .* UTC.Launch 2 rolled back to checkpoint 1. Position 11.", died
+            r"The whole job restarted at .* UTC.Launch 2 rolled back to checkpoint 1, and recorded no reason. .* 11.",
+            died,
         )
         [[cause, count, first, _]] = cells(page, "refusals")
         assert (cause.startswith("stale_launch (complete)"), count, first) == (True, "1", "13")
@@ -114,9 +118,9 @@ def test_what_someone_on_call_asks(journal, url, sql, browser, tmp_path):
     tamper(sql, f"UPDATE ledger_state.events SET at = {slow}")
     with opened(browser, drawn(url, tmp_path / "run.html")) as page:
         rejoin, restore = cells(page, "crashes")
-        assert rejoin[0].endswith("Of 27 recorded tokens: 20 reused; 7 kept, but not used before the next restart.")
+        assert rejoin[0].endswith("Of 27 tokens: 20 reused; 7 kept, but not used before the next restart.")
         assert rejoin[2].startswith("Shard w1 restarted at 2026-01-01 00:01:48 UTC")
-        assert restore[0].endswith("20 reused; 7 kept, but not used yet.")
+        assert restore[0].startswith("Kept every saved token: 27.Of 27 tokens: 20 reused; 7 kept, but not used yet.")
         assert "went forward from checkpoint 61" in restore[2]
         assert "4 KiB condemned" in page.locator("#storage-note").text_content()
         assert page.locator("#checkpoints-note").text_content() == (
@@ -124,7 +128,11 @@ def test_what_someone_on_call_asks(journal, url, sql, browser, tmp_path):
         )
         assert cells(page, "checkpoints")[0][-1] == "w0 and w1, which never contributed"
         assert page.locator("#timeline rect.open").first.bounding_box()["width"] > 200
-        assert page.locator("#rollout option").all_text_contents() == ["r1", "r2", "r10"]
+        assert cells(page, "list") == [
+            ["r1", "w1", "under way", "0", "0", "2"],
+            ["r2", "w1", "trained", "20", "1", "1"],
+            ["r10", "w1", "under way", "7", "1", "2"],
+        ]
         assert [row[-1] for row in cells(page, "steps") if row[5] == "complete"] == ["1 call"]
         assert any(tip.startswith("Shard w1 restarted") for tip in tips_by_keyboard(page, "lives"))
 
@@ -174,7 +182,8 @@ def test_markup_in_names_stays_text(journal, url, browser, tmp_path):
     refused(journal, "rollout_exists", c.admit(MARKUP))
     with opened(browser, drawn(url, tmp_path / "run.html")) as page:
         page.select_option("#axis", "position")
-        assert page.locator("#rollout option").all_text_contents() == [MARKUP]
+        assert (cells(page, "list")[0][0], page.text_content("#rollout")) == (MARKUP, f"Rollout {MARKUP}")
+        assert f"The hold “{MARKUP}” stops the collector" in page.text_content("#storage-note")
         assert cells(page, "steps")[1][6:] == [MARKUP, f"restarted, declining 0 tokens: {MARKUP}"]
         assert MARKUP in tip_over(page, page.locator("#timeline .dot"))
         assert "<b>key" in tip_over(page, page.locator("#lives rect.call").first)
@@ -187,15 +196,85 @@ def test_a_run_of_one_event_and_one_of_many_shards(journal, url, browser, tmp_pa
     c, shards = Commands(), [f"w{number}" for number in range(300)]
     accepted(journal, c.start(shards))
     with opened(browser, drawn(url, tmp_path / "run.html"), viewport={"width": 400, "height": 700}) as page:
-        assert page.locator("#steps").text_content() == "No rollout was admitted."
+        assert (page.text_content("#list"), page.is_visible("#detail")) == ("No rollout was admitted.", False)
     for step in (lambda name: c.admit(name, name), c.begin, lambda name: c.cut(name, name)):
         accepted(journal, *map(step, shards))
     with opened(browser, drawn(url, tmp_path / "run.html", ["w299"])) as page:
-        names = page.locator("#rollout option").all_text_contents()
-        assert (page.input_value("#rollout"), len(names)) == ("w299", SAMPLED_ROLLOUTS + 1)
-        assert "--rollout NAME" in page.locator("#rollout-note").text_content()
+        assert page.text_content("#rollout") == "Rollout w299"
         assert page.locator("#timeline text.name").count() <= 27
         assert page.locator("#storage-title").text_content() == "Keys in the store"
+
+
+def test_every_rollout_is_listed_searched_and_sorted(journal, url, browser, tmp_path):
+    c, names = Commands(), [f"r{number}" for number in range(600)]
+    accepted(journal, c.start(), c.join(), *map(c.admit, names), *(c.begin(name, max_tokens=600) for name in names))
+    accepted(journal, *(c.cut(name, name, tokens=number + 1) for number, name in enumerate(names)))
+    accepted(journal, c.retire("r7", outcome="dropped"), c.withdraw("r8"))
+    with opened(browser, drawn(url, tmp_path / "run.html")) as page:
+        listed = page.locator("#list button")
+        assert (listed.all_text_contents(), page.text_content("#list-note")) == (names[:100], "Showing 100 of 600.")
+        while page.is_visible("#more"):
+            page.click("#more")
+        assert listed.all_text_contents() == names
+        page.select_option("#order", "-tokens")
+        assert listed.all_text_contents()[:2] == ["r599", "r598"]
+        listed.first.click()
+        assert "--rollout NAME" in page.text_content("#steps")
+        page.fill("#search", "DROPPED")
+        assert cells(page, "list") == [["r7", "s0", "dropped", "8", "1", "0"]]
+        page.fill("#search", "r399")
+        listed.press("Enter")
+        assert [row[5] for row in cells(page, "steps")] == ["admit", "begin", "cut"]
+
+
+def test_a_long_rollout_keeps_its_crash_and_a_restart_is_explained(journal, url, browser, tmp_path):
+    c, two, three = (Commands(launch=launch) for launch in (1, 2, 3))
+    accepted(journal, c.start(redo=True), c.join(), c.admit("r"), c.begin("r", max_tokens=9999), c.cut("r", "k"))
+    accepted(journal, c.restore(forward=True), two.join(), two.consume("r", attempt=2))
+    accepted(journal, *(two.cut("r", f"k{number}", 4 * number, attempt=2) for number in range(1, 400)))
+    accepted(journal, two.end_redo(reason="the weights differ", evidence={"drift": 0.75}))
+    with opened(browser, drawn(url, tmp_path / "run.html")) as page:
+        steps = cells(page, "steps")
+        assert [row[5] for row in steps] == ["admit", "begin", "cut", "restore", "consume", "cut"]
+        assert steps[-1][-1] == "tokens 4 to 1600, weights 0, in 399 cuts up to position 407"
+        lead = "It is under way, with 1,600 tokens in 1 call, and 1 restart interrupted it; the last restart that"
+        assert page.text_content("#rollout-lead").startswith(lead)
+        ended = "drifted by at most 0.75. The redo ended at weight version 0, because the weights differ."
+        assert ended in cells(page, "crashes")[0][2]
+        assert page.text_content("#safe") == (
+            "Saved now: 1,600 tokens in 1 live rollout. A restart that goes forward keeps them all. "
+            "A rollback to the start would lose 1,600 saved tokens."
+        )
+
+    noted = {"prefix_ledger.rollback": {"kind": "code", "modules": [MARKUP]}}
+    accepted(journal, c.restore(from_scratch=True, meta=noted), *(three.join() for _ in range(12)))
+    with opened(browser, drawn(url, tmp_path / "run.html")) as page:
+        assert (page.text_content("#crashes-title"), page.locator("#crashes tbody tr").count()) == ("Crashes (13)", 12)
+        page.get_by_text("Show 1 earlier crash").click()
+        cost, _, how = cells(page, "crashes")[1]
+        assert cost.startswith("Lost 1,600 saved tokens")
+        assert f"rolled back to the start, because the program's code had changed in {MARKUP}." in how
+        assert page.locator("#crashes tbody tr").count() == 13
+        assert cells(page, "list") == [["r", "s0", "rolled back", "1,600", "1", "2"]]
+
+
+def test_a_stuck_job_with_long_shard_names_on_a_phone(journal, url, sql, browser, tmp_path):
+    c, shards = Commands(), [f"rollout-worker-{rank}.gpu-pool.example.internal" for rank in (8, 9, 10)]
+    accepted(journal, c.start([STAND_IN], redo=True), c.join(STAND_IN), c.prepare(), c.fragment(1, STAND_IN))
+    accepted(journal, c.reshard(shards), c.commit(), *map(c.join, shards), c.admit("r", shards[0]), c.begin("r"))
+    accepted(journal, c.seal("r", "row"), c.complete("r"), c.retire("r"), c.prepare(), c.hold())
+    tamper(sql, "UPDATE ledger_state.events SET at = now() - interval '10 hours' + position * interval '10 ms'")
+    with opened(browser, drawn(url, tmp_path / "run.html"), viewport={"width": 375, "height": 740}) as page:
+        assert cells(page, "checkpoints")[0][4] == "10.0 h"
+        assert page.text_content("#silence").startswith("The job has recorded nothing for 10.0 h, since ")
+        assert "and 10 in 1 retired rollout in the redo log" in page.text_content("#safe")
+        assert STAND_IN not in page.inner_text("main")
+        lanes = page.locator("#timeline text.name").all_text_contents()[:3]
+        assert lanes == ["…-worker-8…", "…-worker-9…", "…worker-10…"]
+        page.select_option("#axis", "time")
+        ticks = [tick.bounding_box() for tick in page.locator("#timeline .tick").all()]
+        assert len(ticks) > 1
+        assert all(one["x"] + one["width"] < other["x"] for one, other in pairwise(ticks))
 
 
 def test_a_wrong_rollout_or_file_costs_nothing(journal, url, tmp_path):

@@ -6,10 +6,11 @@ import sys
 
 import pytest
 
-from prefix_ledger import errors
+from prefix_ledger import Ledger, errors
 from prefix_ledger.client.restore import own_code
 from prefix_ledger.client.restore.fingerprint import Fingerprint
 from tests.support.job import ask, generate
+from tests.support.operations import operate, tuples
 from tests.support.processes import run
 
 PROGRAM = """
@@ -53,6 +54,21 @@ def test_an_edit_to_the_programs_own_code_rolls_back_and_names_the_module(url, t
     assert launch({"model.py": "TOKEN = 2"}) == ("False 2 1", "model")
     assert launch({"parts/scale.py": "SCALE = 3"}) == ("False 2 3", "parts.scale")
     assert launch({"train.py": PROGRAM + "pass"}) == ("False 2 3", "__main__")
+    assert "because the program's code had changed in __main__" in operate(url, "status", "job").stdout
+
+
+def test_a_rollback_records_its_kind_of_reason_and_no_key_of_the_fingerprint(url, tmp_path, caplog):
+    changed = {"redo": True, "fingerprint": {"private_key": 2}}
+    with Ledger.connect(url) as ledger:
+        first = {**changed, "fingerprint": {"private_key": 1}}
+        for name, launches in {"a": [first, changed, changed, {**changed, "forward": False}], "b": [{}, {}]}.items():
+            for options in launches:
+                opened = ledger.start_or_restore(name, ["s0"], str(tmp_path), **options)
+                opened.admit(f"r{opened.launch}", "s0")
+    noted = "SELECT data -> 'meta' -> 'prefix_ledger.rollback' FROM ledger.events WHERE type = 'restore' ORDER BY at"
+    assert tuples(url, noted) == [({"kind": "fingerprint"},), (None,), ({"kind": "asked"},), ({"kind": "no_redo"},)]
+    assert "private_key was 1 and is 2" in caplog.text
+    assert "private_key" not in str(tuples(url, "SELECT data FROM ledger.events"))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,25 @@
+"""Why a restore rolled back, in words, from the kind of reason that the client noted in its `meta`."""
+
+from __future__ import annotations
+
+_WORDS = {
+    "asked": "forward=False was given",
+    "code": "the program's code had changed",
+    "fingerprint": "the job's fingerprint had changed",
+    "finished": "the run had finished",
+    "from_scratch": "it was asked to start from scratch",
+    "new_experiment": "it started from other weights, and so was a new experiment",
+    "no_redo": "the run was started without a redo log",
+    "not_durable": "its store is memory until it is saved, and so keeps no redo log",
+    "not_head": "it had loaded the weights of another checkpoint than the head",
+    "other_weights": "its weights were not those that the launch before began with",
+}
+
+
+def why_rolled_back(meta: object) -> str | None:
+    """None if it noted no reason. Any writer can send a `restore`, so its `meta` may have any shape."""
+    noted = meta.get("prefix_ledger.rollback") if isinstance(meta, dict) else None
+    if not isinstance(noted, dict) or (words := _WORDS.get(str(noted.get("kind")))) is None:
+        return None
+    modules = noted.get("modules")
+    return f"{words} in {', '.join(map(str, modules))}" if modules and isinstance(modules, list) else words
