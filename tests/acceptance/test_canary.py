@@ -69,6 +69,8 @@ class Parrot(BaseHTTPRequestHandler):
             status, reply = 200, {"data": [{"id": "model", "owned_by": "llamacpp"}]}
         elif self.path.startswith("/props"):
             status, reply = 200, {"total_slots": 1, "default_generation_settings": {"n_ctx": 99}}
+        elif self.path.endswith("tokenize") and not CANARIES.search(body.decode()):  # what identifies its tokenizer
+            status, reply = 200, {"tokens": [1], "content": ""}
         elif b"response_fields" in body:
             status, reply = 200, {"generation_settings/logit_bias": [{"token": 0, "bias": None}]}
         data = b"data: %b\n\n" % json.dumps(reply).encode() if b'"stream"' in body else json.dumps(reply).encode()
