@@ -34,10 +34,12 @@ class Collector:
     `watch` announces its `min_age` in the ledger, and each pass keeps to any longer one that has been announced. So a
     job's own collector does not delete what an operator wants kept. One `for_operator`, as `prefix-ledger gc` is, keeps
     to its own age alone, so that space can always be freed, and announces that of a single pass too.
+
+    Every collector leaves the retired rollouts that a job's `keep_for` asks for, unless it is to `ignore_keep_for`.
     """
 
-    def __init__(self, url: str | None = None, *, for_operator: bool = False) -> None:
-        self._url, self._for_operator = url, for_operator
+    def __init__(self, url: str | None = None, *, for_operator: bool = False, ignore_keep_for: bool = False) -> None:
+        self._url, self._for_operator, self._ignore_keep_for = url, for_operator, ignore_keep_for
         self._connected: tuple[Database, Journal] | None = None
         self._memories: defaultdict[str, Memory] = defaultdict(Memory)
         self._passes: dict[str, threading.Thread] = {}  # the latest of each run, by uid
@@ -69,7 +71,13 @@ class Collector:
         """
         stop = stop or threading.Event()
         options = PassOptions(
-            dry_run, _seconds("min_age", min_age), self._for_operator, always_list=True, stop=stop, progress=progress
+            dry_run,
+            _seconds("min_age", min_age),
+            self._for_operator,
+            self._ignore_keep_for,
+            always_list=True,
+            stop=stop,
+            progress=progress,
         )
         try:
             self._await_passes(stop)
@@ -105,7 +113,14 @@ class Collector:
         """
         if not _seconds("interval", interval):
             raise UsageError("interval must be more than 0 seconds")
-        options = PassOptions(dry_run, _seconds("min_age", min_age), self._for_operator, always_list=False, stop=stop)
+        options = PassOptions(
+            dry_run,
+            _seconds("min_age", min_age),
+            self._for_operator,
+            self._ignore_keep_for,
+            always_list=False,
+            stop=stop,
+        )
         log, reporting, announcer = PassLog(), threading.Lock(), Announcer(run, options, interval)
         with ExitStack() as stack:
             metrics = None

@@ -85,7 +85,7 @@ class Metrics:
         """It reads every key that is not deleted, so a large run is measured less often than it is collected."""
         run, started = visit.record.name, time.monotonic()
         try:
-            usage = visit.queries.usage()
+            usage = visit.queries.usage(visit.keep_for)
         except LedgerError as error:
             log_event(logging.WARNING, "not_measured", run=run, cause=error.code, message=str(error))
             return

@@ -49,6 +49,7 @@ class Sweep:
         memory: Memory,
         report: Report,
         min_age: float,
+        keep_for: float,
         between_steps: Callable[[], None],
     ) -> None:
         self._queries, self._folder, self._memory, self._report = queries, folder, memory, report
@@ -56,6 +57,7 @@ class Sweep:
         self._deleter = Deleter(journal, run, folder, high_water, memory, report)
         self._packs = Packs(queries, folder, self._deleter, memory, report)
         self._horizon = queries.horizon(min_age)
+        self._kept_after = queries.horizon(keep_for)  # what was retired after this position stays
         self._run_status = queries.run_status(self._horizon)
 
     def run(self, *, always_list: bool) -> None:
@@ -104,7 +106,7 @@ class Sweep:
 
         def search(after: Place) -> Candidates:
             started = time.monotonic()
-            page = self._queries.collectable(self._horizon, after, PAGE)
+            page = self._queries.collectable(self._horizon, after, PAGE, self._kept_after)
             seconds.append(time.monotonic() - started)
             return page
 
@@ -143,7 +145,7 @@ class Sweep:
         if not missing:
             return page.sizes
         # Since the page was read, a rollout may have ended and another collector taken its rows. That is no loss.
-        again = self._queries.collectable(self._horizon, after, PAGE)
+        again = self._queries.collectable(self._horizon, after, PAGE, self._kept_after)
         if lost := [row for row in again.terminals.values() if row in missing]:
             message = f"the store lacks the terminal row {min(lost)!r}, so the chunks that it replaced are kept"
             add_problem(self._report, "terminal_missing", message, len(lost))
@@ -197,8 +199,11 @@ class Sweep:
         add_kept(report, "awaiting_delete", self._queries.count_condemned() + condemned - freed)
         if reason == "hold":
             add_kept(report, reason, self._queries.count_collectable())
-        elif reason:
+            return
+        if reason:
             add_kept(report, reason, self._queries.count_young(self._horizon))
+        if self._kept_after != NO_HORIZON:
+            add_kept(report, "keep_for", self._queries.count_kept(self._horizon, self._kept_after))
 
 
 def _with_sizes(rows: Iterable[Undeleted]) -> Iterator[tuple[str, int | None]]:

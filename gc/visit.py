@@ -15,6 +15,7 @@ from prefix_ledger.gc.snapshots import remove_ended_snapshots
 from prefix_ledger.gc.sweep import Stopped, Sweep
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries.collector import CollectionQueries
+from prefix_ledger.postgres.queries.keep_for import keep_for
 from prefix_ledger.postgres.queries.min_ages import announced_min_age
 from prefix_ledger.postgres.queries.runs import ExactName, RunRecord, find_run, note_store_marked
 from prefix_ledger.postgres.write.journal import Journal
@@ -29,6 +30,7 @@ class PassOptions:
     dry_run: bool
     min_age: float
     for_operator: bool  # then no other collector's minimum age counts
+    ignore_keep_for: bool
     always_list: bool
     stop: threading.Event
     progress: Callable[[Report], None] | None = None
@@ -42,6 +44,7 @@ class Visit:
         self.record = record
         self.queries = CollectionQueries(database, record.id)
         self.report = Report(record.name, options.dry_run)
+        self.keep_for = 0.0
 
     def run(self) -> None:
         record, report = self.record, self.report
@@ -84,6 +87,7 @@ class Visit:
         memory.position = self.record.position
         announced = 0 if options.for_operator else announced_min_age(self._database, self.record.name)
         min_age = max(options.min_age, announced)
+        self.keep_for = 0 if options.ignore_keep_for else keep_for(self._database, self.record.name)
         with closing(RunFolder(open_store(store, self.record.name))) as folder:
             if not options.dry_run:  # first, because snapshots outlast the memory that they were saved from
                 remove_ended_snapshots(self._database, self.record, folder.store, min_age, self.report)
@@ -100,6 +104,7 @@ class Visit:
                 memory,
                 self.report,
                 min_age,
+                self.keep_for,
                 self._between_steps,
             )
             sweep.run(always_list=options.always_list)

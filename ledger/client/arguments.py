@@ -8,10 +8,12 @@ import operator
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Set
 from contextlib import contextmanager
+from datetime import timedelta
 from numbers import Real
 from types import UnionType
 from typing import TYPE_CHECKING, Any, Literal
 
+from prefix_ledger.core.durations import seconds_in
 from prefix_ledger.core.errors import Invalid, UsageError
 from prefix_ledger.core.fields import MAX_META_DEPTH, MAX_NUMBER
 from prefix_ledger.core.validation import validate
@@ -35,6 +37,7 @@ _SOUND_SEAL: dict[str, Any] = {
     "prefix_digest": None,
     "finish_reason": "stop",
 }
+_LONGEST_KEEP_FOR = 36525 * 86400
 # Each of these can be iterated, and would give numbers that were not meant: bytes, a mapping's keys, or any order.
 _NOT_A_SEQUENCE = (str, bytes, bytearray, Mapping, Set)
 
@@ -133,6 +136,15 @@ def timeout(value: Any) -> float:
 def interval(name: str, value: Any) -> float:
     if not (seconds := _real(value)) > 0:
         raise UsageError(f"{name} must be a number of seconds above 0")
+    return seconds
+
+
+def keep_for(value: Any) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    seconds = 0.0 if value is None else seconds_in("keep_for", value) if isinstance(value, str) else _real(value)
+    if not 0 <= seconds <= _LONGEST_KEEP_FOR:
+        raise UsageError('keep_for must be seconds, a timedelta or a time such as "12h", from 0 to 100 years')
     return seconds
 
 

@@ -13,6 +13,7 @@ from contextlib import (
     contextmanager,
     suppress,
 )
+from datetime import timedelta
 from functools import wraps
 from typing import Any, Generic, Literal, NoReturn, ParamSpec, Self, TypeVar
 
@@ -94,6 +95,7 @@ class BaseJob(Generic[RunT, ShardT, RolloutT]):
         url: str | None = None,
         store: str | os.PathLike[str] | None = None,
         keep: int | None = DEFAULT_KEEP,
+        keep_for: float | str | timedelta | None = None,
         flush_seconds: float | Literal["auto"] = "auto",
         forward: bool = True,
         fingerprint: Any = None,
@@ -113,6 +115,9 @@ class BaseJob(Generic[RunT, ShardT, RolloutT]):
         `url` is the database, by default PREFIX_LEDGER_URL or else the embedded server. `store` is a folder or a URL
         for the tokens, by default in PREFIX_LEDGER_HOME. `keep` is how many checkpoints to retain. Running calls are
         saved every `flush_seconds`, and "auto" is about a second for a small job.
+
+        `keep_for` keeps each retired rollout in the store for at least that long, for `prefix-ledger rollouts` to read.
+        It is seconds, a timedelta or a time such as "12h". Each launch gives its own.
         """
         arguments.require("name", name, str, "text")
         version = arguments.number("weight_version", weight_version)
@@ -125,6 +130,7 @@ class BaseJob(Generic[RunT, ShardT, RolloutT]):
                 [_SHARD],
                 store,
                 keep=keep,
+                keep_for=keep_for,
                 from_scratch=from_scratch,
                 redo=True,
                 forward=forward,

@@ -7,6 +7,7 @@ import math
 import os
 import weakref
 from collections.abc import Iterable, Mapping
+from datetime import timedelta
 from typing import Any, Generic, Self, TypeVar
 
 from prefix_ledger.client import arguments, reading
@@ -68,6 +69,7 @@ class BaseLedger(Generic[RunT, ShardT]):
         store: str | os.PathLike[str] | None = None,
         *,
         keep: int | None = DEFAULT_KEEP,
+        keep_for: float | str | timedelta | None = None,
         meta: Mapping[str, Any] | None = None,
         checkpoint: int | None = None,
         label: str | None = None,
@@ -86,7 +88,7 @@ class BaseLedger(Generic[RunT, ShardT]):
 
         A run that was first started with `redo` keeps a redo log, and a restart from the head goes forward: it keeps
         all later work, unless `forward=False`. `weight_version` chooses the checkpoint by the weights that the caller
-        has loaded. `weights`, `max_drift` and `fingerprint` are as for `open_job`.
+        has loaded. `weights`, `max_drift`, `fingerprint` and `keep_for` are as for `open_job`.
         """
         arguments.require("store", store, str | os.PathLike | None, "a path or a URL")
         url = None if store is None else store_url(store)
@@ -105,7 +107,7 @@ class BaseLedger(Generic[RunT, ShardT]):
             weight_version = arguments.number("weight_version", weight_version)
             if restore.keys() & {"checkpoint", "label"}:
                 raise UsageError("give at most one of checkpoint, label and weight_version")
-        limit = arguments.drift_limit(max_drift)
+        limit, seconds_kept = arguments.drift_limit(max_drift), arguments.keep_for(keep_for)
         watch = None if weights is None else WeightWatch(weights, limit)
         found = yield from offload(find_run, self._link.database, run)
         redo |= found is not None and found.redo
@@ -113,7 +115,7 @@ class BaseLedger(Generic[RunT, ShardT]):
             described = yield from offload(Fingerprint.of_the_code)
         else:
             described = Fingerprint() if fingerprint is None or fingerprint is False else Fingerprint.given(fingerprint)
-        asked = Restart(restore, redo, forward, described, weight_version, watch)
+        asked = Restart(restore, redo, forward, described, weight_version, watch, seconds_kept)
         link, restored = yield from start_or_restore(self._link, found, start, asked)
         record = yield from offload(get_run, self._link.database, run)
         handle = yield from offload(self._run_type, link, record, restored, watch)

@@ -309,6 +309,7 @@ def audits(witness, folder):
             witness.seen.append((folder / file).read_text())
     for command in (["status", "job"], ["events", "job"], ["replay", "job", "--rollout", "cut"], ["why", "job", "cut"]):
         witness.command(0, *command)
+    witness.command(2, "rollouts", "job", "-o", "one.txt")
     witness.command(2, "export", "job", "-o", "one.txt")
     witness.command(2, "report", "job", "-o", "one.txt")
     witness.command(1, "archive", "job", "-o", "archive.jsonl")

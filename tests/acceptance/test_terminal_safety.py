@@ -65,6 +65,8 @@ def recorded(module_url, tmp_path_factory):
         ["replay", "run", "--rollout", NAME],
         ["verify", "run", "--store"],
         ["verify", "--file", TEXT],
+        ["rollouts", "run"],
+        ["rollouts", "run", "-o", TEXT],
         ["doctor"],
         ["unhold", "run", NAME],
         ["unhold", "run", "other"],

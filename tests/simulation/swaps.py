@@ -19,7 +19,7 @@ from prefix_ledger import client, gc
 from prefix_ledger.client import link
 from prefix_ledger.client.worker import signals
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.queries import collector, min_ages, runs
+from prefix_ledger.postgres.queries import collector, keep_for, min_ages, runs
 from prefix_ledger.postgres.queries.client import JobQueries
 from prefix_ledger.postgres.queries.redo import RedoQueries
 from prefix_ledger.postgres.write.journal import Journal
@@ -64,6 +64,7 @@ def _stand_ins(world):
         (Journal, SimulatedJournal),
         (min_ages.announce_min_age, lambda *arguments: None),
         (min_ages.announced_min_age, lambda database, run: 0),
+        (keep_for.keep_for, lambda database, run: 0),
         (JobQueries, queries.JobQueries),
         (RedoQueries, redo_queries.RedoQueries),
         (collector.CollectionQueries, queries.CollectionQueries),

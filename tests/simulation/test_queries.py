@@ -87,6 +87,8 @@ def _collector_questions(state):
     for horizon in (0, state.position * 3 // 4, max(state.position - 5, 0), collector.NO_HORIZON):
         yield from ((name, {"horizon": horizon}) for name in ("run_status", "count_young"))
         yield "collectable", {"horizon": horizon, "after": collector.START, "limit": 1000}
+        everything = {"horizon": collector.NO_HORIZON, "after": collector.START, "limit": 1000}
+        yield "collectable", {**everything, "kept_after": horizon}
     middle = (min(state.retired, default=""), state.position // 2)
     yield "collectable", {"horizon": collector.NO_HORIZON, "after": middle, "limit": 3}
     yield "undeleted", {"after": "", "limit": 1000}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
@@ -13,15 +12,13 @@ import typer
 from prefix_ledger.cli.cells import counted
 from prefix_ledger.cli.options import AsJson, Url
 from prefix_ledger.cli.output import EXIT_FAULT, EXIT_UNREACHABLE, note, progress, say, say_json, say_table, size
+from prefix_ledger.core.durations import seconds_in
 from prefix_ledger.core.errors import LedgerError, UsageError
 
 if TYPE_CHECKING:
     from prefix_ledger.gc import Report
 
 app = typer.Typer()
-
-_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?|\.[0-9]+) ?(ms|s|m|h|d|)")
-_SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 @app.command()
@@ -31,6 +28,9 @@ def gc(
     interval: Annotated[str, typer.Option(metavar="TIME", help="The pause between passes, with --watch.")] = "2s",
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be freed, and change nothing.")] = False,
     min_age: Annotated[str, typer.Option(metavar="TIME", help="Keep collectable data this long: 90s, 10m, 2d.")] = "0",
+    ignore_keep_for: Annotated[
+        bool, typer.Option("--ignore-keep-for", help="Also delete the rollouts that RUN's job asked to keep.")
+    ] = False,
     metrics_port: Annotated[int | None, typer.Option(help="Serve Prometheus metrics, with --watch.")] = None,
     metrics_host: Annotated[str, typer.Option(help="The address to serve them on.")] = "127.0.0.1",
     url: Url = None,
@@ -40,7 +40,9 @@ def gc(
 
     One pass exits with 3 if the database or a store was unreachable, else with 1 if it found a fault.
     """
-    pause, age = _seconds("--interval", interval), _seconds("--min-age", min_age)
+    pause, age = seconds_in("--interval", interval), seconds_in("--min-age", min_age)
+    if ignore_keep_for and run is None:
+        raise UsageError("--ignore-keep-for needs a RUN, so that it takes no other job's rollouts")
     if metrics_port is not None and not watch:
         raise UsageError("--metrics-port needs --watch: one pass would end before the first scrape")
 
@@ -48,7 +50,7 @@ def gc(
     from prefix_ledger.gc.signals import stop_on_signals
 
     stop = stop_on_signals()
-    with Collector(url, for_operator=True) as collector:
+    with Collector(url, for_operator=True, ignore_keep_for=ignore_keep_for) as collector:
         if watch:
             _log_as_json_lines()
             collector.watch(
@@ -72,12 +74,6 @@ def gc(
             reports = collector.collect(run, dry_run=dry_run, min_age=age, stop=stop, progress=advance)
     _say_reports(reports, as_json)
     _exit_for(reports)
-
-
-def _seconds(flag: str, text: str) -> float:
-    if match := _DURATION.fullmatch(text.strip()):
-        return float(match[1]) * _SECONDS[match[2]]
-    raise UsageError(f"{flag} takes a time such as 0.5, 90s, 10m, 12h or 2d, not {text!r}")
 
 
 def _log_as_json_lines() -> None:

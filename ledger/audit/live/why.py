@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
+from datetime import datetime, timedelta
 from pathlib import PurePosixPath
 
 from prefix_ledger.audit.live.public_views import Row, RunViews
 from prefix_ledger.audit.results import result_name
+from prefix_ledger.core.durations import as_written
 from prefix_ledger.core.errors import NotRecorded
 from prefix_ledger.core.text import counted
+from prefix_ledger.postgres.queries.keep_for import KEEP_FOR
 from prefix_ledger.stores.pack import pack_writer
 
 _REASONS = {
@@ -63,6 +66,7 @@ _IN_PACK = """
 SELECT key, kind, rollout, call, state, reason, bytes FROM ledger.find_keys(:run, :name) ORDER BY length(key), key
 """
 _CAME_BACK = "SELECT outcome FROM ledger.redo WHERE run = :run AND rollout = :name"
+_RETIRED_AT = "SELECT max(at) AS at FROM ledger.key_history(:run, :name) WHERE event = 'retire' AND ground = 'retired'"
 _NEXT_ENDING = """
 SELECT op FROM ledger.events
 WHERE run = :run AND op IN ('restore', 'finish') AND code IS NULL AND position > :after AND NOT answer ? 'forward'
@@ -106,10 +110,26 @@ def _of_key(views: RunViews, name: str) -> Row | None:
     if key["state"] in ("condemned", "deleted"):
         query = _DELETION.format(of_rollout="rollout IS NULL" if key["rollout"] is None else "rollout = :rollout")
         key["deletion"] = views.first(query, name=name, rollout=key["rollout"])
-    return {**key, "explanation": _explain_key(key)}
+    key["kept_until"], kept = _kept_key(views, key)
+    return {**key, "explanation": _explain_key(key, kept)}
 
 
-def _explain_key(key: Row) -> str:
+def _kept_key(views: RunViews, key: Row) -> tuple[datetime | None, str]:
+    if (key["state"], key["reason"]) != ("collectable", "retired"):
+        return None, ""
+    return _kept(views, views.rows(_RETIRED_AT, name=key["key"])[0]["at"])
+
+
+def _kept(views: RunViews, retired_at: datetime | None) -> tuple[datetime | None, str]:
+    """Until when the job's `keep_for` keeps what was retired then, if it still does, and a sentence that says so."""
+    asked = views.first(f"SELECT seconds, statement_timestamp() AS now FROM ({KEEP_FOR}) AS asked")
+    if not (retired_at and asked and (until := retired_at + timedelta(seconds=asked["seconds"])) > asked["now"]):
+        return None, ""
+    setting = f"keep_for={as_written(asked['seconds'])}"
+    return until, f"It stays until at least {until:%Y-%m-%d %H:%M:%S %Z}, because the job has {setting}."
+
+
+def _explain_key(key: Row, kept: str) -> str:
     opening = f"{key['key']} is {key['state']}"
     if key["state"] == "protected":
         return f"{opening}: it is held by {_listed([_holder(each) for each in key['holders']])}."
@@ -117,7 +137,7 @@ def _explain_key(key: Row) -> str:
     if key["state"] == "collectable":
         if key["holds"]:
             return f"{opening}: {reason}. It stays while the run is on hold: {', '.join(map(repr, key['holds']))}."
-        return f"{opening}: {reason}, and no checkpoint holds it. It waits for the collector."
+        return f"{opening}: {reason}, and no checkpoint holds it. {kept or 'It waits for the collector.'}"
     gone = key["deletion"]
     who = f"{gone['role']} on {gone['host']} (process {gone['pid']})"
     because = f"{opening}: {reason} ({gone['ground_event']} at position {gone['ground_position']})."
@@ -138,7 +158,11 @@ def _of_pack(views: RunViews, path: str) -> Row | None:
     states = Counter(key["state"] for key in keys)
     state = next(state for state in _PACK_FATES if states[state])
     tally = _listed([f"{states[each]:,} {each}" for each in _PACK_FATES if states[each]])
-    explanation = f"{name} is {state}: it is a pack of {counted(len(keys), 'key')} ({tally}). {_PACK_FATES[state]}"
+    fate = _PACK_FATES[state]
+    if state == "collectable":  # each costs a query, and the last to be recorded is the likeliest to be kept
+        retired = [key for key in keys if (key["state"], key["reason"]) == ("collectable", "retired")]
+        fate = (retired and _kept_key(views, retired[-1])[1]) or fate
+    explanation = f"{name} is {state}: it is a pack of {counted(len(keys), 'key')} ({tally}). {fate}"
     if state == "collectable" and (holds := views.holds()):
         explanation += f" The run is on hold: {', '.join(repr(hold['name']) for hold in holds)}."
     return {"pack": name, "state": state, "key_list": keys, "explanation": explanation}
@@ -170,7 +194,9 @@ def _of_rollout(views: RunViews, name: str) -> Row | None:
         sentence += f" It had been retired as {came_back['outcome']}, and came back from the redo log."
     if others := [_holder(each) for each in holders if each["holder"] != "call"]:
         sentence += f" Keys of it are held by {_listed(others)}."
-    calls = views.rows(_CALLS, name=name)
+    calls, keys = views.rows(_CALLS, name=name), views.rows(_KEYS, name=name)
+    is_stored = any(each["state"] in ("protected", "collectable") for each in keys)
+    kept_until, kept = _kept(views, last["at"] if state == "retired" and is_stored else None)
     return {
         "rollout": name,
         "state": state,
@@ -179,9 +205,10 @@ def _of_rollout(views: RunViews, name: str) -> Row | None:
         **(live or {"shard": None, "attempt": None, "complete": None}),
         "calls": [call for call in calls if result_name(call["call"]) is None],
         "results": [result for call in calls if (result := result_name(call["call"])) is not None],
-        "keys": views.rows(_KEYS, name=name),
+        "keys": keys,
+        "kept_until": kept_until,
         "key_list": views.rows(_KEY_LIST, name=name),
-        "explanation": f"Rollout {name!r} {sentence}",
+        "explanation": f"Rollout {name!r} {sentence} {kept}".rstrip(),
     }
 
 

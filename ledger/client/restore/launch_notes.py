@@ -27,6 +27,7 @@ class Notes(NamedTuple):
     weights: str | None = None  # a sketch of those that the launch had loaded
     unlike: list[list[int]] | None = None  # the first and last of each stretch of launches with another fingerprint
     rollback: dict[str, Any] | None = None  # the record of a `Rollback`
+    keep_for: float | None = None  # in seconds. Collectors read it, through `postgres.queries.keep_for`
 
     @classmethod
     def of(cls, meta: Mapping[str, Any] | None) -> Notes:

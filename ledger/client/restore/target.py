@@ -34,6 +34,7 @@ class Restart:
     fingerprint: Fingerprint
     weight_version: int | None
     weights: WeightWatch | None
+    keep_for: float = 0
     objection: Rollback | None = None  # why the loaded weights rule out going forward
 
     @property
@@ -44,7 +45,8 @@ class Restart:
     def notes(self, previous: RunLink | None = None) -> Notes:
         launches = [] if previous is None else previous.queries.launches()
         unlike = (row.launch for row in launches if self.fingerprint.change_from(Notes.of(row.meta).fingerprint))
-        return Notes(self.fingerprint.record, self.weights.loaded if self.weights else None, stretches(unlike))
+        weights = self.weights.loaded if self.weights else None
+        return Notes(self.fingerprint.record, weights, stretches(unlike), keep_for=self.keep_for)
 
 
 def with_weights_checked(previous: RunLink, record: RunRecord, asked: Restart) -> Restart:

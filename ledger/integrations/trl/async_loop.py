@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, closing
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -58,11 +59,12 @@ _underway: ContextVar[_Underway] = ContextVar("underway")
 
 
 class DurableRolloutLoop(AsyncRolloutLoop):
-    """Set it as the trainer's `loop_cls`. A subclass may set `run`, `url` and `store`, which are as for `durable`."""
+    """Set it as the trainer's `loop_cls`. A subclass may set `run`, `url`, `store` and `keep_for`, as for `durable`."""
 
     run: ClassVar[str | None] = None
     url: ClassVar[str | None] = None
     store: ClassVar[str | os.PathLike[str] | None] = None
+    keep_for: ClassVar[float | str | timedelta | None] = None
 
     def __init__(self, *args: Any, dataset_start_index: int = 0, **options: Any) -> None:
         check_hooks(AsyncRolloutLoop, _HOOKS)
@@ -79,7 +81,7 @@ class DurableRolloutLoop(AsyncRolloutLoop):
         self._output_dir = Path(str(self.config.output_dir))
         name = Destination(self.run, self.url, self.store).run_name(str(self._output_dir))
         ledger = await self._held.enter_async_context(await AsyncLedger.connect(self.url))
-        options: dict[str, Any] = {"keep": 1, "redo": True, "fingerprint": self._learning()}
+        options: dict[str, Any] = {"keep": 1, "keep_for": self.keep_for, "redo": True, "fingerprint": self._learning()}
         run = await ledger.start_or_restore(name, [_SHARD], self.store, **options)
         head = (run.restored.meta or {}) if run.restored else {}
         if run.launch > 1 and (not run.went_forward or head.get("prompt_index", 0) > self._first):

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,6 +38,7 @@ class Destination:
     url: str | None = field(repr=False)
     store: str | os.PathLike[str] | None
     forward: bool = True
+    keep_for: float | str | timedelta | None = None
 
     def run_name(self, output_dir: str) -> str:
         return run_name_for(output_dir, "trl") if self.run is None else self.run
@@ -159,6 +161,7 @@ def open_launch(trainer: Any, to: Destination, weights: Weights, fingerprint: di
             shards,
             to.store,
             keep=keep,
+            keep_for=to.keep_for,
             redo=True,
             fingerprint=fingerprint,
             weights=sketch,

@@ -84,7 +84,15 @@ def open_launch(trainer: Any, workers: list[Any], settings: Settings, label: str
     shards = {f"worker-{index}": worker for index, worker in enumerate(workers)}
     fingerprint, step = learning(trainer), trainer.global_steps
     with Ledger.connect(settings.url) as ledger:
-        start = partial(ledger.start_or_restore, name, list(shards), settings.store, redo=True, fingerprint=fingerprint)
+        start = partial(
+            ledger.start_or_restore,
+            name,
+            list(shards),
+            settings.store,
+            redo=True,
+            fingerprint=fingerprint,
+            keep_for=settings.keep_for,
+        )
         try:
             run = start(label=label)
         except CheckpointUnavailable:

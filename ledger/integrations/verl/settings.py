@@ -31,6 +31,7 @@ class Settings:
     url: str | None = field(default=None, repr=False)
     store: str | None = None
     slice_tokens: int = 256
+    keep_for: float | str | None = None
 
 
 def read(config: Any, machines: int) -> Settings:

@@ -56,6 +56,8 @@ _IS_OLD = f"""k.died <= :horizon AND NOT ledger_state.in_redo_log(k.ground, k.di
     AND NOT EXISTS (SELECT FROM ended_lately AS c WHERE {_COULD_HAVE_HELD} OFFSET 0)"""
 _COUNT_COLLECTABLE = f"SELECT count(*) FROM ledger_state.judged_keys AS k WHERE {_IS_COLLECTABLE}"
 _COUNT_YOUNG = f"{_ENDED_LATELY} {_COUNT_COLLECTABLE} AND NOT ({_IS_OLD})"
+_IS_KEPT = "k.ground = 'retired' AND k.died > :kept_after"
+_COUNT_KEPT = f"{_ENDED_LATELY} {_COUNT_COLLECTABLE} AND {_IS_OLD} AND {_IS_KEPT}"
 _COLLECTABLE = f"""{_ENDED_LATELY}
 SELECT json_agg(key), json_agg(bytes), json_object_agg(key, terminal) FILTER (WHERE terminal IS NOT NULL),
     (array_agg(rollout))[count(*)], (array_agg(recorded))[count(*)]
@@ -66,7 +68,8 @@ FROM (
           AND t.attempt = (SELECT attempt FROM ledger_state.rollouts WHERE run = k.run AND rollout = k.rollout)
     ) END AS terminal
     FROM ledger_state.judged_keys AS k
-    WHERE {_IS_COLLECTABLE} AND {_IS_OLD} AND (coalesce(k.rollout, ''), k.recorded) > (:rollout, :recorded)
+    WHERE {_IS_COLLECTABLE} AND {_IS_OLD} AND NOT ({_IS_KEPT})
+      AND (coalesce(k.rollout, ''), k.recorded) > (:rollout, :recorded)
     ORDER BY coalesce(k.rollout, ''), k.recorded LIMIT :limit
 ) AS page
 """
@@ -145,7 +148,7 @@ SELECT min(greatest(k.died, {_LEFT_REDO_LOG}, (
     WHERE c.run = :run AND c.ended > k.died AND {_COULD_HAVE_HELD})))
 FROM (
     SELECT died, recorded, ground FROM ledger_state.judged_keys AS k
-    WHERE {_IS_COLLECTABLE} ORDER BY died LIMIT 256) AS k
+    WHERE {_IS_COLLECTABLE} AND NOT ({_IS_KEPT}) ORDER BY died LIMIT 256) AS k
 """
 _AGES = f"""
 SELECT {_AGE_OF.format(_COLLECTABLE_SINCE)}, {_AGE_OF.format(_CHECKPOINT.format("committed", "head"))},
@@ -197,7 +200,7 @@ class RunStatus(NamedTuple):
 class Usage(NamedTuple):
     keys: dict[str, int]  # by state, but for `deleted`
     bytes: dict[str, int]
-    oldest_collectable_age: float | None  # among the keys that were let go first
+    oldest_collectable_age: float | None  # among the keys that were let go first, but for those that keep_for keeps
     head_age: float | None
     open_checkpoint_age: float | None
     holds: int
@@ -233,9 +236,14 @@ class CollectionQueries:
             return RunStatus(live, held, launch_then, False, {})
         return RunStatus(live, held, launch, finished, incarnations or {})
 
-    def collectable(self, horizon: int, after: Place, limit: int) -> Candidates:
-        """A page, in order of place, of those that were already collectable at the horizon."""
-        page = self._rows(_COLLECTABLE, horizon=horizon, rollout=after[0], recorded=after[1], limit=limit)
+    def collectable(self, horizon: int, after: Place, limit: int, kept_after: int = NO_HORIZON) -> Candidates:
+        """A page, in order of place, of those that were already collectable at the horizon.
+
+        It leaves out the rollouts that were retired after the position `kept_after`.
+        """
+        page = self._rows(
+            _COLLECTABLE, horizon=horizon, kept_after=kept_after, rollout=after[0], recorded=after[1], limit=limit
+        )
         [(keys, sizes, terminals, rollout, recorded)] = page
         if not keys:
             return Candidates({}, {}, after)
@@ -246,6 +254,10 @@ class CollectionQueries:
 
     def count_young(self, horizon: int) -> int:
         return int(self._rows(_COUNT_YOUNG, horizon=horizon)[0][0])
+
+    def count_kept(self, horizon: int, kept_after: int) -> int:
+        """Those that only `kept_after` keeps from `collectable`."""
+        return int(self._rows(_COUNT_KEPT, horizon=horizon, kept_after=kept_after)[0][0])
 
     def undeleted(self, after: str, limit: int) -> list[Undeleted]:
         """A page of `limit` stems, in their order."""
@@ -274,12 +286,12 @@ class CollectionQueries:
         """Likewise, each with whether it is recorded as deleted."""
         return {row[0]: row[1] for row in self._for_each(_UNTRACKED_KEYS, keys)}
 
-    def usage(self) -> Usage:
+    def usage(self, keep_for: float = 0) -> Usage:
         keys = dict.fromkeys(("protected", "collectable", "condemned"), 0)
         sizes = keys.copy()
         for state, count, size in self._rows(_AMOUNTS):
             keys[state], sizes[state] = count, int(size)
-        return Usage(keys, sizes, *self._rows(_AGES)[0])
+        return Usage(keys, sizes, *self._rows(_AGES, kept_after=self.horizon(keep_for))[0])
 
     def note_pass(self, error: str | None, terminal_missing: int) -> None:
         noted = {

@@ -48,6 +48,9 @@ def test_from_hold_to_cause(url, tmp_path, monkeypatch):
     [fragments] = (text for text in said if text.startswith("shard "))
     assert [line.split()[0] for line in fragments.splitlines()] == ["shard", "w0", "w1"]
 
+    samples = [json.loads(line) for line in (tmp_path / "step3.jsonl").read_text().splitlines()]
+    assert [(row["rollout"][:5], row["token_ids"]) for row in samples] == [("step3", [7] * 200)] * 8
+
     drawn = re.search(r'type="application/json">(.*?)</script>', (tmp_path / "incident.html").read_text())[1]
     crashes = json.loads(drawn)["crashes"]
     assert [(c["position"], c["recovered"], c["reused"], c["lost"]) for c in crashes] == recoveries

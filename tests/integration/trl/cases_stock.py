@@ -6,6 +6,7 @@ from datasets import Dataset
 from transformers import AutoConfig, Qwen3MoeConfig, Qwen3MoeForCausalLM, TrainerCallback
 from trl import GRPOTrainer, RLOOTrainer
 
+from prefix_ledger.audit import read_rollouts
 from tests.support.trl import tiny
 from tests.support.trl.launches import Kill
 
@@ -70,3 +71,11 @@ def test_a_callback_that_stops_early_does_not_cost_the_steps_since_the_save(new_
     job = new_job(max_completion_length=12, max_steps=4)
     job.launch(extras={"callbacks": [StopsAtThree()]})
     assert job.launch().metric("ledger/generated_tokens")[3] == 0
+
+
+def test_keep_for_leaves_the_samples_of_each_step_to_be_read(new_job):
+    job = new_job(max_completion_length=4, max_steps=3, save_steps=1, save_total_limit=1)
+    generated = job.launch(durable={"run": "kept", "keep_for": "1h"}).counts["token"]
+    rows = list(read_rollouts("kept", url=job.url, outcome="trained"))
+    assert sum(len(row["token_ids"]) for row in rows) == generated
+    assert len({row["batch"] for row in rows}) == 3

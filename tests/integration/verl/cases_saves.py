@@ -1,6 +1,7 @@
 """Saves that end later, a job that has changed, and jobs that must not train."""
 
 from prefix_ledger import Ledger
+from prefix_ledger.audit import read_rollouts
 from prefix_ledger.integrations.housekeeping import run_name_for
 from tests.support.verl.jobs import ACTOR, PLUG_IN, SWITCH, Job
 
@@ -60,3 +61,11 @@ def test_a_job_that_only_validates_opens_no_launch(tmp_path, model, url):
     job = Job(tmp_path, model, url, {"trainer.val_only": True, "trainer.val_before_train": True})
     assert len(job.run()["rewarded"]) == 2
     assert job.sql("SELECT 1 FROM ledger.events") == []
+
+
+def test_keep_for_leaves_the_trained_samples_to_be_read(tmp_path, model, url):
+    steps = {"trainer.total_training_steps": 2, "trainer.save_freq": 1}
+    job = Job(tmp_path, model, url, {**steps, "+prefix_ledger.run": "kept", "+prefix_ledger.keep_for": "1h"})
+    learned = job.run({}).learned()
+    trained = {row["rollout"] for row in read_rollouts("kept", url=url, outcome="trained") if row["call"]}
+    assert len(trained) == len(learned) == 2 * 8

@@ -34,7 +34,7 @@ def learning(config, rows=8):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"+prefix_ledger.slices": 3}, "takes the settings run, url, store, slice_tokens, not slices"),
+        ({"+prefix_ledger.slices": 3}, "takes the settings run, url, store, slice_tokens, keep_for, not slices"),
         ({"+prefix_ledger.slice_tokens": 0}, "slice_tokens must be a whole number above 0"),
         ({"+prefix_ledger.run": 7}, "run must be text"),
         ({"+prefix_ledger.url": "postgresql://me:CANARY@localhost/db"}, "has a password"),

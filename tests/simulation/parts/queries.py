@@ -270,8 +270,9 @@ class CollectionQueries(Queries):
         return RunStatus(True, bool(state.holds), then, finished, {each.shard: each.incarnation for each in rejoined})
 
     @round_trip
-    def collectable(self, horizon, after, limit):
-        old = {(key.rollout or "", key.recorded): key for key in self._collectable() if self._is_old(key, horizon)}
+    def collectable(self, horizon, after, limit, kept_after=NO_HORIZON):
+        unkept = (key for key in self._collectable() if key.ground != "retired" or key.died <= kept_after)
+        old = {(key.rollout or "", key.recorded): key for key in unkept if self._is_old(key, horizon)}
         places = sorted(place for place in old if place > after)[:limit]
         keys = [old[place] for place in places]
         terminals = {key.key: row for key in keys if (row := self._only_ground(key))}

@@ -1,0 +1,110 @@
+"""Writing rows as Parquet or JSON Lines."""
+
+from __future__ import annotations
+
+import base64
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from importlib.util import find_spec
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from prefix_ledger.audit.admin.export_format import compressing
+from prefix_ledger.audit.admin.output_file import holds_something, written_whole
+from prefix_ledger.audit.rollouts.contents import Row
+from prefix_ledger.core.errors import UsageError
+
+_JSON_LINES = tuple(f".jsonl{packing}" for packing in ("", ".gz", ".zst", ".xz", ".bz2"))
+# Rows are turned into Arrow's compact form a few at a time, and written in larger groups, which read faster.
+_VALUES_A_BATCH = 2**18
+_BYTES_A_GROUP = 32 * 2**20
+
+
+def check_destination(path: Path) -> None:
+    """An earlier file is never replaced: the store may no longer have what that holds."""
+    if path.name.lower().endswith(".parquet"):
+        if find_spec("pyarrow") is None:
+            raise UsageError("Parquet needs the extra `parquet`: pip install '.[parquet]' in prefix-ledger's folder")
+    elif not path.name.lower().endswith(_JSON_LINES):
+        raise UsageError(f"the name of {path} must end in .parquet, {', '.join(_JSON_LINES)}")
+    if holds_something(path):
+        raise UsageError(f"{path} exists, and may hold rollouts that have since been deleted. Choose another name.")
+
+
+def write_rows(rows: Iterator[Row], path: Path) -> bool:
+    """False, and no file, if there are no rows."""
+    first = next(rows, None)
+    if first is None:
+        return False
+    flat = map(_flat, chain([first], rows))
+    with written_whole(path, lambda draft: check_destination(path)) as draft:
+        if path.name.lower().endswith(".parquet"):
+            _write_parquet(flat, list(first), draft)
+        else:
+            with compressing(draft, path.suffix.lower()) as lines:
+                for row in flat:
+                    lines.write(json_line(row).encode())
+    return True
+
+
+def as_json(value: Any) -> str:
+    return _ENCODE(value)
+
+
+def _spell_bytes(value: bytes) -> dict[str, str]:
+    try:
+        return {"utf8": value.decode()}
+    except UnicodeDecodeError:
+        return {"base64": base64.b64encode(value).decode()}
+
+
+_ENCODE: Callable[[Any], str] = json.JSONEncoder(separators=(",", ":"), default=_spell_bytes).encode
+
+
+def _flat(row: Row) -> Row:
+    """These two differ in shape from row to row, which no table's column may, so they are JSON in a string."""
+    return {**row, "results": as_json(row["results"]), "meta": as_json(row["meta"])}
+
+
+def json_line(row: Row) -> str:
+    if not math.isfinite(sum(row["logprobs"])):  # JSON has no such numbers
+        row = {**row, "logprobs": [each if math.isfinite(each) else None for each in row["logprobs"]]}
+    return as_json(row) + "\n"
+
+
+def _write_parquet(rows: Iterable[Row], columns: list[str], file: IO[bytes]) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    types = {
+        **dict.fromkeys(("prompt_token_ids", "token_ids", "weight_versions"), pa.list_(pa.int64())),
+        **dict.fromkeys(("prompt_tokens", "first_token", "batch", "ended"), pa.int64()),
+        **dict.fromkeys(("rolled_back", "partial"), pa.bool_()),
+        "logprobs": pa.list_(pa.float64()),
+    }
+    schema = pa.schema([(name, types.get(name, pa.string())) for name in columns])
+    with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
+        group, size = [], 0
+        for batch in _in_batches(rows):
+            group.append(pa.RecordBatch.from_pylist(batch, schema))
+            size += group[-1].nbytes
+            if size >= _BYTES_A_GROUP:
+                writer.write_table(pa.Table.from_batches(group))
+                group, size = [], 0
+        if group:
+            writer.write_table(pa.Table.from_batches(group))
+
+
+def _in_batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    batch: list[Row] = []
+    values = 0
+    for row in rows:
+        batch.append(row)
+        values += 64 + row["prompt_tokens"] + 3 * len(row["token_ids"]) + (len(row["results"]) + len(row["meta"])) // 32
+        if values >= _VALUES_A_BATCH:
+            yield batch
+            batch, values = [], 0
+    if batch:
+        yield batch
