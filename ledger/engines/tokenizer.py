@@ -48,6 +48,7 @@ class Tokenizer(Closing, ABC):
     eos_ids: frozenset[int]
     context_length: int
     _template = ""
+    _witness = ""  # of a server's weights, which its identity does not show
     _first_release = False
     _chats_as_given = False
 

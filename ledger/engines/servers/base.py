@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import math
+import threading
+import time
 from abc import abstractmethod
 from collections.abc import Generator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, ClassVar
@@ -13,7 +16,8 @@ from prefix_ledger.core.errors import EngineFault, UsageError
 from prefix_ledger.engines.extras import require
 from prefix_ledger.engines.interface import Progress
 from prefix_ledger.engines.noise import mix
-from prefix_ledger.engines.servers.endpoint import Endpoint
+from prefix_ledger.engines.servers import witness
+from prefix_ledger.engines.servers.endpoint import Endpoint, StreamInterrupted
 from prefix_ledger.engines.tokenizer import Chat, Tokenizer
 
 Card = Mapping[str, Any]
@@ -38,6 +42,8 @@ class InferenceServer(Tokenizer):
         self.endpoint = endpoint
         self.name = str(card["id"])
         self.identity = self._identify(card)
+        self._checking = threading.Lock()
+        self._checked_at, self._doubted_at = 0.0, -math.inf
 
     @abstractmethod
     def stream(self, progress: Progress) -> Generator[Piece]:
@@ -47,9 +53,46 @@ class InferenceServer(Tokenizer):
         """`Progress` matches stop strings, and the penalty counts the prompt, where a continuation has its prefix."""
         return frozenset({"stop", "repetition_penalty"})
 
+    def take_witness(self) -> None:
+        self._witness = self._card_witness(self.endpoint.ask_patiently("/v1/models")["data"])
+        with suppress(StreamInterrupted):
+            self._witness = self._scores() or self._witness
+
+    def doubt(self) -> None:
+        """It has been away, and may have come back with another model."""
+        self._doubted_at = time.monotonic()
+
+    def check_if_doubted(self) -> None:
+        """Calls that wait together share one check."""
+        doubted_at = self._doubted_at
+        with self._checking:
+            if self._checked_at <= doubted_at:
+                started = time.monotonic()
+                self.check_unchanged()
+                self._checked_at = started
+
     def check_unchanged(self) -> None:
-        if self.identity not in map(self._identify, self.endpoint.ask("/v1/models")["data"]):
+        cards = self._ask_again("/v1/models")["data"]
+        now = (witness.has_scores(self._witness) and self._scores()) or self._card_witness(cards)
+        if self.identity not in map(self._identify, cards) or not witness.agree(self._witness, now):
             raise EngineFault(f"The engine at {self.endpoint.url} came back with another model.")
+
+    def _scores(self) -> str | None:
+        try:
+            return witness.from_scores([self._ask_again(*each) for each in witness.questions(self.kind, self.name)])
+        except (UsageError, ValueError):  # it may refuse, or garble its answer
+            return None
+
+    def _ask_again(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """llama.cpp's router drops a connection now and then."""
+        for _ in range(witness.TRIES - 1):
+            with suppress(StreamInterrupted):
+                return self.endpoint.ask(path, body)
+        return self.endpoint.ask(path, body)
+
+    def _card_witness(self, cards: Sequence[Card]) -> str:
+        own = [card for card in cards if card["id"] == self.name]
+        return witness.from_cards(own, created_is_a_clock=True)  # as it is in all three kinds
 
     def close(self) -> None:
         self.endpoint.close()

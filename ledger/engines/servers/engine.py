@@ -37,7 +37,9 @@ def connect(model: str, url: str, kind: str | None, patience: Patience | None = 
             kind = kind or cards[0].get("owned_by")
             if kind not in _KINDS:
                 raise UsageError(f"Cannot tell what kind of server is at {endpoint.url}. Name one of {choices}.")
-            return _KINDS[kind](endpoint, model, cards)
+            server = _KINDS[kind](endpoint, model, cards)
+            server.take_witness()
+            return server
     except BaseException:
         endpoint.close()
         raise
@@ -105,14 +107,14 @@ class ServedEngine(Engine):
         while not call.cancelled.is_set():
             start = progress.position
             try:
-                if failures:
-                    self._server.check_unchanged()
+                self._server.check_if_doubted()
                 if self._stream(progress, call):
                     return
                 if progress.position == start:
                     raise StreamInterrupted("its stream ended with no token")
                 failures = 0
             except StreamInterrupted as cause:
+                self._server.doubt()
                 failures = failures + 1 if progress.position == start else 1
                 since = since if failures > 1 else time.monotonic()
                 call.cancelled.wait(self._server.endpoint.pause_after(failures, since, cause))

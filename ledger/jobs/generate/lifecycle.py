@@ -80,8 +80,9 @@ def generate(
         signals: list[int] = []
         tokenizer = stack.enter_context(_tokenizer(job, saved, signals, note))
         settings = job.fixed_settings(tokenizer.identity)
-        plan = saved or Plan(settings, started=datetime.now().astimezone().replace(microsecond=0))
+        plan = saved or Plan(settings, datetime.now().astimezone().replace(microsecond=0), tokenizer._witness)
         plan.require_same_settings(names[0], settings, job.samples)
+        plan.require_same_weights(names[0], tokenizer._witness)
         inputs = stack.enter_context(closing(Inputs(job, names[0], plan, tokenizer, note)))
 
         takes_over = earlier is None and not discards and size_of(job.out) > 0

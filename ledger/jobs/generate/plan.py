@@ -10,6 +10,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from prefix_ledger import Run
+from prefix_ledger.engines.servers import witness
 from prefix_ledger.errors import UsageError
 from prefix_ledger.jobs.generate.out_file import Receipt
 from prefix_ledger.jobs.generate.settings import describe_change
@@ -107,6 +108,7 @@ class Plan:
 
     settings: Mapping[str, Any]
     started: datetime | None
+    witness: str = ""  # of its server's weights
     prompts: int = 0
     prompts_sha256: str = ""
     samples: int = 0
@@ -122,12 +124,19 @@ class Plan:
         sizes = {"prompts": self.prompts, "prompts_sha256": self.prompts_sha256, "samples": self.samples}
         started = self.started and self.started.isoformat()
         own = {"settings": self.settings, "started": started, "blocks": [*map(list, self.blocks)]}
-        rules = {"digests": self.digests, "is_from_earlier_release": self.is_from_earlier_release}
+        rules = {
+            "digests": self.digests,
+            "witness": self.witness,
+            "is_from_earlier_release": self.is_from_earlier_release,
+        }
         return {"job": "generate", **own, **rules, **sizes, **receipt._asdict()}
 
     def grown(self, prompts: int, prompts_sha256: str, samples: int) -> Plan:
         blocks = tuple(self.order.grown(prompts, samples).blocks)
         return replace(self, prompts=prompts, prompts_sha256=prompts_sha256, samples=samples, blocks=blocks)
+
+    def require_same_weights(self, run: str, now: str) -> None:
+        _refuse(run, [] if witness.agree(self.witness, now) else ["the server has other weights under the same name"])
 
     def require_same_settings(self, run: str, settings: Mapping[str, Any], samples: int) -> None:
         names = [name for name in {**self.settings, **settings} if self.settings.get(name) != settings.get(name)]
@@ -162,6 +171,7 @@ def saved_by(run: Run) -> tuple[Plan, Receipt]:
     plan = Plan(
         meta.get("settings") or {name: meta[name] for name in ("model", "max_tokens", "temperature", "seed")},
         datetime.fromisoformat(meta["started"]) if meta.get("started") else None,
+        meta.get("witness", ""),
         meta["prompts"],
         meta["prompts_sha256"],
         meta["samples"],

@@ -124,6 +124,13 @@ def test_a_server_that_comes_back_with_another_model_is_refused(engine, server):
     assert "another model" in run_to_failure(engine, LedgerError)[1]
 
 
+def test_a_server_that_comes_back_with_other_weights_at_the_same_path_is_not_continued_on(engine, server):
+    server.faults.append(("reset", 2))
+    server.weights = 1
+    assert "another model" in run_to_failure(engine, LedgerError)[1]
+    assert len(server.requests) == 1
+
+
 def test_a_stop_token_that_only_the_server_knows_ends_the_call(engine, server):
     server.stop_ids = {WHOLE.ids[0]}
     assert run(engine, REQUEST) == Result(WHOLE.ids[:1], WHOLE.logprobs[:1], "stop", WHOLE.ids[0])

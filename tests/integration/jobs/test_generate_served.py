@@ -63,3 +63,20 @@ def test_a_server_is_waited_for_by_the_clock_and_the_progress_says_so(job, serve
 
     assert run(job, url, note=notes.append, progress=come_back).state == "finished"
     assert notes[-1] == "The server does not answer (HTTP 503). Waiting for it for up to 600 s (--server-wait)"
+
+
+@pytest.mark.parametrize("can_score", [True, False])
+def test_a_job_continues_only_on_the_weights_that_it_began_on(job, server, url, can_score):
+    def change(step):
+        server.weights, server.card["revision"] = (step, 0) if can_score else (None, step)
+        server.card["created"] = len(server.requests)
+
+    change(0)
+    server.faults.append(401)
+    with pytest.raises(errors.UsageError, match="HTTP 401"):
+        run(job, url)
+    change(1)
+    with pytest.raises(errors.UsageError, match="other weights"):
+        run(job, url)
+    change(0)
+    assert run(job, url).state == "finished"

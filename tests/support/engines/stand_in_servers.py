@@ -38,6 +38,11 @@ def continuation(context, budget):
     return tokens
 
 
+def scores_of(prompt, weights, rounding=0.0):
+    """What `echo` gives for a prompt and one more token. Other `weights` give unrelated scores."""
+    return [None, *(rounding - 1 - zlib.crc32(f"{weights} {n}".encode()) % 900 / 100 for n in range(len(prompt)))]
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
@@ -72,7 +77,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         try:
-            if self.path == self.server.stand_in.path:
+            if body.get("echo") and self.server.stand_in.weights is not None:
+                scores = scores_of(body["prompt"], self.server.stand_in.weights)
+                self.reply(200, {"choices": [{"logprobs": {"token_logprobs": scores}}]})
+            elif self.path == self.server.stand_in.path:
                 self.server.stand_in.serve(self, body)
             elif self.path in self.server.stand_in.routes:
                 self.reply(*self.server.stand_in.routes[self.path](body))
@@ -87,7 +95,7 @@ class StandIn:
 
     Each request takes one of `faults`, if any is left: an HTTP status, or (what, after how many events). What may be
     "reset", "torn", "end", "abort", "error", "refuse", "cap", "hang", "no_logprobs" or "truncate".
-    `pace` is the seconds between events.
+    `pace` is the seconds between events. `weights` decides how it scores a prompt, which with None it cannot.
     """
 
     def __init__(self, folder, *, pace=0.0, key=None):
@@ -96,7 +104,7 @@ class StandIn:
         self.pace, self.key = pace, key
         self.pages = {"/model_info": {"model_path": self.model}} if self.kind == "sglang" else {}
         self.routes = {}  # from a path to a function of the body, which gives a status and a reply
-        self.keyed_noise = False
+        self.keyed_noise, self.weights = False, 0
         self.faults = deque()
         self.stop_ids = set()
         self.requests = []

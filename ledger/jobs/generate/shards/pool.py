@@ -40,6 +40,7 @@ class Orders:
     shard: str
     model_identity: str
     first_release: bool = False
+    witness: str = ""
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Supervisor:
     ) -> None:
         self._job, self._run, self._pool, self._prompts, self._note = job, run, pool, prompts, note
         self._order = plan.order
-        orders = Orders(job, run.name, run.launch, "", plan.settings["model"], first_release=plan.started is None)
+        orders = Orders(job, run.name, run.launch, "", plan.settings["model"], plan.started is None, plan.witness)
         self._members = {name: _Member(replace(orders, shard=name)) for name in run.shards}
         # What was written after the last checkpoint has come back from the redo log, and is written again.
         written = [name for _, names in run.redo() for name in names]

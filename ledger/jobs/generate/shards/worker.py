@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from prefix_ledger import Call, CallRequest, Ending, Ledger, Retry, Rollout, Shard, errors
 from prefix_ledger.engines import Engine, Output, Request, noise_seed, open_engine
+from prefix_ledger.engines.servers import witness
 from prefix_ledger.engines.tokenizer import stop_at_end
 from prefix_ledger.jobs.generate.settings import SHAPING
 from prefix_ledger.jobs.generate.shards.pool import Advanced, Ended, Failed, News, Orders, Ready, Task, Waiting, Work
@@ -64,6 +65,8 @@ def work(
             with make_engine(orders, lambda cause: tell(Waiting(cause))) as engine:
                 if engine.identity != orders.model_identity:
                     raise errors.UsageError(f"the model was {orders.model_identity}, and is now {engine.identity}")
+                if not witness.agree(orders.witness, engine.tokenizer._witness):
+                    raise errors.UsageError("the server now has other weights under the same name")
                 _promise_to_drain(shard)
                 tell(Ready(engine.capacity))
                 _Loop(orders, shard, engine, inbox, tell).run()
