@@ -5,6 +5,7 @@
 # make test-gym       the NeMo Gym adapter, on the same Python, with the real Gym
 # make test-verl      the verl plug-in, in an environment of its own, with the real verl on Ray
 # make test-old-trl   the TRL plug-in on the oldest TRL that it supports
+# make test-clients   the gateway under Inspect, verifiers and three agent libraries, on the real vLLM
 # make soak           ten million simulated steps (SEED=... for others), a crash at each step, and all tests at length
 # make bench          the benchmarks, against their peers
 # make lint           ruff and mypy
@@ -32,7 +33,7 @@ INSTALL_MANY = $(INSTALL) uv && $(BIN)/uv pip install --quiet --python $(BIN)/py
 FETCH = $(BIN)/python -m tests.support.tools
 WITH_PEERS = $(filter-out 0,$(PEERS))
 
-.PHONY: bench drill test test-newest soak test-gym test-verl test-old-trl lint newest peers tools
+.PHONY: bench drill test test-newest soak test-gym test-verl test-old-trl test-clients lint newest peers tools
 .NOTPARALLEL:
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -68,7 +69,11 @@ test-old-trl: $(VENV)/.peers tools
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/oldest-trl "trl==1.16.*"
 	OLDEST_TRL="$$(cd $(VENV)/oldest-trl && pwd)" $(MAKE) test PEERS=1 TESTS=tests/integration/trl
 
-soak: $(VENV)/.test newest test-old-trl test-verl
+test-clients: $(VENV)/.peers tools
+	$(FETCH) agents verifiers
+	$(MAKE) test PEERS=1 WORKERS=0 TESTS=tests/integration/gateway/soak_clients.py
+
+soak: $(VENV)/.test newest test-old-trl test-verl test-clients
 	$(BIN)/python -m tests.simulation --seed $(SEED) --steps $(STEPS) $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $(SEED) --crash-everywhere $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $$(($(SEED) + 1)) --crash-everywhere $(ARGS)

@@ -6,6 +6,7 @@ import asyncio
 import json
 import sys
 import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -19,7 +20,8 @@ from benchmarks.harness import Bench
 from tests.support.processes import ROOT, free_port, spawn, wait_until
 from tests.support.services.gateway import Gateway
 
-CHAT = "/v1/chat/completions"
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+ROUTES = {CHAT: "chat", RESPONSES: "Responses", MESSAGES: "Messages"}
 
 
 def _event(choices: list[dict[str, Any]], **more: Any) -> bytes:
@@ -27,23 +29,50 @@ def _event(choices: list[dict[str, Any]], **more: Any) -> bytes:
     return b"data: %b\n\n" % json.dumps({**head, "choices": choices, **more}, separators=(",", ":")).encode()
 
 
+def _named_events(route: str, count: int) -> list[bytes]:
+    """The first event of a stream, that of each token, and the last."""
+    usage, text = {"output_tokens": count}, {"type": "output_text", "text": " word" * count}
+    response = {"id": f"resp_{uuid.uuid4().hex}", "status": "completed", "usage": usage}
+    token = {"item_id": "msg_0123456789abcdef", "output_index": 0, "content_index": 0, "logprobs": []}
+    events: list[dict[str, Any]] = [
+        {"type": "response.created", "response": {"id": response["id"]}},
+        {"type": "response.output_text.delta", "delta": " word", **token},
+        {"type": "response.completed", "response": response | {"output": [{"role": "assistant", "content": [text]}]}},
+    ]
+    if route == MESSAGES:
+        events = [
+            {"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}},
+            {"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": " word"}},
+            {"type": "message_delta", "delta": {"stop_reason": "max_tokens"}, "usage": usage},
+        ]
+    return [f"event: {e['type']}\ndata: {json.dumps(e, separators=(',', ':'))}\n\n".encode() for e in events]
+
+
+def _chat_events(body: dict[str, Any], count: int) -> list[bytes]:
+    choice: dict[str, Any] = {"index": 0, "delta": {"content": " word"}, "finish_reason": None}
+    logprob = {"token": " word", "logprob": -1.2345678, "bytes": list(b" word"), "top_logprobs": []}
+    choice |= {"logprobs": {"content": [logprob]} if body.get("logprobs") else None}
+    choice |= {"token_ids": [1234]} if body.get("return_token_ids") else {}
+    first = _event([choice], **({"prompt_token_ids": [7] * 100} if "token_ids" in choice else {}))
+    usage = {"prompt_tokens": 100, "completion_tokens": count, "total_tokens": 100 + count}
+    last = _event([choice | {"finish_reason": "length"}]) + _event([], usage=usage) + b"data: [DONE]\n\n"
+    return [first, _event([choice]), last]
+
+
 async def _generate(http: web.Request) -> web.StreamResponse:
     """One write for each token, and the streams take turns, as in an engine whose steps cost nothing."""
     body = await http.json()
     if not body.get("stream"):  # the gateway's probes
         return web.json_response({"choices": [{"token_ids": [1]}]})
-    count, choice = body["max_tokens"], {"index": 0, "delta": {"content": " word"}, "finish_reason": None}
-    logprob = {"token": " word", "logprob": -1.2345678, "bytes": list(b" word"), "top_logprobs": []}
-    choice |= {"logprobs": {"content": [logprob]} if body.get("logprobs") else None}
-    choice |= {"token_ids": [1234]} if body.get("return_token_ids") else {}
-    response, token = web.StreamResponse(headers={"Content-Type": "text/event-stream"}), _event([choice])
+    count = body.get("max_tokens") or body["max_output_tokens"]
+    first, token, last = _chat_events(body, count) if http.path == CHAT else _named_events(http.path, count)
+    response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
     await response.prepare(http)
-    await response.write(_event([choice], **({"prompt_token_ids": [7] * 100} if "token_ids" in choice else {})))
+    await response.write(first)
     for _ in range(count - 2):
         await asyncio.sleep(0)
         await response.write(token)
-    usage = {"prompt_tokens": 100, "completion_tokens": count, "total_tokens": 100 + count}
-    await response.write(_event([choice | {"finish_reason": "length"}]) + _event([], usage=usage) + b"data: [DONE]\n\n")
+    await response.write(last)
     return response
 
 
@@ -104,22 +133,28 @@ def gateway(bench: Bench, engine: str) -> Iterator[Gateway]:
         yield running
 
 
-def stream(url: str, streams: int, tokens: int, requests: int = 1) -> tuple[float, list[float]]:
+def stream(url: str, streams: int, tokens: int, requests: int = 1, route: str = CHAT) -> tuple[float, list[float]]:
     """So many clients at once, each with `requests` chats in turn. Gives the seconds, and each first token's."""
     waits: list[float] = []
-    body = {"model": "tiny", "max_tokens": tokens, "ignore_eos": True, "stream": True}
-    body["stream_options"] = {"include_usage": True}
+    budget, counted = "max_output_tokens" if route == RESPONSES else "max_tokens", b"output_tokens"
+    # Messages cannot ignore the end of a text, and a greedy story is longer than the budget.
+    body: dict[str, Any] = {"model": "tiny", budget: tokens, "stream": True}
+    body |= {"temperature": 0} if route == MESSAGES else {"ignore_eos": True}
+    if route == CHAT:
+        body["stream_options"], counted = {"include_usage": True}, b"completion_tokens"
 
     async def client(session: aiohttp.ClientSession, number: int) -> None:
         for _ in range(requests):
             started, tail = time.perf_counter(), b""
             messages = [{"role": "user", "content": f"Tell story number {number}."}]
-            async with session.post(url + CHAT, json=body | {"messages": messages}) as reply:
+            async with session.post(
+                url + route, json=body | {"input" if route == RESPONSES else "messages": messages}
+            ) as reply:
                 async for data in reply.content.iter_any():
                     if not tail:
                         waits.append(time.perf_counter() - started)
                     tail = data if len(data) > 1000 else tail[-1000:] + data
-            if b'"completion_tokens":%d' % tokens not in tail:
+            if b'"%b":%d' % (counted, tokens) not in tail:
                 raise RuntimeError(f"a stream ended without all its tokens: {tail[-300:]!r}")
 
     async def everyone() -> float:

@@ -8,7 +8,7 @@ import statistics
 import psutil
 
 from benchmarks.harness import Bench, in_turn, report, report_speed
-from benchmarks.jobs._serving import bare_proxy, gateway, stand_in, stream
+from benchmarks.jobs._serving import CHAT, ROUTES, bare_proxy, gateway, stand_in, stream
 
 
 def run(bench: Bench) -> None:
@@ -42,3 +42,9 @@ def run(bench: Bench) -> None:
             "x",
             f"{after_each} MiB",
         )
+        for route in (each for each in ROUTES if each != CHAT):
+            timed = (
+                lambda url=url, route=route: stream(url, streams, tokens, route=route)[0] for url in (ours.url, proxy)
+            )
+            times = in_turn(rounds, *timed)
+            report_speed(f"{streams:,} {ROUTES[route]} streams, against a bare proxy", *times, streams * tokens)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 from benchmarks.harness import Bench, in_turn, report_speed
-from benchmarks.jobs._serving import gateway, stand_in, stream
+from benchmarks.jobs._serving import ROUTES, gateway, stand_in, stream
 from tests.support.engines.vllm_server import Vllm
 from tests.support.services.ray_cluster import IS_ISOLATED, isolated
 
@@ -17,8 +17,14 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def _compare(bench: Bench, engine: str) -> None:
     streams, tokens, rounds = bench.size((16, 64, 5), (2, 4, 1))
     with gateway(bench, engine) as ours:
-        times = in_turn(rounds, *(lambda url=url: stream(url, streams, tokens)[0] for url in (ours.url, engine)))
-    report_speed(f"{streams} chats on vLLM through the gateway, against direct", *times, streams * tokens)
+        for route, name in ROUTES.items():
+            timed = (
+                lambda url=url, route=route: stream(url, streams, tokens, route=route)[0] for url in (ours.url, engine)
+            )
+            times = in_turn(rounds, *timed)
+            report_speed(
+                f"{streams} {name} streams on vLLM through the gateway, against direct", *times, streams * tokens
+            )
 
 
 def run(bench: Bench) -> None:

@@ -18,13 +18,21 @@ def merge(into: Json, delta: Json) -> None:
             into[name] = had = had or []
             if name == "tool_calls":
                 for call in value:
-                    merge(_tool_call(had, call.get("index", 0)), call)
+                    merge(_tool_call(had, _index_of(call, had)), call)
             else:
                 had += value
         elif had is None:
             into[name] = value
         elif value:
             into[name] = had + value if name in _TEXT else value
+
+
+def _index_of(call: Json, earlier: list[Json]) -> int:
+    """Some servers send no index. A call is then known by its id, and a delta without one adds to the last call."""
+    if (index := call.get("index")) is not None:
+        return int(index)
+    same = (each["index"] for each in reversed(earlier) if call.get("id") in (None, "", each.get("id")))
+    return next(same, len(earlier))
 
 
 def _tool_call(calls: list[Json], index: int) -> Json:
@@ -89,12 +97,25 @@ def response(route: str, answers: list[Json], per_prompt: int) -> Json:
 
 
 def usage(answers: list[Json], per_prompt: int) -> Json | None:
+    """As the engine counts a request with several choices: each prompt once."""
     each: list[Json] = [answer["head"].get("usage") or {} for answer in answers]
     if len(each) == 1 or not all(each):
         return each[0] or None
-    return usage_of(
-        sum(one["prompt_tokens"] for one in each[::per_prompt]), sum(one["completion_tokens"] for one in each)
-    )
+    total: Json = {}
+    for index, one in enumerate(each):
+        _add(total, {name: v for name, v in one.items() if index % per_prompt == 0 or not name.startswith("prompt")})
+    return total | usage_of(total["prompt_tokens"], total["completion_tokens"])
+
+
+def _add(total: Json, counts: Json) -> None:
+    for name, value in counts.items():
+        if isinstance(value, dict):
+            total[name] = total.get(name) or {}
+            _add(total[name], value)
+        elif isinstance(value, int | float):
+            total[name] = (total.get(name) or 0) + value
+        else:
+            total.setdefault(name, value)
 
 
 def usage_of(prompt: int, generated: int) -> Json:

@@ -14,28 +14,24 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from prefix_ledger import errors
-from prefix_ledger.gateway import requests
-from prefix_ledger.gateway.reply import Reply, as_http_error
-from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, GENERATE, Caller, HttpError, Json, Request, invalid
+from prefix_ledger.gateway import headers, requests
+from prefix_ledger.gateway.headers import KEY_HEADERS, Caller
+from prefix_ledger.gateway.outlet import Outlet, as_http_error
+from prefix_ledger.gateway.reply import Reply
+from prefix_ledger.gateway.requests import DURABLE, MAX_BODY_BYTES, HttpError, Json, Request, invalid
 from prefix_ledger.gateway.service import Service
 
-MAX_BODY_BYTES = 64 * 2**20
 _MAX_HELD_BYTES = 32 * MAX_BODY_BYTES
-_TOKEN_HEADER = "X-Prefix-Ledger-Token"
-_PASSED_HEADERS = (
-    "Authorization",
-    "OpenAI-Organization",
-    "OpenAI-Project",
-    "X-Request-Id",
-    "X-Session-ID",
-    "traceparent",
-)
+# Beam search has no separate choices, and the other two leave their answer with the server.
+_NOT_DURABLE = ("use_beam_search", "background", "conversation")
 
 _log = logging.getLogger("prefix_ledger")
 
 
 def _busy(what: str) -> HttpError:
-    return HttpError(429, "too_many_requests", f"The gateway is at its limit of {what}. Ask again later.")
+    error = HttpError(429, "too_many_requests", f"The gateway is at its limit of {what}. Ask again later.")
+    error.headers.append((b"retry-after", b"1"))
+    return error
 
 
 class App:
@@ -43,14 +39,14 @@ class App:
 
     def __init__(self, service: Service, token: str) -> None:
         self._service, self._token = service, token
-        self._running = self._held_bytes = 0
+        self._held_bytes = 0
         self._has_passed_through = False
         self._controls: dict[str, Callable[[int, Json], Awaitable[Json]]] = {
             "/ledger/weights": self._weights,
             "/ledger/saved": self._saved,
             "/ledger/restart": self._restart,
         }
-        service.metrics.running.set_function(lambda: self._running)
+        service.metrics.running.set_function(lambda: service.running)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive, send)
@@ -59,8 +55,8 @@ class App:
         except (HttpError, errors.LedgerError) as cause:
             error = as_http_error(cause)
             self._service.metrics.responses.labels(error.status).inc()
-            headers = {"Retry-After": "1"} if error.status == 429 else None
-            await JSONResponse(error.body, error.status, headers)(scope, receive, send)
+            self._service.has_sent_errors |= scope["path"] in DURABLE
+            await Outlet(send).fail(error)
         except ClientDisconnect:
             pass
 
@@ -80,45 +76,58 @@ class App:
             return
         with self._counted(1), self._holding() as hold:
             body = await _body(http, hold)
-            if not (http.method == "POST" and path in (CHAT, COMPLETIONS, GENERATE)):
-                await self._pass_through(http, body, send)
+            given = headers.received(http.scope["headers"])
+            whole = self._durable_request(http, body, given)
+            if whole is None:
+                await self._pass_through(http, body, given, send)
                 return
-            whole = Request(path, requests.parse(body), self._headers_for_engine(http))
-            if whole.body.get("use_beam_search"):  # its choices cannot be asked for one by one
-                await self._pass_through(http, body, send)
-                return
-            choices = requests.split(whole)
-            caller = Caller(http.headers.get("Authorization", ""), http.headers.get("Idempotency-Key") or None)
-            with self._counted(len(choices) * len(choices[0]) - 1):
-                status = await Reply(self._service, whole, choices, caller).send(http.receive, send)
+            self._service.requests += 1
+            if (copies := len(body) * whole.choices) <= MAX_BODY_BYTES:  # or else it is not split
+                hold(copies - len(body))
+            reply = Reply(self._service, whole, Caller.of(given), len(body), Outlet(send))
+            del body
+            with self._counted(whole.choices - 1):
+                status = await reply.send(http.receive)
             self._service.metrics.responses.labels(status).inc()
 
+    def _durable_request(self, http: HttpRequest, body: bytes, given: dict[str, str]) -> Request | None:
+        if http.method != "POST" or http.scope["path"] not in DURABLE or "content-encoding" in given:
+            return None
+        try:
+            parsed = requests.parse(body)
+        except HttpError:
+            if requests.is_loose_json(body):
+                return None
+            raise
+        query = http.scope["query_string"].decode("latin-1")
+        whole = Request(http.scope["path"], parsed, self._headers_for_engine(given), query)
+        requests.check(whole)
+        return None if any(map(parsed.get, _NOT_DURABLE)) else whole
+
     def _is_token(self, given: str) -> bool:
+        given = given.removeprefix("Bearer ")
         return bool(self._token) and hmac.compare_digest(given.encode(), self._token.encode())
 
     def _check_access(self, http: HttpRequest) -> None:
-        bearer = http.headers.get("Authorization", "").removeprefix("Bearer ")
-        if self._token and not (self._is_token(bearer) or self._is_token(http.headers.get(_TOKEN_HEADER, ""))):
-            raise HttpError(401, "invalid_api_key", f"Give the gateway's token as the API key, or in {_TOKEN_HEADER}.")
+        if self._token and not any(self._is_token(http.headers.get(n, "")) for n in (*KEY_HEADERS, headers.TOKEN)):
+            raise HttpError(401, "invalid_api_key", f"Give the gateway's token as the API key, or in {headers.TOKEN}.")
         # A page in a browser can reach loopback too.
         if not self._token and "Origin" in http.headers:
             raise HttpError(403, "origin_refused", "A gateway without a token refuses requests from web pages.")
 
-    def _headers_for_engine(self, http: HttpRequest) -> dict[str, str]:
-        headers = {name: http.headers[name] for name in _PASSED_HEADERS if name in http.headers}
-        if self._is_token(headers.get("Authorization", "").removeprefix("Bearer ")):
-            del headers["Authorization"]
-        return self._service.backend.headers_for(headers)
+    def _headers_for_engine(self, given: dict[str, str]) -> dict[str, str]:
+        passed = {name: value for name, value in headers.for_engine(given).items() if not self._is_token(value)}
+        return self._service.backend.headers_for(passed)
 
     @contextmanager
     def _counted(self, count: int) -> Iterator[None]:
-        if self._running + count > (most := self._service.settings.max_requests):
+        if self._service.running + count > (most := self._service.settings.max_requests):
             raise _busy(f"{most:,} choices at once")
-        self._running += count
+        self._service.running += count
         try:
             yield
         finally:
-            self._running -= count
+            self._service.running -= count
 
     @contextmanager
     def _holding(self) -> Iterator[Callable[[int], None]]:
@@ -135,15 +144,13 @@ class App:
         finally:
             self._held_bytes -= held
 
-    async def _pass_through(self, http: HttpRequest, body: bytes, send: Send) -> None:
-        response = await self._service.backend.pass_through(http, body, self._headers_for_engine(http))
+    async def _pass_through(self, http: HttpRequest, body: bytes, given: dict[str, str], send: Send) -> None:
+        response = await self._service.backend.pass_through(http, body, self._headers_for_engine(given))
         if http.method != "GET" and not self._has_passed_through:
             self._has_passed_through = True
             _log.warning(
-                "A request was passed to the engine as it is, and is not durable. Only %s, %s and %s are.",
-                CHAT,
-                COMPLETIONS,
-                GENERATE,
+                "A request was passed to the engine as it is, and is not durable. Only plain JSON requests to %s are.",
+                ", ".join(DURABLE),
             )
         await response(http.scope, http.receive, send)
 

@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from prefix_ledger.gateway import answers
-from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, GENERATE, HttpError, Json, Request
+from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, GENERATE, Json, RawHeaders, Request, stream_broken
+from prefix_ledger.gateway.tape import Tape
 
 
 @dataclass(slots=True, repr=False)
@@ -32,45 +33,63 @@ class Tokens:
 class Observer(Protocol):
     def began(self) -> None: ...
     def generated(self, ids: list[int], logprobs: list[float]) -> None: ...
-    def said(self, delta: Json) -> None: ...
+    def said(self, delta: Json | None) -> None: ...
     def restarted(self) -> None: ...
+    def weights_were_updated(self) -> bool: ...
+    async def with_history(self) -> Json | None: ...
 
 
 class Draft:
     """A backend fills it. `head` has the response's own fields, and `choice` is its one choice.
 
-    The tokens of a draft that is not `continuable` are of no use: its answer is kept only once it is whole.
+    A draft that is not `continuable` gets a `tape` in their place, which is kept only once it is whole. `headers` are
+    those of the engine's reply.
     """
 
     def __init__(self, name: str, request: Request, continuable: bool, observer: Observer) -> None:
         self.request, self.continuable = request, continuable
         # It holds the draft. With a cycle, each answer would stay in memory until Python's next full collection.
-        self._observer: Observer = weakref.proxy(observer)
+        self.observer: Observer = weakref.proxy(observer)
         self.prompt: Sequence[int] | None = None
         self.ids, self.logprobs = array("I"), array("d")
         self.last = Tokens()
         self.choice: Json = {}
+        self.tape: Tape | None = None
+        self.headers: RawHeaders = []
+        self.head: Json = {"created": int(time.time()), "model": request.body.get("model")}
+        self.identify(name)
+
+    def identify(self, name: str) -> None:
+        """Its seed and its id follow from its rollout's name, so they are the same after a crash."""
         digest = hashlib.blake2b(name.encode(), digest_size=12).hexdigest()
         self.seed = int(digest, 16) % 2**31
-        self.head: Json = {"created": int(time.time()), "model": request.body.get("model")}
         self.head |= {
             CHAT: {"id": f"chatcmpl-{digest}"},
             COMPLETIONS: {"id": f"cmpl-{digest}", "object": "text_completion"},
             GENERATE: {"request_id": f"generate-tokens-{digest}", "output_mode": "tokens"},
-        }[request.route]
+        }.get(self.request.route, {})
 
     def begin(self, prompt: Sequence[int]) -> None:
         self.prompt = array("I", prompt)
-        self._observer.began()
+        self.observer.began()
 
     def add(self, ids: list[int], logprobs: list[float]) -> None:
         self.ids.extend(ids)
         self.logprobs.extend(logprobs)
-        self._observer.generated(ids, logprobs)
+        self.observer.generated(ids, logprobs)
 
     def say(self, delta: Json) -> None:
         answers.merge(self.choice, delta)
-        self._observer.said(delta)
+        self.observer.said(delta)
+
+    def record(self, tape: Tape, events: bytes) -> None:
+        self.tape = tape
+        tape.add(events)
+        self.observer.said(None)
+
+    @property
+    def has_been_heard(self) -> bool:
+        return self.request.streamed and bool(self.choice or self.tape)
 
     def finish(self, last: Tokens) -> None:
         """The last tokens stay apart. A stored prefix that included them could be continued past its end."""
@@ -83,8 +102,7 @@ class Draft:
 
     def restart(self) -> None:
         """Gives up what there is, so that the whole answer is asked for again."""
-        if self.request.streamed and self.choice:
-            message = "The engine failed in the middle of an answer that cannot be continued. Ask again."
-            raise HttpError(502, "stream_broken", message)
-        self.continuable, self.choice = False, {}
-        self._observer.restarted()
+        if self.has_been_heard:
+            raise stream_broken()
+        self.continuable, self.choice, self.tape = False, {}, None
+        self.observer.restarted()

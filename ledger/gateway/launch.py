@@ -2,224 +2,217 @@
 
 A sample without a key is retired when it is delivered. That puts it in the redo log, from which going forward brings
 it back, and which a checkpoint trims. A sample with a key stays live until a checkpoint, since it can be asked for
-again. The weight version is kept as the name of an empty rollout, so it too lasts exactly as long as the launch.
+again.
 """
 
 from __future__ import annotations
 
 import asyncio
-import bisect
 import itertools
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
 from functools import partial
 
-from prefix_ledger import AsyncLedger, AsyncRollout, AsyncRun, AsyncShard, errors
-from prefix_ledger.gateway import requests
-from prefix_ledger.gateway.backends.base import Backend, Model
+from prefix_ledger import AsyncRollout
+from prefix_ledger.engines.servers import witness
+from prefix_ledger.gateway import conversation
+from prefix_ledger.gateway.asking import Asking
+from prefix_ledger.gateway.backends.base import Backend
+from prefix_ledger.gateway.causes import Causes
+from prefix_ledger.gateway.history import History
+from prefix_ledger.gateway.keys import Keys, other_body
 from prefix_ledger.gateway.metrics import Metrics
-from prefix_ledger.gateway.requests import Caller, HttpError, Json, Request
-from prefix_ledger.gateway.sample import Elsewhere, Place, Sample
-
-# Rollouts are named <identity>.<weight version>.<asking>, key.<digest>.<use> or weights.<launch>.<version>.
-# An asking is <launch>.<incarnation>.<count>, and so orders the samples of one identity.
-_KEYED, _WEIGHTS = "key.", "weights."
-_CHECKPOINT_SECONDS = 30.0
-
-
-def _group(name: str) -> str:
-    return name.rsplit(".", 3)[0]
-
-
-def _numbers(name: str) -> list[int]:
-    return [int(part) for part in name.split(".")[1:]]
-
-
-def _other_body() -> HttpError:
-    return HttpError(422, "idempotency_key_reused", "This Idempotency-Key was used with another body or model.")
+from prefix_ledger.gateway.records import Records
+from prefix_ledger.gateway.requests import Json, Request
+from prefix_ledger.gateway.sample import Answer, Listener, Place, Sample
+from prefix_ledger.gateway.settings import Replay, Settings
+from prefix_ledger.gateway.shelf import KEYED, Saved, Shelf, group_of
+from prefix_ledger.gateway.stock import take_stock
+from prefix_ledger.gateway.tape import Tape
+from prefix_ledger.gateway.weights import Weights
 
 
 class Launch:
-    def __init__(self, ledger: AsyncLedger, run: AsyncRun, shard: AsyncShard, backend: Backend, metrics: Metrics):
-        self._ledger, self.run, self.shard, self.backend, self.metrics = ledger, run, shard, backend, metrics
-        self.weight_version, self.has_trainer = 0, False
-        self._salt: str = (run.meta or {})["serve"]["salt"]
+    weights: Weights
+    _causes: Causes
+
+    def __init__(self, records: Records, settings: Settings, backend: Backend, metrics: Metrics) -> None:
+        self.records, self.run, self.shard = records, records.run, records.shard
+        self._settings, self.backend, self.metrics = settings, backend, metrics
+        self.shelf, self.history, self._keys = Shelf(), History(records), Keys(records)
+        self.last_delivered: list[str] = []
+        self._turns = conversation.Turns()
         self._count = itertools.count()
-        self._waiting: dict[str, list[str]] = {}  # by identity and version: neither delivered nor attached, in order
         self._samples: dict[str, Sample] = {}  # attached, or still saving what they had
-        self._bodies: dict[str, str] = {}  # of the samples with a key among those
-        self._idle_since: dict[str, float] = {}  # of the live rollouts that nobody is asking for
+        self._closed: dict[Sample, float] = {}  # streams that the command has closed, or has died in, and when
+        self._saved_at = 0.0
 
-    async def load(self, replays_delivered: bool) -> int:
-        """Takes stock of what this shard has. Gives the number of samples that can still be asked for."""
-        own = set(await self.run.live(self.shard.name))
-        unwanted: dict[str, list[str]] = {"trained": [], "dropped": []}
-        for outcome, names in await self.run.redo():
-            if outcome == "dropped" or not replays_delivered:
-                unwanted[outcome] += own.intersection(names)
-        for name in await self.run.live():
-            if name.startswith(f"{_WEIGHTS}{self.run.launch}."):
-                self.weight_version, self.has_trainer = max(self.weight_version, _numbers(name)[1]), True
-            elif name.startswith(_WEIGHTS) and name in own:
-                unwanted["dropped"].append(name)
-        for first_outcome, again in unwanted.items():
-            await self.retire(set(again), first_outcome)
-        for name in own.difference(*unwanted.values()):
-            if not name.startswith(_WEIGHTS):
-                self._set_aside(name)
-        return len(self._idle_since)
+    async def load(self, replay: Replay | None = None) -> None:
+        live = await self.run.live()
+        self.weights = Weights(self.records, self.shelf, live)
+        replay = replay or (self._settings.trainers_replay if self.weights.has_trainer else self._settings.replay)
+        for saved in await take_stock(self.records, live, self.history, replay):
+            self.shelf.put(saved)
+        await self.weights.load()
+        self._causes = Causes(self.offered())
 
-    def samples_for(self, whole: Request, choices: list[Request], model: Model, caller: Caller) -> list[Sample]:
-        """A sample for each choice. Each must be given a listener at once, and to `detach` later."""
-        body = requests.digest(self._salt, requests.identity(whole), model.identity)
-        if caller.idempotency_key is None:
-            groups = [
-                requests.digest(self._salt, body, self.shard.name, caller.api_key, n) for n in range(len(choices))
-            ]
-            return [self._unkeyed(group, choice, model) for group, choice in zip(groups, choices, strict=True)]
-        keys = [_KEYED + requests.digest(self._salt, *caller, number) for number in range(len(choices))]
-        if any(self._bodies[key] != body for key in keys if key in self._samples and not self._samples[key].is_paused):
-            raise _other_body()
-        return [self._keyed(key, body, choice, model) for key, choice in zip(keys, choices, strict=True)]
+    def offered(self) -> list[Saved]:
+        return [each for each in self.shelf if not each.is_withheld or each.meta.get("repeatable")]
+
+    def has_saved(self, asking: Asking, choices: Iterable[int]) -> bool:
+        groups = (asking.group(choice, self.weights.version) for choice in choices)
+        is_keyed = asking.caller.idempotency_key is not None
+        return any(
+            (is_keyed and group in self._samples) or any(self.shelf.candidates(group, asking.is_repeatable))
+            for group in (groups if self.shelf or is_keyed else ())
+        )
+
+    def samples_for(self, asking: Asking, choices: dict[int, Request]) -> list[Sample]:
+        """A sample for each choice, by its number. Each must be given a listener at once, and to `detach` later."""
+        groups = {asking.group(number, self.weights.version): choice for number, choice in choices.items()}
+        meta = asking.meta(self._turns.before(asking.who, asking.whole) if self._settings.command else None)
+        if asking.caller.idempotency_key is None:
+            samples = [self._unkeyed(group, asking, choice, meta) for group, choice in groups.items()]
+        else:
+            running = [each for key in groups if (each := self._samples.get(key)) and not each.is_paused]
+            if any(each.place.saved.meta["body"] != asking.body for each in running):
+                raise other_body()
+            samples = [self._keyed(key, asking, choice, meta) for key, choice in groups.items()]
+        if any(sample.place.saved.meta is meta for sample in samples):
+            self._causes.explain(meta, asking.whole, self.weights.version)
+        return samples
 
     def _next_asking(self) -> str:
         return f"{self.run.launch}.{self.shard.incarnation}.{next(self._count)}"
 
-    def _unkeyed(self, identity: str, request: Request, model: Model) -> Sample:
-        group, asking = f"{identity}.{self.weight_version}", self._next_asking()
-        waiting = self._waiting.get(group)
-        name = waiting[0] if waiting else f"{group}.{asking}"
-        place = Place(name, partial(self.shard.rollout, name), not waiting, asking)
-        self._take(name)
-        return self._start(place, request, model)
+    def _unkeyed(self, group: str, asking: Asking, request: Request, meta: Json) -> Sample:
+        found = self.shelf.find(group, asking.is_repeatable, asking.model.witness)
+        saved = found or Saved(f"{group}.{self._next_asking()}", meta)
+        self.shelf.take(saved.name)
+        saved.is_unclaimed = False
+        find = partial(self.shard.rollout, saved.name, saved.meta or None)
+        return self._start(Place(saved, find, is_new=found is None), asking, request)
 
-    def _keyed(self, key: str, body: str, request: Request, model: Model) -> Sample:
+    def _keyed(self, key: str, asking: Asking, request: Request, meta: Json) -> Sample:
         if (running := self._samples.get(key)) and not running.is_paused:
             return running
-        asking, self._bodies[key] = self._next_asking(), body
-        return self._start(Place(key, partial(self._find_keyed, key, body, asking), False, asking), request, model)
+        meta = meta | {"body": asking.body, "asking": self._next_asking(), "version": self.weights.version}
 
-    async def _find_keyed(self, key: str, body: str, asking: str) -> AsyncRollout:
-        """A retired name cannot be admitted again, so a key that has been forgotten gets the next."""
-        for use in itertools.count():
-            name = f"{key}.{use}"
-            try:
-                rollout = await self.shard.rollout(name, {"body": body, "asking": asking})
-            except errors.RolloutRetired:
-                continue
-            except errors.RolloutExists:
-                raise await self._from_another_gateway(name, body) from None
-            break
-        if (rollout.meta or {}).get("body") != body:
-            raise _other_body()
-        return rollout
+        def is_stale(saved: Saved) -> bool:
+            if saved.meta.get("body") != asking.body:  # a trainer may use its keys for other things than it did
+                return self.weights.has_trainer and self.weights.came_forward(saved)
+            # A trainer's answer may go on under later weights, and then says which tokens are whose.
+            is_of_this_version = saved.version == self.weights.version
+            return is_of_this_version and not witness.agree(saved.meta.get("model"), asking.model.witness)
 
-    async def _from_another_gateway(self, name: str, body: str) -> Exception:
-        try:
-            (trajectory,) = await self.run.read(name)
-        except errors.UsageError:
-            return HttpError(409, "idempotency_key_in_use", "This Idempotency-Key is unfinished on another gateway.")
-        is_same = (trajectory.admit_meta or {}).get("body") == body
-        return Elsewhere(trajectory) if is_same else _other_body()
+        async def find() -> AsyncRollout:
+            known = next(self.shelf.candidates(key), None)
+            rollout = await self._keys.find(key, meta, known, is_stale)
+            if known:
+                self.shelf.take(known.name)
+                if known.name != rollout.name:
+                    self._causes.explain(meta, asking.whole, self.weights.version)
+                known.is_unclaimed = False
+            return rollout
 
-    def _start(self, place: Place, request: Request, model: Model) -> Sample:
-        sample = self._samples[place.name] = Sample(self, place, request, model, self._samples.get(place.name))
+        return self._start(Place(Saved(key, meta), find, is_new=False), asking, request)
+
+    def _start(self, place: Place, asking: Asking, request: Request) -> Sample:
+        name = place.saved.name
+        sample = self._samples[name] = Sample(self, place, asking, request, self._samples.get(name))
         return sample
 
-    async def deliver(self, samples: list[Sample]) -> None:
+    async def deliver(self, asking: Asking, samples: list[Sample], answers: list[Answer], asked_at: float) -> None:
         """Returns once it is durable that these are not to be given again in this launch."""
-        unkeyed = [sample for sample in samples if not sample.name.startswith(_KEYED)]
-        await self.retire([sample.name for sample in unkeyed], "trained")
+        if any(sample.is_first_asked for sample in samples):
+            await self.weights.note_departure()
+        if isinstance(answers[0], Tape):
+            await self.history.keep(asking.caller.api_key, asking.whole, answers[0])
+        await self.drop_closed_streams(before=asked_at)  # the command has asked since, and is waiting, so it lives
+        unkeyed = [sample for sample in samples if not sample.name.startswith(KEYED)]
+        await self.records.retire([sample.name for sample in unkeyed], "trained")
         for sample in unkeyed:
             sample.is_gone = True
+        self.last_delivered = [sample.name for sample in unkeyed]
+        for sample, answer in zip(samples, answers, strict=True) if self._settings.command else ():
+            name = sample.rollout.name if sample.rollout else sample.name
+            self._turns.note(name, asking.who, asking.whole, _summary(answer))
 
-    def detach(self, sample: Sample, listener: Callable[[Json], None]) -> None:
+    def detach(self, sample: Sample, listener: Listener, *, was_closed: bool = False) -> None:
+        """`was_closed` if the client closed a stream that had begun."""
         sample.listeners.remove(listener)
         if sample.listeners:
             return
         sample.pause()
-        # At once, so that a retry which comes before the sample has stopped finds it.
-        if not (sample.is_gone or sample.name.startswith(_KEYED)):
-            self._set_aside(sample.name)
+        if not (sample.is_gone or sample.name.startswith(KEYED)):
+            if was_closed and self._settings.command:
+                self._closed[sample] = time.monotonic()
+            else:  # at once, so that a retry which comes before the sample has stopped finds it
+                sample.place.saved.idle_since = time.time()
+                self.shelf.put(sample.place.saved)
         sample.task.add_done_callback(lambda _: self._forget(sample))
+
+    async def drop_closed_streams(self, before: float) -> None:
+        """Only a command that has outlived a stream has closed it on purpose. A kill closes its streams too."""
+        closed = [sample for sample, at in self._closed.items() if at < before]
+        for sample in closed:
+            del self._closed[sample]
+        if closed:
+            await asyncio.wait([sample.task for sample in closed])
+            await asyncio.gather(*(sample.discard() for sample in closed if not sample.is_gone))
 
     def _forget(self, sample: Sample) -> None:
         if not sample.task.cancelled():
             sample.task.exception()  # its client has had it, or has left
-        if self._samples.get(sample.name) is sample:
+        rollout, is_newest = sample.rollout, self._samples.get(sample.name) is sample
+        if is_newest:
             del self._samples[sample.name]
-            self._bodies.pop(sample.name, None)
-            if sample.is_gone:
-                self._take(sample.name)
-            elif sample.rollout and sample.name.startswith(_KEYED):
-                self._set_aside(sample.rollout.name)
+        if not sample.name.startswith(KEYED):
+            if is_newest and sample.is_gone:
+                self.shelf.take(sample.name)
+        elif rollout and sample.is_gone:
+            self._keys.note_retired(rollout.name)
+        elif rollout:
+            self.shelf.put(Saved(rollout.name, rollout.meta or {}, was_delivered=rollout.done))
 
-    def _set_aside(self, name: str) -> None:
-        self._idle_since[name] = time.monotonic()
-        if not name.startswith(_KEYED):
-            bisect.insort(self._waiting.setdefault(_group(name), []), name, key=_numbers)
-
-    def _take(self, name: str) -> None:
-        if self._idle_since.pop(name, None) is not None and not name.startswith(_KEYED):
-            waiting = self._waiting[_group(name)]
-            waiting.remove(name)
-            if not waiting:
-                del self._waiting[_group(name)]
-
-    async def retire(self, names: Iterable[str], outcome: str) -> None:
-        """As plain commands. `run.retire` expects the order of the redo log, and clients' requests come in no order."""
-        common = {"op": "retire", "run": self.run.name, "launch": self.run.launch, "outcome": outcome}
-        commands = [{**common, "rollout": name} for name in names]
-        for command in commands:
-            self._take(str(command["rollout"]))
-        for answer in await self._ledger.apply(commands) if commands else ():
-            if not answer["ok"] and answer["code"] not in ("rollout_retired", "unknown_rollout"):
-                raise HttpError(503, answer["code"], answer["message"])
-
-    async def _drop_idle(self, names: list[str]) -> None:
-        if names:
-            await self.retire(names, "dropped")
+    async def _retire(self, names: list[str], outcome: str) -> None:
+        for name in names:
+            self.shelf.take(name)
+        await self.records.retire(names, outcome)
+        for name in (name for name in names if name.startswith(KEYED)):
+            self._keys.note_retired(name)
+        if names and outcome == "dropped":
             await self.shard.rollouts()  # so that the shard lets go of those that were paused
 
     async def set_weights(self, version: int) -> None:
-        if version < self.weight_version:
-            message = f"The weights are at version {self.weight_version}. To go back, use /ledger/restart."
-            raise HttpError(409, "weights_regressed", message)
-        before = f"{_WEIGHTS}{self.run.launch}.{self.weight_version}"
-        with suppress(errors.RolloutExists, errors.RolloutRetired):  # every gateway of the run is told
-            await self.run.admit(f"{_WEIGHTS}{self.run.launch}.{version}", self.shard.name)
-        if self.has_trainer and version > self.weight_version:
-            await self.retire([before], "dropped")
-        self.weight_version, self.has_trainer = max(version, self.weight_version), True
-        await self._drop_idle([n for names in self._waiting.values() for n in names if _numbers(n)[0] < version])
+        self.backend.doubt_models()
+        await self.weights.set(version)
+        await self._retire(
+            [each.name for each in self.shelf if not each.is_keyed and each.version < version], "dropped"
+        )
 
     async def save(self, version: int) -> int:
         """The trainer's checkpoint. Gives its number."""
         came_back = [name for _, names in await self.run.redo() for name in names]
-        whole = [*await self.run.completed(), *came_back]
-        await self.retire([n for n in whole if n.startswith(_KEYED) and not self._is_attached(n)], "trained")
-        return await self._checkpoint(version)
+        whole = {*await self.run.completed(), *came_back, *(each.name for each in self.shelf if each.was_delivered)}
+        whole -= {each.name for each in self.shelf if self.weights.came_forward(each) and each.version >= version}
+        await self._retire(
+            [name for name in whole if name.startswith(KEYED) and not self._is_attached(name)], "trained"
+        )
+        await self.history.drop_unused(since=self._saved_at)
+        self._saved_at = time.time()
+        return await self.records.checkpoint(version)
 
     async def expire(self, seconds: float) -> None:
         """Drops the samples that nobody has asked for in so long, and all that were delivered without a key."""
-        deadline = time.monotonic() - seconds
-        await self._drop_idle(
-            [n for n, since in self._idle_since.items() if since < deadline and not self._is_attached(n)]
-        )
-        await self._checkpoint(self.weight_version)
+        since = time.time() - seconds
+        idle = [each.name for each in self.shelf if each.idle_since < since and not self._is_attached(each.name)]
+        await self._retire(idle, "dropped")
+        await self.history.drop_unused(since)
+        await self.records.checkpoint(self.weights.version, {"expired_at": time.time()})
 
     def _is_attached(self, name: str) -> bool:
-        return name.rpartition(".")[0] in self._samples
-
-    async def _checkpoint(self, version: int) -> int:
-        try:
-            checkpoint = await self.run.prepare(version)
-        except errors.CheckpointOpen:  # left by a gateway that died
-            await (await self.run.checkpoints())[-1].abort()
-            checkpoint = await self.run.prepare(version)
-        await checkpoint.commit(_CHECKPOINT_SECONDS)
-        return checkpoint.number
+        return name.startswith(KEYED) and group_of(name) in self._samples
 
     async def close(self) -> None:
         """Makes durable what has been generated. The requests that are running fail."""
@@ -228,3 +221,9 @@ class Launch:
         if self._samples:
             await asyncio.wait([sample.task for sample in self._samples.values()])
         await self.shard.close()
+
+
+def _summary(answer: Answer) -> Json:
+    if isinstance(answer, Tape):
+        return answer.summary
+    return {"said": conversation.mark([answer["choice"]["delta"]])} if "delta" in answer["choice"] else {}

@@ -1,4 +1,4 @@
-"""The gateway's process: its socket, its collector, its signals, and the command that it runs."""
+"""The gateway's process: its socket, its collector, and the order in which it starts and stops."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import asyncio
 import ipaddress
 import os
 import resource
-import signal
 import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
@@ -17,24 +16,30 @@ import uvloop
 
 from prefix_ledger import AsyncLedger, errors
 from prefix_ledger.engines.servers.address import secret_from
+from prefix_ledger.gateway import exits
 from prefix_ledger.gateway.app import App
 from prefix_ledger.gateway.backends.base import Backend
 from prefix_ledger.gateway.backends.local import LocalEngine
 from prefix_ledger.gateway.backends.servers import Servers
+from prefix_ledger.gateway.command import STOPS, Command, on_signal
+from prefix_ledger.gateway.environment import for_command
 from prefix_ledger.gateway.metrics import Metrics
-from prefix_ledger.gateway.service import Service, Settings
+from prefix_ledger.gateway.notes import Note, Notes
+from prefix_ledger.gateway.service import Service
+from prefix_ledger.gateway.settings import Settings
 from prefix_ledger.gc import Collector, collect
 from prefix_ledger.gc.background import watching
 
 _TOKEN_VARIABLE = "PREFIX_LEDGER_SERVE_TOKEN"
-_STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_RUN_VARIABLE = "PREFIX_LEDGER_SERVE_RUN"  # by which a client's hook knows that it is under the gateway
 _COLLECT_SECONDS = 10.0
 _FILES = 2**16  # each stream takes two sockets, and the usual limit is 1,024
 
-Note = Callable[[str], None]
+FindRollouts = Callable[[str], list[tuple[str, str]]]
+"""Gives the run and the name of each live rollout in the ledger whose name starts so."""
 
 
-def serve(settings: Settings, note: Note) -> int:
+def serve(settings: Settings, note: Note, find_rollouts: FindRollouts) -> int:
     """Gives the exit status."""
     token = secret_from(_TOKEN_VARIABLE)
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -42,7 +47,7 @@ def serve(settings: Settings, note: Note) -> int:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(_FILES, hard % 2**63)), hard))
     # First, so that a second gateway on the same port fences no healthy one.
     with _listen(settings.host, settings.port, token) as listener:
-        return uvloop.run(_serve(settings, listener, token, note))
+        return uvloop.run(_serve(settings, listener, token, note, find_rollouts))
 
 
 def _listen(host: str, port: int, token: str) -> socket.socket:
@@ -57,7 +62,7 @@ def _listen(host: str, port: int, token: str) -> socket.socket:
         raise errors.UsageError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
 
 
-async def _serve(settings: Settings, listener: socket.socket, token: str, note: Note) -> int:
+async def _serve(settings: Settings, listener: socket.socket, token: str, note: Note, find: FindRollouts) -> int:
     metrics = Metrics()
     async with AsyncExitStack() as stack:
         backend: Backend
@@ -67,23 +72,34 @@ async def _serve(settings: Settings, listener: socket.socket, token: str, note: 
             else Servers(settings.endpoints, settings.server_wait, metrics)
         )
         stack.push_async_callback(backend.close)
-        service = Service(
-            settings, await stack.enter_async_context(await AsyncLedger.connect(settings.url)), backend, metrics
-        )
-        found = await service.start()
+        ledger = await stack.enter_async_context(await AsyncLedger.connect(settings.url))
+        service = Service(settings, ledger, backend, metrics)
+        await service.start()
         address = _base_url(listener)
+        notes = Notes(service, address, note)
         with Collector(settings.url) as collector, watching(collector, settings.run, _COLLECT_SECONDS):
             async with _listening(service, listener, token):
-                note(
-                    f"Serving run {settings.run} at {address}" + (f", with {found:,} saved answers." if found else ".")
-                )
-                status, is_finished = await _until_over(service, address, token)
-        reused, generated = (metrics.value("tokens", source=source) for source in ("reused", "generated"))
-        note(f"{generated:,} tokens were generated, and {reused:,} came from the ledger.")
-        if is_finished:
-            await service.finish()
-            await asyncio.to_thread(collect, settings.url, settings.run)
+                notes.start()
+                clearing = asyncio.create_task(_clear_expired_runs(ledger, settings.url, find, note))
+                command = None
+                if settings.command:
+                    environment = for_command(os.environ, address, settings.endpoints, token)
+                    command = Command(settings.command, environment | {_RUN_VARIABLE: settings.run})
+                status = await _until_over(service, command, notes)
+                closure = await service.note_exit(status) if command and not command.was_stopped else None
+        notes.end(closure)
+        await clearing
         return status
+
+
+async def _clear_expired_runs(ledger: AsyncLedger, url: str | None, find: FindRollouts, note: Note) -> None:
+    """A failure costs only space, and the next start tries again."""
+    with suppress(errors.LedgerError):
+        for run, marker in await asyncio.to_thread(find, exits.ENDED):
+            with suppress(errors.LedgerError):
+                if await exits.finish_if_expired(ledger, run, marker):
+                    note(f"Deleting the answers of run {run}, whose --keep-for is over.")
+                    await asyncio.to_thread(collect, url, run)
 
 
 def _base_url(listener: socket.socket) -> str:
@@ -112,64 +128,23 @@ async def _listening(service: Service, listener: socket.socket, token: str) -> A
         await serving
 
 
-async def _until_over(service: Service, address: str, token: str) -> tuple[int, bool]:
-    """The exit status, and whether the command has done all its work."""
-    command = service.settings.command
-    working = asyncio.create_task(_run(command, address, token) if command else _wait_for_stop())
-    looking = asyncio.create_task(service.look_after())
-    await asyncio.wait([working, looking], return_when=asyncio.FIRST_COMPLETED)
-    first, other = (working, looking) if working.done() else (looking, working)
-    other.cancel()
-    await asyncio.wait([other])
-    first.result()
+async def _until_over(service: Service, command: Command | None, notes: Notes) -> int:
+    """Gives the exit status."""
+    working = asyncio.create_task(command.run() if command else _wait_for_stop())
+    looking = asyncio.create_task(service.look_after(lambda: command is not None and not command.was_stopped))
+    tasks: list[asyncio.Task[Any]] = [working, looking, asyncio.create_task(notes.meanwhile())]
+    done, others = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in others:
+        task.cancel()
+    await asyncio.wait(tasks)
+    for task in done:
+        task.result()
     return working.result()
 
 
-async def _wait_for_stop() -> tuple[int, bool]:
+async def _wait_for_stop() -> int:
     stopped = asyncio.Event()
-    for number in _STOPS:
-        _on_signal(number, lambda _: stopped.set())
+    for number in STOPS:
+        on_signal(number, lambda _: stopped.set())
     await stopped.wait()
-    return 0, False
-
-
-def _on_signal(number: int, handler: Callable[[int], None]) -> None:
-    if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
-        asyncio.get_running_loop().add_signal_handler(number, handler, number)
-
-
-async def _run(command: list[str], address: str, token: str) -> tuple[int, bool]:
-    # OpenAI's clients refuse to start without a key.
-    environment = {"OPENAI_API_KEY": "none", **os.environ, "OPENAI_BASE_URL": address}
-    environment |= {"OPENAI_API_KEY": token} if token else {}
-    try:
-        process = await asyncio.create_subprocess_exec(*command, env=environment)
-    except OSError as error:
-        raise errors.UsageError(f"Cannot run {command[0]!r}: {error.strerror}.") from None
-    was_stopped = False
-
-    def pass_on(number: int) -> None:
-        nonlocal was_stopped
-        was_stopped |= number in _STOPS
-        # A terminal sends these two to the command as well, and a second Ctrl-C often means "stop at once".
-        if not (number in (signal.SIGINT, signal.SIGQUIT) and _is_in_the_foreground()):
-            with suppress(ProcessLookupError):
-                process.send_signal(number)
-
-    for number in (*_STOPS, signal.SIGUSR1, signal.SIGUSR2):
-        _on_signal(number, pass_on)
-    try:
-        status = await process.wait()
-    finally:
-        if process.returncode is None:
-            process.terminate()
-    # A program that is told to stop often exits with 0, though its work is not done.
-    return (128 - status if status < 0 else status), status == 0 and not was_stopped
-
-
-def _is_in_the_foreground() -> bool:
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
+    return 0

@@ -3,144 +3,205 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from functools import partial
 
 import orjson
-from starlette.types import Receive, Send
+from starlette.types import Receive
 
 from prefix_ledger import errors
-from prefix_ledger.gateway import answers
-from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, GENERATE, Caller, HttpError, Json, Request
-from prefix_ledger.gateway.sample import Sample
+from prefix_ledger.gateway import answers, readers, requests
+from prefix_ledger.gateway.asking import UNSPLIT, Asking
+from prefix_ledger.gateway.headers import Caller
+from prefix_ledger.gateway.launch import Launch
+from prefix_ledger.gateway.outlet import DONE, Outlet, as_http_error, event
+from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, GENERATE, HttpError, Json, OtherModel, RawHeaders, Request
+from prefix_ledger.gateway.sample import Answer, Sample
 from prefix_ledger.gateway.service import Service
+from prefix_ledger.gateway.tape import Tape
 
 _ENDING = ("finish_reason", "stop_reason", "weight_versions")
 _NO_TEXT: dict[str, Json] = {CHAT: {"delta": {}}, COMPLETIONS: {"text": ""}, GENERATE: {"token_ids": []}}
-_DONE = b"data: [DONE]\n\n"
-_CLIENT_LEFT = 499  # nginx's status for it
-
-
-def as_http_error(error: HttpError | errors.LedgerError) -> HttpError:
-    if isinstance(error, HttpError):
-        return error
-    is_passing = isinstance(error, errors.Unreachable | errors.Fenced | errors.RolloutRetired | errors.MissingFragments)
-    return HttpError(503 if is_passing else 409 if isinstance(error, errors.Refusal) else 500, error.code, str(error))
-
-
-def _event(body: Json) -> bytes:
-    return b"data: %b\n\n" % orjson.dumps(body)
+CLIENT_LEFT = 499  # nginx's status for it
+_MOST_MODELS = 3  # that one request is started on, if the server's keeps changing
 
 
 class Reply:
-    """A client that reads slowly costs one merged delta for each choice, and holds up no generation."""
+    """A client that reads slowly costs one merged delta for each choice, and holds up no generation.
 
-    def __init__(self, service: Service, whole: Request, choices: list[list[Request]], caller: Caller) -> None:
-        self._service, self._whole, self._caller = service, whole, caller
-        self._choices, self._per_prompt = [choice for prompt in choices for choice in prompt], len(choices[0])
+    `size` is that of the request's body, in bytes.
+    """
+
+    def __init__(self, service: Service, whole: Request, caller: Caller, size: int, outlet: Outlet) -> None:
+        self._service, self._whole, self._caller, self._size, self._outlet = service, whole, caller, size, outlet
+        self._asked_at = time.monotonic()
+        self._samples: list[Sample] = []
         self._unsent: dict[int, Json] = {}
         self._heard: set[int] = set()
+        self._played = 0  # bytes of a tape
         self._news = asyncio.Event()
-        self._head: Json | None = None  # once the stream has begun
-        self._is_ending = False
+        self._head: Json = {}
+        self._is_ending = self._has_left = False
 
-    async def send(self, receive: Receive, send: Send) -> int:
+    async def send(self, receive: Receive) -> int:
         """Gives the status that the request ended with."""
-        self._send = send
         answering = asyncio.create_task(self._answer())
         leaving = asyncio.create_task(_disconnection(receive))
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
             if not (answering.done() or self._is_ending):
-                return _CLIENT_LEFT
+                self._has_left = True
+                return CLIENT_LEFT
             await answering
             return 200
         except (HttpError, errors.LedgerError) as cause:
             error = as_http_error(cause)
-            if self._head is None:
-                await self._send_whole(error.status, error.body)
-            else:
-                await send({"type": "http.response.body", "body": _event(error.body) + _DONE})
+            self._service.has_sent_errors = True
+            await self._outlet.fail(error, self._whole.route)
             return error.status
         finally:
             answering.cancel()
             leaving.cancel()
 
     async def _answer(self) -> None:
-        model = await self._service.backend.model_for(self._choices[0])
-        launch = await self._service.current()
-        samples = launch.samples_for(self._whole, self._choices, model, self._caller)
+        for tries in range(1, _MOST_MODELS + 1):
+            try:
+                return await self._answer_from_one_model(must_look=tries > 1)
+            except OtherModel:
+                if self._outlet.has_begun or tries == _MOST_MODELS:
+                    raise
+                self._unsent, self._heard = {}, set()
+        return None
+
+    async def _answer_from_one_model(self, must_look: bool) -> None:
+        launch, asking, choices = await self._prepare(must_look)
+        self._samples = samples = launch.samples_for(asking, choices)
         listeners = [partial(self._hear, index, sample) for index, sample in enumerate(samples)]
         for sample, listener in zip(samples, listeners, strict=True):
             sample.listeners.append(listener)
             sample.task.add_done_callback(lambda _: self._news.set())
             if sample.draft.choice:  # of a key whose stream is running
                 listener({name: value for name, value in sample.draft.choice.items() if name not in _ENDING})
+            elif sample.draft.tape:
+                listener(None)
         try:
-            whole = await self._follow(samples)
+            whole = await self._follow()
+            tape = whole[0] if isinstance(whole[0], Tape) and self._can_play(whole[0]) else None
+            merged = [] if tape else self._merged(whole)
+            await (self._play(tape) if tape else self._send_what_was_not_heard(merged))
             self._is_ending = True
-            await launch.deliver(samples)
-            await self._end(whole)
+            await launch.deliver(asking, samples, whole, self._asked_at)
+            await (self._end_tape(tape) if tape else self._end(merged))
         finally:
             for sample, listener in zip(samples, listeners, strict=True):
-                launch.detach(sample, listener)
+                launch.detach(sample, listener, was_closed=self._has_left and self._outlet.has_begun)
 
-    def _hear(self, index: int, sample: Sample, delta: Json) -> None:
+    async def _prepare(self, must_look: bool) -> tuple[Launch, Asking, dict[int, Request]]:
+        """The request's samples, by their choice's number. It is split only where that lets each be continued."""
+        whole, backend = self._whole, self._service.backend
+        model = await backend.model_for(whole, for_saved_work=must_look)
+        launch = await self._service.current()
+        asking, numbers = Asking(launch.records, whole, self._caller, model), range(whole.choices)
+        if launch.has_saved(asking, [*numbers, UNSPLIT]):
+            await launch.weights.hear_from_other_gateways()
+            model = await backend.model_for(whole, for_saved_work=True)
+            launch = await self._service.current()
+            asking = Asking(launch.records, whole, self._caller, model)
+        if whole.choices == 1:
+            return launch, asking, {0: requests.split(whole)[0] if requests.has_plain_counts(whole) else whole}
+        if requests.has_plain_counts(whole) and not launch.has_saved(asking, [UNSPLIT]):
+            split = requests.split(whole)
+            fits = self._size * len(split) <= requests.MAX_BODY_BYTES  # each is sent as a body of its own
+            if (fits and backend.can_continue(split[0], model)) or launch.has_saved(asking, numbers):
+                return launch, asking, dict(enumerate(split))
+        return launch, asking, {UNSPLIT: whole}
+
+    @property
+    def _headers(self) -> RawHeaders:
+        """The engine's, unless the answer comes from the ledger."""
+        return next(filter(None, (sample.draft.headers for sample in self._samples)), [])
+
+    def _hear(self, index: int, sample: Sample, delta: Json | None) -> None:
         # The draft of a request that is not streamed may still be rewritten.
         if self._whole.streamed and sample.draft.request.streamed:
-            self._queue(index, delta)
+            if delta is not None:
+                self._queue(index, delta)
+            self._news.set()
 
     def _queue(self, index: int, delta: Json) -> None:
         answers.merge(self._unsent.setdefault(index, {}), delta)
         self._heard.add(index)
-        self._news.set()
 
-    async def _follow(self, samples: list[Sample]) -> list[Json]:
-        """Streams everything but the ends of the choices, and gives their answers."""
-        whole: dict[int, Json] = {}
-        while len(whole) < len(samples) or self._unsent:
+    def _can_play(self, tape: Tape) -> bool:
+        is_only_way = self._whole.route not in requests.WITH_CHOICES
+        return is_only_way or (len(self._samples) == 1 and tape.manner == self._whole.manner)
+
+    async def _follow(self) -> list[Answer]:
+        """Streams what is generated, but for the ends of the choices, and gives each sample's answer."""
+        samples, whole = self._samples, dict[int, Answer]()
+        while len(whole) < len(samples):
             await self._news.wait()
             self._news.clear()
+            done = [index for index, sample in enumerate(samples) if index not in whole and sample.task.done()]
             if self._unsent:
-                first = next(iter(self._unsent))
-                await self._send_deltas(whole[first]["head"] if first in whole else samples[first].draft.head)
-            for index, sample in enumerate(samples):
-                if sample.task.done() and index not in whole and index not in self._unsent:
-                    if (answer := sample.task.result()) is None:
-                        raise HttpError(503, "restarting", "The gateway is stopping or restarting. Ask again.")
-                    whole[index] = answer
-                    if self._whole.streamed and index not in self._heard:
-                        self._queue(index, {name: v for name, v in answer["choice"].items() if name not in _ENDING})
+                await self._send_deltas(samples[next(iter(self._unsent))].draft.head)
+            if (tape := samples[0].draft.tape) and self._whole.streamed and self._can_play(tape):
+                await self._play(tape)
+            for index in done:
+                if (answer := samples[index].task.result()) is None:
+                    raise HttpError(503, "restarting", "The gateway is stopping or restarting. Ask again.")
+                whole[index] = answer
         return [whole[index] for index in range(len(samples))]
+
+    async def _play(self, tape: Tape) -> None:
+        while self._played < tape.size:
+            data = tape.read(self._played)
+            self._played += len(data)
+            await self._outlet.stream(data, self._headers, tape.content_type)
+
+    async def _end_tape(self, tape: Tape) -> None:
+        if tape.is_events:
+            await self._outlet.stream(tape.ending, self._headers, tape.content_type, ends=True)
+        else:
+            await self._outlet.whole(200, tape.ending, self._headers, tape.content_type)
+
+    def _merged(self, whole: list[Answer]) -> list[Json]:
+        """One answer for each choice."""
+        merged: list[Json] = []
+        for sample, answer in zip(self._samples, whole, strict=True):
+            merged += readers.as_answers(answer, sample.draft.request) if isinstance(answer, Tape) else [answer]
+        return merged
+
+    async def _send_what_was_not_heard(self, whole: list[Json]) -> None:
+        for index, answer in enumerate(whole) if self._whole.streamed else ():
+            if index not in self._heard:
+                self._queue(index, {name: value for name, value in answer["choice"].items() if name not in _ENDING})
+        if self._unsent:
+            await self._send_deltas(whole[0]["head"])
 
     async def _send_deltas(self, head: Json) -> None:
         unsent, self._unsent, more = self._unsent, {}, {}
-        if self._head is None:
+        headers = [] if self._outlet.has_begun else self._headers
+        if not self._outlet.has_begun:
             self._head = answers.chunk_head(self._whole.route, head)
             more = {"prompt_token_ids": head["prompt_token_ids"]} if head.get("prompt_token_ids") else {}
-            headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-        body = b"".join([self._chunk(index, delta, more) for index, delta in unsent.items()])
-        await self._send({"type": "http.response.body", "body": body, "more_body": True})
+        await self._outlet.stream(b"".join([self._chunk(n, delta, more) for n, delta in unsent.items()]), headers)
 
     def _chunk(self, index: int, delta: Json, more: Json) -> bytes:
         choice = {**_NO_TEXT[self._whole.route], "logprobs": None, "finish_reason": None, **delta, "index": index}
-        return _event({**(self._head or {}), "choices": [choice], **more})
+        return event({**self._head, "choices": [choice], **more})
 
     async def _end(self, whole: list[Json]) -> None:
+        per_prompt = self._whole.choices // len(self._whole.prompts)
         if not self._whole.streamed:
-            await self._send_whole(200, answers.response(self._whole.route, whole, self._per_prompt))
+            content = orjson.dumps(answers.response(self._whole.route, whole, per_prompt))
+            await self._outlet.whole(200, content, self._headers, "application/json")
             return
         endings = [{name: each["choice"][name] for name in _ENDING if name in each["choice"]} for each in whole]
         body = b"".join(self._chunk(index, ending, {}) for index, ending in enumerate(endings))
-        if (self._whole.body.get("stream_options") or {}).get("include_usage"):
-            body += _event({**(self._head or {}), "choices": [], "usage": answers.usage(whole, self._per_prompt)})
-        await self._send({"type": "http.response.body", "body": body + _DONE})
-
-    async def _send_whole(self, status: int, content: Json) -> None:
-        body = orjson.dumps(content)
-        headers = [(b"content-type", b"application/json"), (b"content-length", b"%d" % len(body))]
-        await self._send({"type": "http.response.start", "status": status, "headers": headers})
-        await self._send({"type": "http.response.body", "body": body})
+        if self._whole.wants_usage:
+            body += event({**self._head, "choices": [], "usage": answers.usage(whole, per_prompt)})
+        await self._outlet.stream(body + DONE, [], ends=True)
 
 
 async def _disconnection(receive: Receive) -> None:

@@ -1,109 +1,105 @@
-"""The gateway's run over its launches: opening one, following another gateway's, and finishing."""
+"""The gateway's run over its launches: opening one, following another gateway's, and leaving it for the next."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import secrets
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 from prefix_ledger import AsyncLedger, AsyncRun, errors
+from prefix_ledger.gateway import exits
 from prefix_ledger.gateway.backends.base import Backend
+from prefix_ledger.gateway.exits import Closure
 from prefix_ledger.gateway.launch import Launch
 from prefix_ledger.gateway.metrics import Metrics
+from prefix_ledger.gateway.records import Records
 from prefix_ledger.gateway.requests import HttpError
+from prefix_ledger.gateway.settings import Settings
 
 _log = logging.getLogger("prefix_ledger")
 _GLANCE_SECONDS = 0.25
 _FOLLOW_AFTER_SECONDS = 1.0  # in which the gateway that opened a launch records its weight version
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The options of `prefix-ledger serve`."""
-
-    run: str
-    endpoints: list[str]
-    model: str | None
-    command: list[str]
-    url: str | None
-    store: str | None
-    shard: str
-    host: str
-    port: int
-    replays_delivered: bool
-    fresh: bool
-    keep_for: float | None
-    server_wait: float
-    max_requests: int
+_DYING_SECONDS = 2.0  # that a command may take from closing its streams to its end
+_KILLED = 128  # a shell's status for a death by a signal is above this
 
 
 class Service:
+    """`requests` counts those on the durable routes, and `running` the choices that are being answered."""
+
     launch: Launch
 
     def __init__(self, settings: Settings, ledger: AsyncLedger, backend: Backend, metrics: Metrics) -> None:
         self.settings, self._ledger, self.backend, self.metrics = settings, ledger, backend, metrics
         self.changing = asyncio.Lock()  # held by whatever changes the launch, its weights or its checkpoints
         self._is_open = asyncio.Event()
+        self.requests = self.running = 0
+        self.has_sent_errors = False
 
     async def current(self) -> Launch:
         await self._is_open.wait()
         return self.launch
 
-    async def start(self) -> int:
-        """Gives the number of samples that were found."""
+    async def start(self) -> None:
         settings, run = self.settings, None
         with suppress(errors.UnknownRun):
             run = await self._ledger.attach(settings.run)
         if run and "serve" not in (run.meta or {}):
             raise errors.UsageError(f"Run {settings.run} was not made by `serve`. Choose another name.")
+        live = await run.live() if run and not await run.is_finished() else []
         if run is None:
             run = await self._next_launch([])
-        elif settings.fresh or await run.is_finished():
+        elif settings.fresh or await run.is_finished() or exits.starts_afresh(live, run.launch, settings):
             run = await self._next_launch(run.shards, from_scratch=True)
-            await _release_checkpoints(run)
-        elif settings.command:
+            await exits.release_checkpoints(run)
+        elif settings.command or exits.has_ended(live, run.launch):
             run = await self._next_launch(run.shards, forward=True)
-        return await self._join(run)
+        await self._join(run)
 
     async def _next_launch(self, shards: list[str], **how: Any) -> AsyncRun:
-        settings, meta = self.settings, {"serve": {"salt": secrets.token_hex(16)}}
+        settings, meta = self.settings, {"serve": {"salt": secrets.token_hex(16), "started": time.time()}}
         names = sorted({*shards, settings.shard})
         return await self._ledger.start_or_restore(settings.run, names, settings.store, meta=meta, redo=True, **how)
 
-    async def _join(self, run: AsyncRun, weight_version: int | None = None) -> int:
+    async def _join(self, run: AsyncRun, weight_version: int | None = None) -> None:
         name = self.settings.shard
         if name not in run.shards:
             await run.reshard([*run.shards, name])
         shard = await self._ledger.join(run.name, name, launch=run.launch, flush_seconds="auto")
         shard.watch()
-        self.launch = Launch(self._ledger, run, shard, self.backend, self.metrics)
-        found = await self.launch.load(self.settings.replays_delivered)
+        self.launch = Launch(Records(self._ledger, run, shard), self.settings, self.backend, self.metrics)
+        await self.launch.load(None if weight_version is None else self.settings.trainers_replay)
         if weight_version is not None:
             await self.launch.set_weights(weight_version)
         self._is_open.set()
-        return found
 
-    async def restart(self, weight_version: int, forward: bool) -> AsyncRun:
+    async def restart(self, version: int, forward: bool) -> AsyncRun:
         """The trainer has started again from these weights."""
-        old = await self._ledger.attach(self.settings.run)
-        held = [checkpoint.weight_version for checkpoint in await old.checkpoints()]
-        if held and weight_version not in held:
-            message = f"No checkpoint has weight version {weight_version}. The versions held are {sorted(set(held))}."
+        old, told = await self._ledger.attach(self.settings.run), self.launch.weights.last_told
+        held = [each.weight_version for each in await old.checkpoints() if "expired_at" not in (each.meta or {})]
+        # The trainer may have died between saving weights and saying so, even before it had given them to the server.
+        was_not_told = bool(held) and told is not None and held[-1] < version <= told + 1 and version not in held
+        if held and version not in held and not was_not_told:
+            message = f"No checkpoint has weight version {version}. The versions held are {sorted(set(held))}."
             raise HttpError(409, "checkpoint_unavailable", message)
         await self.close()
-        # Before the first save there is only the start of the run to go back to.
-        how = {"weight_version": weight_version, "from_scratch": not held} if held or not forward else {}
+        how: dict[str, Any] = {"weight_version": version}
+        if version not in held:
+            # No saved answer is known to be of weights that the last launch did not reach.
+            how = {} if forward and (told is None or version <= told) else how | {"from_scratch": True}
         run = await self._next_launch(old.shards, forward=forward, **how)
-        await self._join(run, weight_version)
+        await self._join(run, version)
+        if was_not_told and run.went_forward:
+            await self.launch.save(version)
         return run
 
-    async def look_after(self) -> None:
+    async def look_after(self, is_command_at_work: Callable[[], bool]) -> None:
         """Follows new launches and expires samples. It ends only by raising why this gateway can serve no more."""
-        keep_for, expired_at = self.settings.keep_for, time.monotonic()
+        seconds, expired_at = self.settings.kept_seconds, await self._last_expiry()
         while True:
             await asyncio.sleep(_GLANCE_SECONDS)
             async with self.changing:
@@ -111,9 +107,12 @@ class Service:
                     if not self._is_open.is_set():
                         await self._follow()
                     self.launch.shard.checkpoint_due  # noqa: B018 (it raises once the shard is fenced)
-                    if keep_for and not self.launch.has_trainer and time.monotonic() - expired_at >= keep_for:
-                        expired_at = time.monotonic()
-                        await self.launch.expire(keep_for)
+                    if is_command_at_work():
+                        await self.launch.drop_closed_streams(before=time.monotonic() - _DYING_SECONDS)
+                    is_due = self.settings.expires_while_serving and time.time() - expired_at >= seconds
+                    if is_due and self.launch.weights.last_told is None:
+                        expired_at = time.time()
+                        await self.launch.expire(seconds)
                 except errors.StaleLaunch:
                     if self.settings.command:
                         raise
@@ -122,6 +121,13 @@ class Service:
                     raise
                 except (errors.Unreachable, errors.Refusal, HttpError) as error:
                     _log.warning("%s", error)
+
+    async def _last_expiry(self) -> float:
+        """From the ledger, or a gateway that is restarted every day would never get to it."""
+        run = self.launch.run
+        last = await run.last_committed()
+        started = (run.meta or {})["serve"].get("started") if not self.settings.command else None
+        return float(((last and last.meta) or {}).get("expired_at") or started or time.time())
 
     async def _follow(self) -> None:
         await self.close()
@@ -135,12 +141,17 @@ class Service:
         self._is_open.clear()
         await self.launch.close()
 
-    async def finish(self) -> None:
-        await self.launch.run.finish()
-        await _release_checkpoints(self.launch.run)
-
-
-async def _release_checkpoints(run: AsyncRun) -> None:
-    for checkpoint in await run.checkpoints():
-        with suppress(errors.CheckpointPinned):
-            await checkpoint.release()
+    async def note_exit(self, status: int) -> Closure | None:
+        """Records for the next start how the command ended by itself. Nothing is deleted: a status can lie."""
+        launch = self.launch
+        if status:
+            if status < _KILLED and launch.last_delivered and not launch.weights.has_trainer:
+                await exits.note_failed(launch.records, launch.last_delivered)
+            return None
+        await launch.drop_closed_streams(before=math.inf)
+        if self.has_sent_errors or any(each.is_unclaimed for each in launch.offered()):
+            closure = Closure.OPEN
+        else:
+            closure = Closure.WITHHELD if any(each.is_unclaimed for each in launch.shelf) else Closure.CLOSED
+        await exits.note_ended(launch.records, self.settings.kept_seconds, closure)
+        return closure

@@ -21,6 +21,11 @@ FROM_CONDA_FORGE = {
 POSTGRESQL = {"postgresql-15": 15, "postgresql-18": 18}
 # vLLM's makers publish no CPU wheel, so this is a community build. It gets an environment of its own, in .tools/vllm.
 VLLM = "0.32.0"
+# Clients of the gateway, for `make test-clients` alone. These two need different versions of `openai`.
+CLIENTS = {
+    "agents": ["inspect-ai==0.3.299", "openai-agents==0.30.0", "pydantic-ai-slim[openai]==2.85.0", "anthropic==2.25.0"],
+    "verifiers": ["verifiers==0.4.0"],
+}
 PROGRAMS = {
     **dict.fromkeys(POSTGRESQL, "postgres"),
     **{name: program for name, (program, _) in FROM_CONDA_FORGE.items()},
@@ -30,8 +35,8 @@ PROGRAMS = {
 
 def tool(name):
     """A program from the tables above, or else from PATH or where .ci/run puts it (chromium, pgbouncer, promtool)."""
-    if name in PROGRAMS:
-        found = shutil.which(PROGRAMS[name], path=(TOOLS / name / "bin").resolve())
+    if name in PROGRAMS or name in CLIENTS:
+        found = shutil.which(PROGRAMS.get(name, "python"), path=(TOOLS / name / "bin").resolve())
         advice = f"run `make tools`, or `python -m tests.support.tools {name}`"
     else:
         found = shutil.which(name) or shutil.which(name, path=f"/usr/sbin:{TOOLS}/debian/usr/bin")
@@ -57,12 +62,20 @@ def _install_vllm(folder):
     (record / "METADATA").write_text(f"Name: vllm\nVersion: {VLLM}+cpu\n")
 
 
+def _install_clients(folder, packages):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    install = [sys.executable, "-m", "uv", "pip", "install", "-q", "--python", folder / "bin/python"]
+    subprocess.run([*install, "--editable", ROOT, *packages], check=True)
+
+
 def fetch(name):
     if name in POSTGRESQL:
         prefix = binaries.fetch(POSTGRESQL[name]).parent
         TOOLS.mkdir(exist_ok=True)
         (TOOLS / name).unlink(missing_ok=True)
         os.symlink(prefix, TOOLS / name)
+    elif name in CLIENTS:
+        _install_clients((TOOLS / name).resolve(), CLIENTS[name])
     elif name == "vllm":
         _install_vllm((TOOLS / name).resolve())
     else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import math
 from enum import StrEnum
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -19,6 +20,7 @@ _PORT = 8100
 
 
 class Replay(StrEnum):
+    unfinished = "unfinished"
     all = "all"
     undelivered = "undelivered"
 
@@ -26,6 +28,14 @@ class Replay(StrEnum):
 class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(f"prefix-ledger: {record.getMessage()}")
+
+
+def _rollouts(url: str | None, start: str) -> list[tuple[str, str]]:
+    from prefix_ledger.postgres.database import Database
+
+    query = "SELECT run, rollout FROM ledger.rollouts WHERE starts_with(rollout, :start)"
+    with Database(url) as database:
+        return [(run, rollout) for run, rollout in database.rows(query, {"start": start})]
 
 
 @app.command(context_settings={"allow_interspersed_args": False})
@@ -48,10 +58,15 @@ def serve(
     shard: Annotated[
         str, typer.Option(metavar="NAME", help="This gateway's name, where a run has several.")
     ] = "gateway",
-    replay: Annotated[Replay, typer.Option(help="Which saved answers a restarted program is given.")] = Replay.all,
+    replay: Annotated[
+        Replay, typer.Option(help="Which saved answers a restart gives again. `all` suits a program that starts over.")
+    ] = Replay.unfinished,
     fresh: Annotated[bool, typer.Option("--fresh", help="Discard every saved answer first.")] = False,
+    reopen: Annotated[
+        bool, typer.Option("--reopen", help="Keep the saved answers although the command last exited with 0.")
+    ] = False,
     keep_for: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Without a trainer, drop answers after this long.")
+        float | None, typer.Option(metavar="SECONDS", help="Without a trainer, how long answers stay. Default: 7 days.")
     ] = None,
     server_wait: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long to wait for a server that is away.")
@@ -59,16 +74,18 @@ def serve(
     max_requests: Annotated[int, typer.Option(min=1, help="Choices at once. More get HTTP 429.")] = 8192,
     url: Url = None,
 ) -> None:
-    """Make any OpenAI client crash-safe. After a kill, its requests get the saved answers, and continue in mid-call."""
+    """Make an OpenAI or Anthropic client crash-safe. After a kill, it gets its saved answers, even in mid-call."""
     from prefix_ledger.engines.extras import require
 
     if bool(endpoint) == bool(model):
         raise UsageError("Give either --endpoint, for an inference server, or --model, for an engine in this process.")
     if not server_wait >= 0 or not (keep_for is None or 0 < keep_for < math.inf):
         raise UsageError("--server-wait must be 0 or more seconds, and --keep-for more than 0.")
+    if fresh and reopen:
+        raise UsageError("--fresh discards the saved answers and --reopen keeps them, so give only one.")
     require("serve", "aiohttp", "orjson", "starlette", "uvicorn", "uvloop")
     from prefix_ledger.gateway import program
-    from prefix_ledger.gateway.service import Settings
+    from prefix_ledger.gateway.settings import Settings
 
     settings = Settings(
         run=run,
@@ -80,11 +97,12 @@ def serve(
         shard=shard,
         host=host,
         port=(0 if command else _PORT) if port is None else port,
-        replays_delivered=replay is Replay.all,
+        replay=replay.value,
         fresh=fresh,
+        reopen=reopen,
         keep_for=keep_for,
         server_wait=server_wait,
         max_requests=max_requests,
     )
     logging.getLogger("prefix_ledger").addHandler(_Notes(logging.WARNING))
-    raise typer.Exit(program.serve(settings, lambda text: note(f"prefix-ledger: {text}")))
+    raise typer.Exit(program.serve(settings, lambda text: note(f"prefix-ledger: {text}"), partial(_rollouts, url)))

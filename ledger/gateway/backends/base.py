@@ -14,9 +14,10 @@ from prefix_ledger.gateway.requests import Request
 
 @dataclass(frozen=True)
 class Model:
-    """`identity` tells one model from another. The rest is what its engine can do."""
+    """`identity` is its name and path, and `witness` the evidence of its weights. The rest is what it can do."""
 
     identity: str
+    witness: str = ""
     context_length: int = 0
     is_vllm: bool = False
     continues: bool = False
@@ -29,7 +30,11 @@ class Backend(ABC):
         return headers
 
     @abstractmethod
-    async def model_for(self, request: Request) -> Model: ...
+    async def model_for(self, request: Request, *, for_saved_work: bool = False) -> Model:
+        """As it was last seen. Before saved work is given, it is looked at again."""
+
+    def doubt_models(self) -> None:  # noqa: B027 (an engine in this process keeps its model)
+        """Says that the engine may have been given other weights."""
 
     @abstractmethod
     def can_continue(self, request: Request, model: Model) -> bool: ...

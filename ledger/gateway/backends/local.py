@@ -19,9 +19,12 @@ from prefix_ledger.gateway.requests import (
     CHAT,
     COMPLETIONS,
     DEFAULT_COMPLETION_TOKENS,
+    MAX_BODY_BYTES,
+    WITH_CHOICES,
     HttpError,
     Json,
     Request,
+    has_plain_counts,
     invalid,
 )
 
@@ -49,8 +52,13 @@ class LocalEngine(Backend):
         self._keys = itertools.count()
         self._stepping: asyncio.Task[None] | None = None
 
-    async def model_for(self, request: Request) -> Model:
+    async def model_for(self, request: Request, *, for_saved_work: bool = False) -> Model:
         settings = request.settings
+        if request.route not in WITH_CHOICES:
+            message = f"{request.route} needs an inference server. Give `serve` an --endpoint instead of a --model."
+            raise HttpError(404, "not_found", message)
+        if not has_plain_counts(request):
+            raise invalid("`n`, `seed` and `max_tokens` must be integers, and `max_tokens` at least 1.")
         for name, off in _OFF.items():
             if settings.get(name) not in (None, *off):
                 raise invalid(f"`{name}` needs an inference server. Give `serve` an --endpoint instead of a --model.")
@@ -65,6 +73,8 @@ class LocalEngine(Backend):
 
     async def generate(self, draft: Draft, model: Model) -> None:
         tokenizer, request = self._engine.tokenizer, draft.request
+        if request.choices > 1:  # it was too large to be split
+            raise invalid(f"The body's size times the number of choices must be at most {MAX_BODY_BYTES >> 20} MiB.")
         try:
             if draft.prompt is None:
                 draft.begin(await asyncio.to_thread(_encode, tokenizer, request))

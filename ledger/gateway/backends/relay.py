@@ -1,17 +1,16 @@
-"""Asking on the client's own route and handing the server's answer on: how every answer from a server starts."""
+"""How an answer that can be continued starts: on the client's own route, with its token ids switched on."""
 
 from __future__ import annotations
 
 from contextlib import aclosing
 
-from prefix_ledger.gateway import answers
 from prefix_ledger.gateway.backends.endpoint import Endpoint, Interrupted
 from prefix_ledger.gateway.draft import Draft, Tokens
+from prefix_ledger.gateway.readers import INTERRUPTIONS
 from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, HttpError, Json
 
-STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
-_BROKEN = ("abort", "error")
-_REASONS: dict[object, str | None] = {"tool_calls": "stop", **dict.fromkeys(_BROKEN)}  # as the tokens have them
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+_REASONS: dict[object, str | None] = {"tool_calls": "stop", **dict.fromkeys(INTERRUPTIONS)}  # as the tokens have them
 
 
 def tokens_of(choice: Json) -> Tokens:
@@ -30,11 +29,11 @@ async def relay_tokens(endpoint: Endpoint, draft: Draft) -> Tokens:
     """Streams a draft from its start, with ids and log-probabilities whether wanted or not. Gives the last tokens."""
     request = draft.request
     asked: Json = {} if request.wants_logprobs else {"logprobs": True if request.route == CHAT else 0}
-    body = request.body_with(**asked) | STREAMED | {"return_token_ids": True}
+    body = request.body_with(**asked) | _STREAMED | {"return_token_ids": True}
     unwanted = ["index", "finish_reason", "stop_reason"]
     unwanted += ["logprobs"] * (not request.wants_logprobs) + ["token_ids"] * (not request.wants_ids)
     last = None
-    async with aclosing(endpoint.events(request.route, body, request.headers)) as stream:
+    async with aclosing(endpoint.events(request.route, body, draft)) as stream:
         async for events in stream:
             for event in events:
                 if draft.prompt is None and event["choices"]:
@@ -45,7 +44,7 @@ async def relay_tokens(endpoint: Endpoint, draft: Draft) -> Tokens:
                         last = tokens
                     elif tokens.ids:
                         draft.add(tokens.ids, tokens.logprobs)
-                    if choice.get("finish_reason") in _BROKEN:
+                    if choice.get("finish_reason") in INTERRUPTIONS:
                         # Its text is not handed on: the server has let go of what it held back for a stop string.
                         raise Interrupted("it aborted the request")
                     for name in unwanted:
@@ -77,27 +76,3 @@ def _begin(draft: Draft, event: Json) -> None:
 
 def _take_head(draft: Draft, event: Json) -> None:
     draft.head |= {name: value for name, value in event.items() if name != "choices" and value is not None}
-
-
-async def relay_whole(endpoint: Endpoint, draft: Draft, seeded: bool) -> None:
-    """For what cannot be continued. `seeded` makes a restart draw the same numbers."""
-    request = draft.request
-    body = request.body_with(seed=draft.seed) if seeded and request.settings.get("seed") is None else request.body
-    ending: Json = {}
-    if request.streamed:
-        async with aclosing(endpoint.events(request.route, body | STREAMED, request.headers)) as stream:
-            async for events in stream:
-                for event in events:
-                    _take_head(draft, event)
-                    for choice in event.get("choices") or ():
-                        if choice.get("finish_reason"):
-                            ending = {name: choice.pop(name, None) for name in ("finish_reason", "stop_reason")}
-                        draft.say(choice)
-    else:
-        whole = await endpoint.ask(request.route, body, request.headers)
-        _take_head(draft, whole)
-        ending = answers.as_streamed(whole["choices"][0])
-        ending.setdefault("finish_reason", "stop")
-    if not ending or ending["finish_reason"] in _BROKEN:
-        raise Interrupted("it gave the request up", is_answer=not ending)
-    draft.choice |= ending

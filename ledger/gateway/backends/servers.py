@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import logging
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
@@ -12,177 +12,162 @@ from typing import TypeVar
 import aiohttp
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
-from yarl import URL
 
-from prefix_ledger.engines.servers.address import authorization, base_url
-from prefix_ledger.gateway.backends import vllm
+from prefix_ledger.engines.servers import witness
+from prefix_ledger.engines.servers.address import KEY_VARIABLE, base_url, secret_from
+from prefix_ledger.gateway.backends import verbatim, vllm
 from prefix_ledger.gateway.backends.base import Backend, Model
-from prefix_ledger.gateway.backends.endpoint import NO_READ_TIMEOUT, Endpoint, Interrupted
-from prefix_ledger.gateway.backends.relay import relay_whole
+from prefix_ledger.gateway.backends.endpoint import AWAY, UNEXPECTED, Interrupted
+from prefix_ledger.gateway.backends.server import Server
 from prefix_ledger.gateway.draft import Draft
+from prefix_ledger.gateway.headers import KEY_HEADERS, for_client
 from prefix_ledger.gateway.metrics import Metrics
-from prefix_ledger.gateway.requests import HttpError, Json, Request
+from prefix_ledger.gateway.requests import HttpError, OtherModel, Request
 from prefix_ledger.runtime.retry import backoff
 
 T = TypeVar("T")
 
-_log = logging.getLogger("prefix_ledger")
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
-_MOST_ERRORS = 6  # in a row from a server that is up. A dying one gives a few before it goes.
-_AVOID_SECONDS = 5.0
-_QUIET_SECONDS = 60.0  # without a failure, after which the next is a new outage
-_PASSED_HEADERS = ("content-type", "content-disposition", "location", "retry-after", "x-request-id")
-
-
-class _Server(Endpoint):
-    def __init__(self, url: str, session: aiohttp.ClientSession) -> None:
-        super().__init__(url, session)
-        self.load = 0
-        self.failed_at: float | None = None
-        self._models: dict[str | None, Model] = {}
-        self._asking = asyncio.Lock()
-        self._has_warned = False
-
-    @property
-    def preference(self) -> tuple[float, int]:
-        is_avoided = self.failed_at is not None and time.monotonic() - self.failed_at < _AVOID_SECONDS
-        return (self.failed_at or 0) * is_avoided, self.load
-
-    def note_failure(self, cause: Interrupted) -> None:
-        if self.failed_at is None or time.monotonic() - self.failed_at > _QUIET_SECONDS:
-            _log.warning("The engine at %s failed (%s). Its requests wait, or move to another.", self.url, cause)
-        self.failed_at = time.monotonic()
-        self._models.clear()  # it may come back with another
-
-    async def model_for(self, request: Request) -> Model:
-        name = request.body.get("model")
-        if name in self._models:
-            return self._models[name]
-        async with self._asking:
-            if name in self._models:
-                return self._models[name]
-            cards = await self._cards(request)
-            card = next((card for card in cards if name in (None, card["id"])), None)
-            if card is None:
-                # The server may take any name. Whether it does is for it to say.
-                return Model(" ".join([str(name), *map(_identity, cards if len(cards) == 1 else ())]))
-            if card.get("owned_by") == "sglang":  # whose `root` is only the served name
-                with suppress(HttpError):
-                    card["root"] = (await self.ask("/model_info", None, request.headers))["model_path"]
-            model = Model(_identity(card))
-            if card.get("owned_by") == "vllm":
-                model = await vllm.probe(self, card, model.identity, request.headers)
-            if not (model.continues or self._has_warned):
-                self._has_warned = True
-                advice = " Start vLLM with --enable-scale-out, and no per-token extras, for that." * model.is_vllm
-                _log.warning(
-                    "%s cannot continue an unfinished answer, so only whole ones are kept.%s", self.url, advice
-                )
-            self._models[name] = model
-            return model
-
-    async def _cards(self, request: Request) -> list[Json]:
-        try:
-            return list((await self.ask("/v1/models", None, request.headers))["data"])
-        except HttpError as error:
-            if error.status in (404, 405):
-                return []
-            raise
-
-
-def _identity(card: Json) -> str:
-    return f"{card.get('owned_by')}:{card.get('root') or card['id']}"
+_MOST_ERRORS = 3  # in a row from a server that is up
+_CHANGES_WEIGHTS = re.compile(r"lora|weight|load|rpc|wake|resume")
 
 
 class Servers(Backend):
     """`wait` is for how many seconds a request waits while no server takes it further."""
 
     def __init__(self, urls: Sequence[str], wait: float, metrics: Metrics) -> None:
-        checked, self._own_key = [base_url(url) for url in urls], authorization()
-        self._wait, self._metrics = wait, metrics
+        for url in urls:
+            base_url(url)  # a wrong one is refused before there is a session to close
+        self._own_key, self._wait, self._metrics = secret_from(KEY_VARIABLE), wait, metrics
         # Servers close a connection that has been idle for 5 s, and a request sent just then would look like a failure.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
         self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
-        self._servers = [_Server(url, self._session) for url in checked]
+        self._servers = [Server(url, self._session) for url in urls]
 
     def headers_for(self, headers: dict[str, str]) -> dict[str, str]:
-        return headers | self._own_key
+        if not self._own_key:
+            return headers
+        own = {name: self._own_key for name in KEY_HEADERS if name in headers}
+        return headers | own | {"authorization": f"Bearer {self._own_key}"}
 
-    async def model_for(self, request: Request) -> Model:
-        return await self._persist(lambda server: server.model_for(request), lambda: 0)
+    async def model_for(self, request: Request, *, for_saved_work: bool = False) -> Model:
+        return await self._persist(
+            request, lambda server: server.model_for(request, for_saved_work=for_saved_work), lambda: 0
+        )
+
+    def doubt_models(self) -> None:
+        for server in self._servers:
+            server.doubt_models()
 
     def can_continue(self, request: Request, model: Model) -> bool:
         return vllm.can_continue(request, model)
 
     async def generate(self, draft: Draft, model: Model) -> None:
-        async def attempt(server: _Server) -> None:
-            found = await server.model_for(draft.request)
-            if found.identity != model.identity:
-                raise Interrupted("it now has another model", is_answer=True)
+        was_sent = False
+
+        async def attempt(server: Server) -> None:
+            nonlocal was_sent
+            found = await server.model_for(draft.request, for_saved_work=bool(draft.ids) and len(self._servers) > 1)
+            has_its_weights = draft.observer.weights_were_updated() or witness.agree(model.witness, found.witness)
+            if found.identity != model.identity or not has_its_weights:
+                raise OtherModel
             if draft.continuable and not vllm.can_continue(draft.request, found):
                 draft.restart()
-            if draft.continuable:
-                await vllm.generate(server, draft, found)
-            if not draft.continuable:
-                try:
-                    await relay_whole(server, draft, seeded=found.is_vllm)
-                except Interrupted:
-                    draft.restart()
-                    raise
-
-        await self._persist(attempt, lambda: len(draft.ids))
-
-    async def _persist(self, attempt: Callable[[_Server], Awaitable[T]], progress: Callable[[], int]) -> T:
-        failures = errors = 0
-        since = time.monotonic()
-        while True:
-            server, before = min(self._servers, key=lambda each: each.preference), progress()
-            server.load += 1
+            server.generating += 1
             try:
-                result = await attempt(server)
+                if draft.continuable:
+                    await vllm.generate(server, draft, found)
+                if not draft.continuable:
+                    was_sent = True
+                    await verbatim.record(server, draft, found)
+            finally:
+                server.generating -= 1
+
+        def before_retrying() -> None:
+            nonlocal was_sent
+            if was_sent:
+                was_sent = False
+                draft.restart()
+
+        await self._persist(draft.request, attempt, lambda: len(draft.ids), before_retrying)
+
+    async def _persist(
+        self,
+        request: Request,
+        attempt: Callable[[Server], Awaitable[T]],
+        progress: Callable[[], int],
+        before_retrying: Callable[[], None] = lambda: None,
+    ) -> T:
+        failures = errors = 0
+        since, servers = time.monotonic(), list(self._servers)
+        while True:
+            server, before = min(servers, key=lambda each: each.preference), progress()
+            try:
+                async with server.watch(request):
+                    return await attempt(server)
+            except OtherModel:
+                servers.remove(server)
+                if not servers:
+                    raise
+                continue
             except Interrupted as cause:
+                has_another = cause.status in AWAY and failures + 1 < len(servers)
+                if cause.reply and cause.status and not (progress() or has_another):
+                    await _raise_if_meant(cause.reply, server, request)
                 self._metrics.engine_failures.inc()
                 server.note_failure(cause)
+                before_retrying()
                 if not failures or progress() > before:
                     failures, errors, since = 0, 0, time.monotonic()
                 failures, errors = failures + 1, (errors + 1) * cause.is_answer
                 if errors >= _MOST_ERRORS:
-                    raise HttpError(
-                        502, "engine_fault", f"The engine failed {errors} times in a row: {cause}."
-                    ) from None
+                    message = f"The engine failed {errors} times in a row: {cause}."
+                    raise cause.reply or HttpError(502, "engine_fault", message) from None
                 if time.monotonic() - since >= self._wait:
-                    raise HttpError(503, "engine_unreachable", f"No engine for {self._wait:g} s: {cause}.") from None
-            except (LookupError, TypeError, ValueError, AttributeError):
+                    raise _unreachable(self._wait, cause) from None
+            except UNEXPECTED:
                 raise HttpError(502, "engine_fault", "The engine's reply is not of the form expected.") from None
-            else:
-                return result
-            finally:
-                server.load -= 1
-            if failures >= len(self._servers):
+            if failures >= len(servers):
                 await asyncio.sleep(backoff(failures, _FIRST_PAUSE, _LONGEST_PAUSE))
 
     async def pass_through(self, request: HttpRequest, body: bytes, headers: dict[str, str]) -> Response:
-        server, query = min(self._servers, key=lambda each: each.preference), request.scope["query_string"]
-        target = (request.scope["raw_path"] + (b"?" + query) * bool(query)).decode("latin-1")
-        headers = headers | {
-            name: request.headers[name] for name in ("content-type", "accept") if name in request.headers
-        }
-        url = URL(server.url + target, encoded=True)
+        server = min(self._servers, key=lambda each: each.preference)
+        path, query = (request.scope[name].decode("latin-1") for name in ("raw_path", "query_string"))
         try:
-            reply = await self._session.request(
-                request.method, url, data=body or None, headers=headers, timeout=NO_READ_TIMEOUT, allow_redirects=False
-            )
+            reply = await server.send(request.method, path, query, body or None, headers)
         except (aiohttp.ClientError, TimeoutError) as error:
             server.note_failure(Interrupted(type(error).__name__))
             raise HttpError(502, "engine_unreachable", f"The engine failed: {type(error).__name__}.") from None
+        if request.method != "GET" and _CHANGES_WEIGHTS.search(path):
+            server.doubt_models()
 
         async def content() -> AsyncIterator[bytes]:
+            if reply.content.at_eof():  # it is empty, or has been read already
+                yield await reply.read()
             async with reply:
                 async for data in reply.content.iter_any():
                     yield data
 
-        passed = {name: reply.headers[name] for name in _PASSED_HEADERS if name in reply.headers}
-        return StreamingResponse(content(), reply.status, passed)
+        response = StreamingResponse(content(), reply.status)
+        response.raw_headers = for_client(reply.raw_headers)
+        return response
 
     async def close(self) -> None:
+        for server in self._servers:
+            await server.close()
         await self._session.close()
+
+
+async def _raise_if_meant(reply: HttpError, server: Server, request: Request) -> None:
+    """An error from a server that is up is its answer to this request. One that is going down gives errors too."""
+    if any(name == b"retry-after" for name, _ in reply.headers):
+        raise reply
+    with suppress(Interrupted):
+        async with server.watch(request):
+            if await server.is_up(request):
+                raise reply
+
+
+def _unreachable(wait: float, cause: Interrupted) -> HttpError:
+    said = f" It said: {cause.reply.content[:2000].decode(errors='replace')}" if cause.reply else ""
+    return HttpError(503, "engine_unreachable", f"No engine for {wait:g} s: {cause}.", said)

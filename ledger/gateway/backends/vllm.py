@@ -6,6 +6,7 @@ import asyncio
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Any
 
 from prefix_ledger.engines.servers import seed_probe
@@ -20,9 +21,11 @@ from prefix_ledger.gateway.requests import (
     COMPLETIONS,
     DEFAULT_COMPLETION_TOKENS,
     GENERATE,
+    WITH_CHOICES,
     HttpError,
     Json,
     Request,
+    has_plain_counts,
 )
 
 # A request with the saved tokens in its prompt draws from the same distribution under these settings, and no others.
@@ -43,30 +46,33 @@ _TEXT_PARTS = ("text", "refusal", "thinking")
 _LEAST_PAUSE = 0.02
 
 
-async def probe(endpoint: Endpoint, card: Json, identity: str, headers: dict[str, str]) -> Model:
+async def probe(endpoint: Endpoint, name: str, model: Model, request: Request) -> Model:
     """Finds out with a few short requests what this server can continue."""
-    name, length = card["id"], card.get("max_model_len") or 0
+    model = replace(model, is_vllm=True)
     try:
         first = await endpoint.ask(
-            GENERATE, {"model": name, "token_ids": [0], "sampling_params": {"max_tokens": 1}}, headers
+            GENERATE, {"model": name, "token_ids": [0], "sampling_params": {"max_tokens": 1}}, request
         )
     except HttpError as error:
         if error.status not in (400, 403, 404, 405):
             raise
-        return Model(identity, length, is_vllm=True)
-    if any(first["choices"][0].get(field) for field in ("routed_experts", "sampling_mask")):
-        return Model(identity, length, is_vllm=True)
+        return model
+    # Without the context's length, a continuation's budget is unknown.
+    if not model.context_length or any(first["choices"][0].get(name) for name in ("routed_experts", "sampling_mask")):
+        return model
     is_exact = False
     with suppress(HttpError):
-        drawn = await endpoint.ask(COMPLETIONS, seed_probe.first_request(name), headers)
-        again = await endpoint.ask(COMPLETIONS, seed_probe.second_request(name, drawn), headers)
+        drawn = await endpoint.ask(COMPLETIONS, seed_probe.first_request(name), request)
+        again = await endpoint.ask(COMPLETIONS, seed_probe.second_request(name, drawn), request)
         is_exact = seed_probe.resumed_exactly(drawn, again)
-    return Model(identity, length, is_vllm=True, continues=True, continues_seed=is_exact)
+    return replace(model, continues=True, continues_seed=is_exact)
 
 
 def can_continue(request: Request, model: Model) -> bool:
     """By the request as it came. What the server makes of it is checked again before continuing."""
     body, settings = request.body, request.settings
+    if request.route not in WITH_CHOICES or not has_plain_counts(request) or request.choices > 1:
+        return False
     if not model.continues or any(body.get(name) for name in _WHOLE_ONLY) or not _can_resume(settings, model):
         return False
     if settings.get("prompt_logprobs") is not None or request.max_tokens == 0:
@@ -116,7 +122,7 @@ async def generate(endpoint: Endpoint, draft: Draft, model: Model) -> None:
         return
     rendered: Any = request.body
     if request.route != GENERATE:
-        rendered = await endpoint.ask(f"{request.route}/render", request.body, request.headers)
+        rendered = await endpoint.ask(f"{request.route}/render", request.body, request)
     if request.route == COMPLETIONS:
         (rendered,) = rendered
     if _has_no_state(rendered["sampling_params"]) and not rendered.get("features"):
@@ -147,7 +153,7 @@ class _Source(TokenSource):
         settings: Json = self._settings | {"max_tokens": remaining, "min_tokens": least, "logprobs": 0, "stop": []}
         body = self._rendered | {"token_ids": [*(draft.prompt or ()), *draft.ids], "sampling_params": settings}
         body |= {"stream": True, "stream_options": None, "return_token_ids": False}
-        async with aclosing(self._endpoint.events(GENERATE, body, draft.request.headers)) as stream:
+        async with aclosing(self._endpoint.events(GENERATE, body, draft)) as stream:
             async for events in stream:
                 arrived, started = Tokens(), time.monotonic()
                 choices = [choice for event in events for choice in event["choices"]]
@@ -176,11 +182,13 @@ class _Source(TokenSource):
         request = self.draft.request
         choice = {"index": 0, "token_ids": tokens.ids, "finish_reason": tokens.finish_reason}
         if request.streamed or not tokens.ids:
-            reply = await self._derender(CHAT, choice, state, chat_request=request.body)
+            # Stop strings have been matched here already, and from 0.33 vLLM refuses them on this route.
+            asked = {name: value for name, value in request.body.items() if name != "stop"}
+            reply = await self._derender(CHAT, choice, state, chat_request=asked)
             return _without_empty(reply["chunk"]["choices"][0]["delta"]), reply["stream_state"]
         whole = {"choices": [choice], "prompt_token_ids": list(self.draft.prompt or ())}
         body = {"model": request.body.get("model"), "generate_response": whole, "chat_request": request.body}
-        reply = await self._endpoint.ask(f"{CHAT}/derender", body, request.headers)
+        reply = await self._endpoint.ask(f"{CHAT}/derender", body, request)
         message = answers.as_streamed(reply["choices"][0])["delta"]
         if request.body.get("parallel_tool_calls") is False:
             del message.setdefault("tool_calls", [])[1:]
@@ -192,7 +200,7 @@ class _Source(TokenSource):
         body["generate_chunk"] = {"choices": [choice]}
         if state is None or route == CHAT:
             body["prompt_token_ids"] = list(self.draft.prompt or ())
-        return await self._endpoint.ask(f"{route}/derender", body, request.headers)
+        return await self._endpoint.ask(f"{route}/derender", body, request)
 
 
 def _without_empty(value: Any) -> Any:

@@ -4,6 +4,7 @@ import asyncio
 import json
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import httpx
 import openai
@@ -158,6 +159,34 @@ def test_the_asyncio_client_gets_several_choices_and_structured_output(gateway):
     assert chosen.choices[0].text in ("yes", "no")
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+def test_responses_and_messages_are_replayed_as_vllm_sent_them(gateway, valve, streamed):
+    bodies = {"/v1/responses": {"input": "hi"}, "/v1/messages": {"messages": MESSAGES, "max_tokens": 99}}
+
+    def ask_both():
+        asked = {"model": "tiny", "stream": streamed}
+        return [gateway.post(route, body | asked, Idempotency_Key=route).text for route, body in bodies.items()]
+
+    live = ask_both()
+    gateway.kill()
+    gateway.start()
+    assert (ask_both(), len(valve.turns)) == (live, 2)
+    assert all("Let me" in text and " goes." in text for text in live)
+
+
+def test_previous_response_id_works_on_a_vllm_that_stores_no_response(vllm, gateway):
+    asked = {"model": "tiny", "tools": [{"type": "function", "strict": False, **TOOLS[0]["function"]}]}
+    with client(gateway) as opened, client(vllm) as direct:
+        response, calls = opened.responses.create(**asked, input="hi"), 0
+        with pytest.raises(openai.NotFoundError):
+            direct.responses.create(**asked, input="more", previous_response_id=response.id)
+        while (call := response.output[-1]).type == "function_call" and calls < 9:
+            result = [{"type": "function_call_output", "call_id": call.call_id, "output": "sunny"}]
+            response = opened.responses.create(**asked, input=result, previous_response_id=response.id)
+            calls += 1
+    assert (calls, response.output_text[:7]) == (3, "The sea")  # the model counts the results in its prompt
+
+
 def test_the_served_engine_continues_a_repetition_penalty_and_knows_that_a_seed_would_start_over(vllm):
     with open_engine(vllm.model, vllm.url) as engine:
         assert engine.continues == {"stop", "repetition_penalty"}
@@ -199,3 +228,14 @@ def test_a_stream_outlasts_a_pause_and_the_death_of_vllm(vllm, serve, gateway, v
     assert [asked.result() for asked in wanted] == list(wanted.values())
     assert straight.metric("engine_failures_total") > 1
     assert straight.metric('tokens_total{source="generated"}') == 2 * LONG["max_tokens"]
+
+
+def test_other_weights_at_the_same_path_get_no_saved_answer(vllm, gateway):
+    asked = "/v1/completions", {**LONG, "max_tokens": 20}
+    old = gateway.ask(*asked, Idempotency_Key="k")
+    assert gateway.ask(*asked, Idempotency_Key="k") == old
+    vllm.kill()
+    write_scripted_model(Path(vllm.model), seed=1, spread=2)
+    vllm.start()
+    new = httpx.post(vllm.url + asked[0], json=asked[1], timeout=600).json()
+    assert joined([gateway.ask(*asked, Idempotency_Key="k")])["ids"] == joined([new])["ids"] != joined([old])["ids"]

@@ -180,6 +180,13 @@ def test_a_seed_continues_where_the_server_keys_its_noise_by_position(serve, sta
     assert engine.generated == 120
 
 
+def test_an_adapter_continues_up_to_its_parents_length(gateway, engine):
+    engine.adapters = [{"id": "lora", "root": "/adapters/a", "parent": "tiny", "owned_by": "vllm"}]
+    engine.faults.append(("reset", 10))
+    assert joined(gateway.events(CHAT, {**BODIES[CHAT], "model": "lora"})) == expected(engine, CHAT)
+    assert [route for route, *_ in engine.requests] == [CHAT, GENERATE]
+
+
 @pytest.mark.parametrize("kind", [{"kind": "other"}, {"scale_out": False}])
 def test_another_server_gets_its_requests_unchanged_and_whole_answers_kept(serve, stack, kind):
     engine = stack.enter_context(StandInVllm(**kind))

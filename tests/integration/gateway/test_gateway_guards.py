@@ -19,6 +19,7 @@ def test_wrong_options_are_refused_before_anything_starts(cli, url, sql, tmp_pat
         ([], "--endpoint"),
         (["--endpoint=localhost:8000"], "must be a URL"),
         (["--model=synthetic", "--keep-for=0"], "--keep-for"),
+        (["--model=synthetic", "--fresh", "--reopen"], "only one"),
     ]:
         result = cli("serve", "--run=job", "--port=0", *options)
         assert (result.returncode, cause in result.stderr) == (2, True), result.stderr
@@ -36,7 +37,8 @@ def test_a_token_guards_every_route_but_health_and_stays_here(serve, engine):
         assert gateway.post(path, BODY, Authorization="Bearer wrong").status_code == 401
     gateway.ask(COMPLETIONS, BODY, Authorization="Bearer gateway-secret")
     gateway.ask(COMPLETIONS, BODY, Authorization="Bearer own", X_Prefix_Ledger_Token="gateway-secret")
-    assert [headers.get("Authorization") for *_, headers in engine.requests] == [None, "Bearer own"]
+    gateway.ask(COMPLETIONS, BODY, X_Api_Key="gateway-secret")
+    assert [headers.get("Authorization") for *_, headers in engine.requests] == [None, "Bearer own", None]
     assert "gateway-secret" not in repr(engine.requests)
 
 
@@ -45,7 +47,9 @@ def test_no_key_or_text_reaches_an_event_or_a_log(gateway, engine, tmp_path):
     body = {"messages": [{"role": "user", "content": "canary-prompt"}], "stop": ["canary-stop"], "user": "canary-user"}
     assert gateway.post(CHAT, body, Authorization="Bearer canary-wrong").status_code == 401
     engine.faults.extend([("error", 3), 500])
-    gateway.ask(CHAT, body, Authorization="Bearer canary-key", Idempotency_Key="canary-id")
+    gateway.ask(
+        CHAT, body, Authorization="Bearer canary-key", Idempotency_Key="canary-id", X_Prefix_Ledger_Episode="canary"
+    )
     engine.faults.append(400)
     refused = gateway.post(CHAT, body, Authorization="Bearer canary-key")
     assert (refused.status_code, "canary-prompt" in refused.json()["error"]["message"]) == (400, True)
@@ -73,8 +77,10 @@ def test_a_bad_request_gets_openais_error_and_leaves_nothing(gateway, engine):
 
 
 def test_a_request_that_always_fails_the_engine_is_given_up(gateway, engine):
-    engine.faults.extend([500] * 6)
-    assert gateway.post(COMPLETIONS, BODY).json()["error"]["code"] == "engine_fault"
+    engine.faults.extend([("error", 3), 500, 500])
+    assert "cannot serve" in gateway.post(COMPLETIONS, BODY).json()["error"]["message"]
+    assert (len(engine.requests), gateway.ask(COMPLETIONS, BODY)["usage"]["completion_tokens"]) == (3, 30)
+    assert engine.generated == 30
 
 
 def test_limits_on_a_body_and_on_choices_at_once(serve, engine, threads):

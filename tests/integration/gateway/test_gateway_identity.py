@@ -54,35 +54,34 @@ def outcome(process):
 
 
 def test_a_killed_program_gets_the_same_samples_until_it_has_ended_well(agent, engine, sql, tmp_path):
-    source = f"--endpoint={engine.url}"
+    source = f"--endpoint={engine.url}", "--replay=all"
     engine.hold_at = 12
-    killed = agent("0", source)
+    killed = agent("0", *source)
     wait_until(lambda: sql.execute("SELECT sum(tokens) FROM ledger.calls").fetchone()[0] == 8 * 12)
     kill_group(killed)
     wait_until(lambda: engine.held == 0)
     engine.hold_at = None
 
-    first, status = outcome(agent("3", source))
-    assert (len(set(first)), status, engine.generated) == (9, 3, 9 * 30)
+    first, status = outcome(agent("137", *source))
+    assert (len(set(first)), status, engine.generated) == (9, 137, 9 * 30)
 
-    stopped = agent("wait", source)
+    stopped = agent("wait", *source)
     assert json.loads(stopped.stdout.readline()) == first
     stopped.send_signal(signal.SIGTERM)
     assert stopped.wait() == 0
 
-    assert outcome(agent("0", source)) == (first, 0)
+    assert outcome(agent("0", *source)) == (first, 0)
     assert engine.generated == 9 * 30
-    assert sql.execute("SELECT DISTINCT state FROM ledger.protection").fetchall() == [("deleted",)]
     assert sql.execute("SELECT * FROM ledger.violations").fetchall() == []
-    assert not set(outcome(agent("0", source))[0]) & set(first)
+    assert not set(outcome(agent("0", *source))[0]) & set(first)
 
 
 def test_replay_undelivered_and_fresh_with_an_engine_in_the_process(agent):
-    first, _ = outcome(agent("1", "--model=synthetic"))
-    second, _ = outcome(agent("1", "--model=synthetic", "--replay=undelivered"))
+    first, _ = outcome(agent("137", "--model=synthetic"))
+    second, _ = outcome(agent("137", "--model=synthetic", "--replay=undelivered"))
     assert len({*first, *second}) == 18
-    assert outcome(agent("1", "--model=synthetic"))[0] == first
-    assert not set(outcome(agent("1", "--model=synthetic", "--fresh"))[0]) & {*first, *second}
+    assert outcome(agent("137", "--model=synthetic", "--replay=all"))[0] == first
+    assert not set(outcome(agent("137", "--model=synthetic", "--replay=all", "--fresh"))[0]) & {*first, *second}
 
 
 def test_standing_alone_a_delivered_sample_is_never_given_again(gateway):
@@ -141,6 +140,10 @@ def test_each_choice_of_each_prompt_is_a_sample(gateway, engine):
     *events, last = gateway.events(COMPLETIONS, {**body, "stream_options": {"include_usage": True}})
     assert [joined(e for e in events if e["choices"][0]["index"] == n)["ids"] for n in range(4)] == wanted
     assert (last["choices"], last["usage"]) == ([], response["usage"])
+
+    engine.usage_details = {"prompt_tokens_details": {"cached_tokens": 1}, "completion_tokens_details": {"own": 2}}
+    details = {"prompt_tokens_details": {"cached_tokens": 2}, "completion_tokens_details": {"own": 8}}
+    assert gateway.ask(COMPLETIONS, body)["usage"] == response["usage"] | details
 
 
 def test_what_was_not_asked_for_is_not_in_the_answer(gateway, engine):

@@ -20,7 +20,7 @@ _TEMPLATE = (
 )
 
 
-def write_model(path):
+def write_model(path, seed=0):
     """Most of its vocabulary is single bytes, so its output is full of unfinished UTF-8."""
     import gguf
 
@@ -42,7 +42,7 @@ def write_model(path):
     writer.add_eos_token_id(EOS)
     writer.add_chat_template(_TEMPLATE)
 
-    random = np.random.default_rng(0)
+    random = np.random.default_rng(seed)
     for name in ("token_embd", "output"):
         writer.add_tensor(f"{name}.weight", random.normal(0, 0.4, (len(tokens), width)).astype(np.float32))
     for name in ("attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"):

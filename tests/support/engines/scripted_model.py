@@ -1,6 +1,7 @@
 """A real Llama whose weights are set by hand, so that a server's tests know what it will say.
 
-Its one layer adds nothing, so each token depends on the last alone. The chat template's last token picks a script.
+Its one layer adds nothing, so each token depends on the last alone. The chat template's last token picks a script:
+a tool call until three have been answered, random words if the last message says "at random", and else the answer.
 """
 
 import itertools
@@ -16,11 +17,14 @@ WORDS = [f" w{number}" for number in range(16)]
 _SPECIAL = ["<|end|>", "<|answer|>", "<|tools|>"]
 _TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
-    "{% if tools %}<|tools|>{% else %}<|answer|>{% endif %}"
+    "{% if 'at random' in messages[-1].content | string %}</think>."
+    "{% elif tools and messages | selectattr('role', 'eq', 'tool') | list | length < 3 %}<|tools|>"
+    "{% else %}<|answer|>{% endif %}"
 )
 
 
-def write_scripted_model(folder):
+def write_scripted_model(folder, seed=0, spread=1):
+    """`seed` and `spread` decide how likely each of the random words is."""
     import torch
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -43,8 +47,8 @@ def write_scripted_model(folder):
     sizes = {"hidden_size": width, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 6}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(ids), eos_token_id=end, bos_token_id=None, **sizes))
     logits = torch.full((len(ids), width), -20.0)  # of the row's token after the column's
-    logits[[ids[spelled(word)] for word in WORDS]] = torch.rand(
-        len(WORDS), width, generator=torch.Generator().manual_seed(0)
+    logits[[ids[spelled(word)] for word in WORDS]] = spread * torch.rand(
+        len(WORDS), width, generator=torch.Generator().manual_seed(seed)
     )
     for script in (["<|answer|>", *ANSWER, "<|end|>"], ["<|tools|>", *TOOL_CALL, "<|end|>"]):
         for last, following in itertools.pairwise(script):

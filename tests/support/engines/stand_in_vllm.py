@@ -9,6 +9,8 @@ from collections import deque
 
 from aiohttp import web
 
+from tests.support.engines.stand_in_servers import scores_of
+
 CHAT, COMPLETIONS, GENERATE = "/v1/chat/completions", "/v1/completions", "/inference/v1/generate"
 _SEA = "海".encode()
 
@@ -21,10 +23,10 @@ def next_token(context, noise=0):
     return _SEA[0] if draw % 7 == 0 else 97 + draw % 26
 
 
-def greedy(prompt, count):
+def greedy(prompt, count, weights=0):
     context = list(prompt)
     for _ in range(count):
-        context.append(next_token(context))
+        context.append(next_token(context, weights))
     return context[len(prompt) :]
 
 
@@ -43,19 +45,8 @@ def _logprobs(route, ids, name="{}"):
     return {"tokens": [each["token"] for each in entries], "token_logprobs": [each["logprob"] for each in entries]}
 
 
-class StandInVllm:
-    """`with StandInVllm() as server` gives `server.url`. `generated` counts tokens, other than those of probes.
-
-    Streams stall after `hold_at` tokens until it is None. Each generation takes one of `faults`, if any is left: an
-    HTTP status, or ("reset", "abort" or "error", after how many tokens). `date` is printed by the chat template.
-    """
-
-    def __init__(self, *, kind="vllm", scale_out=True, keyed_noise=False):
-        self.card = {"id": "tiny", "root": "/models/tiny", "owned_by": kind, "max_model_len": 100_000}
-        self.scale_out, self.keyed_noise, self.keys = scale_out, keyed_noise, None
-        self.hold_at, self.date, self.is_down = None, "Monday", False
-        self.generated = self.held = 0
-        self.faults, self.requests = deque(), []
+class LoopbackServer:
+    """Within `with`, `_handle` answers every request to `url`, on a thread of its own."""
 
     def __enter__(self):
         self._loop = asyncio.new_event_loop()
@@ -75,6 +66,23 @@ class StandInVllm:
         self._thread.join()
         self._loop.close()
 
+
+class StandInVllm(LoopbackServer):
+    """`with StandInVllm() as server` gives `server.url`. `generated` counts tokens, other than those of probes.
+
+    Streams stall after `hold_at` tokens until it is None. Each generation takes one of `faults`, if any is left: an
+    HTTP status, or ("reset", "abort" or "error", after how many tokens). `date` is printed by the chat template.
+    `weights` chooses the model, and `rounding` is added to each score. `adapters` has further cards.
+    """
+
+    def __init__(self, *, kind="vllm", scale_out=True, keyed_noise=False):
+        self.card = {"id": "tiny", "root": "/models/tiny", "owned_by": kind, "max_model_len": 100_000}
+        self.scale_out, self.keyed_noise, self.keys = scale_out, keyed_noise, None
+        self.hold_at, self.date, self.is_down = None, "Monday", False
+        self.generated = self.held = 0
+        self.faults, self.requests = deque(), []
+        self.weights, self.rounding, self.adapters, self.usage_details = 0, 0.0, [], {}
+
     async def _handle(self, http):
         route, _, step = http.path.rpartition("/")
         if self.is_down:
@@ -82,7 +90,7 @@ class StandInVllm:
         if self.keys and http.headers.get("Authorization", "").removeprefix("Bearer ") not in self.keys:
             return _error(401, "Unauthorized")
         if http.path == "/v1/models":
-            return web.json_response({"object": "list", "data": [self.card]})
+            return web.json_response({"object": "list", "data": [self.card, *self.adapters]})
         if not self.scale_out and (http.path == GENERATE or step in ("render", "derender")):
             return _error(403, "Scale-out endpoints are disabled.")
         if step == "render":
@@ -96,7 +104,13 @@ class StandInVllm:
         if step == "tokenize":
             return web.json_response({"tokens": self.prompt_of(await http.json())})
         if step == "derender":
-            return web.json_response(self._derender(route, await http.json()))
+            body = await http.json()
+            if body.get("stream") and body.get("chat_request", {}).get("stop"):  # as from 0.33
+                return _error(400, "stop is not supported")
+            return web.json_response(self._derender(route, body))
+        if http.path == COMPLETIONS and (body := await http.json()).get("echo"):
+            scores = scores_of(self.prompt_of(body), self.weights, self.rounding)
+            return web.json_response({"choices": [{"logprobs": {"token_logprobs": scores}}]})
         if http.path in (CHAT, COMPLETIONS, GENERATE):
             return await self._generate(http, await http.json())
         return web.json_response({"path": http.path_qs, "body": await http.text(), "headers": dict(http.headers)})
@@ -159,7 +173,7 @@ class StandInVllm:
                 http.transport.abort()
                 return response
             noise = zlib.crc32(f"{seed} {len(context) if self.keyed_noise else count}".encode())
-            context.append(next_token(context, noise if settings.get("temperature", 1) else 0))
+            context.append(next_token(context, noise if settings.get("temperature", 1) else self.weights))
             self.generated += not is_probe
             new, held = _decode(context[-1:], held)
             text += new
@@ -173,6 +187,7 @@ class StandInVllm:
                 await (send(chunk | first) if route == COMPLETIONS else send(chunk, **first))
                 sent = shown
         usage = {"prompt_tokens": len(prompt), "completion_tokens": count + 1, "total_tokens": len(context)}
+        usage |= self.usage_details
         if not body.get("stream"):
             return await send(choice(context[len(prompt) :], text, finish, stop), usage=usage, **asked)
         await send(usage=usage)

@@ -15,20 +15,20 @@ from tests.support.processes import free_port, kill_group, spawn_cli, wait_until
 class Gateway:
     """`with Gateway(...) as gateway` starts it. After `kill`, `start` brings it back on the same port."""
 
-    def __init__(self, url, folder, *options, run="job", env=None):
+    def __init__(self, url, folder, *options, run="job", env=None, starts=True):
         port = free_port()
         self.url, self.database, self.log = f"http://127.0.0.1:{port}", url, folder / f"gateway-{port}.log"
         self._arguments = ["serve", "--run", run, "--port", port, "--url", url, "--store", folder / "store", *options]
-        self._env, self._stack = env, ExitStack()
+        self._env, self._stack, self._starts = env, ExitStack(), starts
         self.http = httpx.Client(base_url=self.url, timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
 
     def __enter__(self):
-        return self.start()
+        return self.start() if self._starts else self
 
     def __exit__(self, *_):
         self._stack.close()
         self.http.close()
-        print(self.log.read_text(), file=sys.stderr)
+        print(self.log.read_text() if self.log.exists() else "", file=sys.stderr)
 
     def start(self, *more):
         output = self._stack.enter_context(self.log.open("w"))
@@ -37,6 +37,20 @@ class Gateway:
         wait_until(lambda: self.process.poll() is not None or "Serving run" in self.log.read_text())
         assert self.process.poll() is None, self.log.read_text()
         return self
+
+    def launch(self, *options):
+        """Starts it with a command that only waits for `end`, so that the test can ask in the command's place."""
+        self._status = self.log.with_suffix(".status")
+        self._status.unlink(missing_ok=True)
+        script = 'until [ -s "$0" ]; do sleep 0.02; done; exit $(cat "$0")'
+        return self.start(*options, "--", "sh", "-c", script, self._status)
+
+    def end(self, status):
+        """Has the command exit so, and gives all that the gateway has said."""
+        self._status.write_text(str(status))
+        assert self.process.wait(120) == status
+        self._stack.close()
+        return self.log.read_text()
 
     def kill(self):
         kill_group(self.process)

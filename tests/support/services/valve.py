@@ -8,6 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 
+_TURNS = ("/v1/chat/completions", "/v1/responses", "/v1/messages")
+
 
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
@@ -15,13 +17,18 @@ class _Handler(BaseHTTPRequestHandler):
 
     def forward(self):
         valve, body = self.server.valve, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if self.path in _TURNS and valve.topic in body:
+            valve.turns.append((self.path, body.decode()))
+            if len(valve.turns) == valve.holds_turn:
+                valve.released.wait()
+                return
         request = self.command, valve.target + self.path
         options = {"content": body, "headers": {"Content-Type": "application/json"}}
         with suppress(httpx.TransportError, ConnectionError), valve.client.stream(*request, **options) as reply:
             self.send_response(reply.status_code)
-            self.send_header("Content-Type", reply.headers["Content-Type"])
+            self.send_header("Content-Type", reply.headers.get("Content-Type", ""))
             self.end_headers()
-            if "event-stream" in reply.headers["Content-Type"]:
+            if "event-stream" in reply.headers.get("Content-Type", ""):
                 self._stream(valve, reply)
             else:
                 self.wfile.write(reply.read())
@@ -47,11 +54,13 @@ class Valve:
     """Each stream takes one of `cuts`, if any is left: ("break" or "stall", after at most how many tokens).
 
     A busy server merges tokens into one event, so `stopped_at` says where each really stopped. A stalled stream breaks
-    once `released` is set. `tokens` counts those that were let through.
+    once `released` is set. `tokens` counts those that were let through. `turns` has the route and body of each turn
+    of a conversation that mentions `topic`, and the one numbered `holds_turn`, from 1, never reaches the server.
     """
 
     def __init__(self, target):
         self.target, self.cuts, self.stopped_at, self.tokens = target, deque(), [], 0
+        self.turns, self.topic, self.holds_turn = [], b"", None
         self.released, self.client = threading.Event(), httpx.Client(timeout=600)
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._http.valve, self.url = self, f"http://127.0.0.1:{self._http.server_port}"
