@@ -167,7 +167,8 @@ class RunLink:
 
     def learns(self) -> bool:
         """False where the launch has said that what it retires changes no weights."""
-        return any(self.notes())
+        notes = self.notes()
+        return bool(notes.fingerprint or notes.weights)
 
     def outdated(self) -> Outdated:
         return self._as_opened()[1]
