@@ -122,8 +122,10 @@ def _kept_key(views: RunViews, key: Row) -> tuple[datetime | None, str]:
 
 def _kept(views: RunViews, retired_at: datetime | None) -> tuple[datetime | None, str]:
     """Until when the job's `keep_for` keeps what was retired then, if it still does, and a sentence that says so."""
+    if retired_at is None:
+        return None, ""
     asked = views.first(f"SELECT seconds, statement_timestamp() AS now FROM ({KEEP_FOR}) AS asked")
-    if not (retired_at and asked and (until := retired_at + timedelta(seconds=asked["seconds"])) > asked["now"]):
+    if not (asked and (until := retired_at + timedelta(seconds=asked["seconds"])) > asked["now"]):
         return None, ""
     setting = f"keep_for={as_written(asked['seconds'])}"
     return until, f"It stays until at least {until:%Y-%m-%d %H:%M:%S %Z}, because the job has {setting}."
