@@ -42,7 +42,7 @@ SAVED = {
 }
 
 
-SAVED["gzip"] = gzip.compress(SAVED["clean"])
+SAVED["gzip"] = gzip.compress(SAVED["clean"], mtime=0)
 
 
 @pytest.mark.parametrize("name", ["mes prompts é.jsonl", "prompts.txt"])
@@ -107,7 +107,7 @@ def test_a_fault_names_its_line_and_cause_and_quotes_nothing(tmp_path, data, mes
     ("data", "name", "message"),
     [
         (b"- prompt: Hello\n", "p.yaml", "a .yaml file"),
-        (gzip.compress(b"<prompts/>"), "p.xml.gz", "a .xml file"),
+        (gzip.compress(b"<prompts/>", mtime=0), "p.xml.gz", "a .xml file"),
         (b'<?xml version="1.0"?>\n<prompts/>', "p", "not plain text"),
         (b"My prompts\n" + SAVED["clean"], "p.txt", "line 2: it is JSON, but the file begins as text"),
         (SAVED["gzip"][:-9], "p.jsonl.gz", "damaged or cut short"),
