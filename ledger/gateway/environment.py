@@ -36,6 +36,8 @@ def for_command(inherited: Mapping[str, str], address: str, endpoints: Sequence[
             ours[name] = address if has_path and not name.startswith("ANTHROPIC_") else root
         elif name in _PREFERRED:
             _log.warning("%s names another server, so the clients that read it go past the gateway.", name)
+    if endpoints and (url := inherited.get("OPENAI_BASE_URL", "")) and _server(url) not in served:
+        _log.warning("OPENAI_BASE_URL names another server. The command gets the gateway in its place.")
     keys = ["OPENAI_API_KEY"]
     keys += ["ANTHROPIC_API_KEY"] * (_ANTHROPIC in ours and bool(token or "ANTHROPIC_AUTH_TOKEN" not in inherited))
     # The clients refuse to start without a key.

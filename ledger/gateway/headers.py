@@ -19,7 +19,7 @@ _OF_ONE_CONNECTION = frozenset(
 _NOT_FOR_THE_ENGINE = _OF_ONE_CONNECTION | {"host", "expect", "accept-encoding", TOKEN.lower(), EPISODE.lower()}
 # The gateway unpacks what the engine has compressed, and its own HTTP server writes the date.
 _NOT_FOR_THE_CLIENT = frozenset(name.encode() for name in (*_OF_ONE_CONNECTION, "content-encoding", "date"))
-_CREDENTIAL = re.compile(r"auth|token|secret|(?<!idempotency-)key")
+_CREDENTIAL = re.compile(r"auth|token|secret|model|deployment|adapter|(?<!idempotency-)key")
 
 
 class Caller(NamedTuple):
@@ -52,7 +52,7 @@ def _text(value: bytes) -> str:
 
 
 def credentials(headers: Mapping[str, str]) -> str:
-    """All that may decide what the engine lets this caller have."""
+    """All that may decide what the engine lets this caller have, or which model a router gives it."""
     others = sorted(
         name for name in headers if _CREDENTIAL.search(name) and name not in ("authorization", TOKEN.lower())
     )

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import math
 import time
 from collections.abc import Iterable
 from functools import partial
@@ -26,7 +27,7 @@ from prefix_ledger.gateway.records import Records
 from prefix_ledger.gateway.requests import Json, Request
 from prefix_ledger.gateway.sample import Answer, Listener, Place, Sample
 from prefix_ledger.gateway.settings import Replay, Settings
-from prefix_ledger.gateway.shelf import KEYED, Saved, Shelf, group_of
+from prefix_ledger.gateway.shelf import GIVEN_UP, KEYED, Saved, Shelf, group_of
 from prefix_ledger.gateway.stock import take_stock
 from prefix_ledger.gateway.tape import Tape
 from prefix_ledger.gateway.weights import Weights
@@ -45,6 +46,7 @@ class Launch:
         self._count = itertools.count()
         self._samples: dict[str, Sample] = {}  # attached, or still saving what they had
         self._closed: dict[Sample, float] = {}  # streams that the command has closed, or has died in, and when
+        self._left: dict[str, float] = {}  # later turns that no request waits for any more, and since when
         self._saved_at = 0.0
 
     async def load(self, replay: Replay | None = None) -> None:
@@ -89,6 +91,7 @@ class Launch:
         found = self.shelf.find(group, asking.is_repeatable, asking.model.witness)
         saved = found or Saved(f"{group}.{self._next_asking()}", meta)
         self.shelf.take(saved.name)
+        self._left.pop(saved.name, None)
         saved.is_unclaimed = False
         find = partial(self.shard.rollout, saved.name, saved.meta or None)
         return self._start(Place(saved, find, is_new=found is None), asking, request)
@@ -144,6 +147,8 @@ class Launch:
         if sample.listeners:
             return
         sample.pause()
+        if not sample.is_gone and sample.place.saved.meta.get("after") and not sample.name.startswith(KEYED):
+            self._left[sample.name] = time.monotonic()
         if not (sample.is_gone or sample.name.startswith(KEYED)):
             if was_closed and self._settings.command:
                 self._closed[sample] = time.monotonic()
@@ -154,12 +159,23 @@ class Launch:
 
     async def drop_closed_streams(self, before: float) -> None:
         """Only a command that has outlived a stream has closed it on purpose. A kill closes its streams too."""
+        await self.note_given_up([name for name, at in self._left.items() if at < before])
         closed = [sample for sample, at in self._closed.items() if at < before]
         for sample in closed:
             del self._closed[sample]
         if closed:
             await asyncio.wait([sample.task for sample in closed])
             await asyncio.gather(*(sample.discard() for sample in closed if not sample.is_gone))
+
+    async def note_given_up(self, names: Iterable[str]) -> None:
+        for name in names:
+            if self._left.pop(name, None) is not None:
+                await self.records.mark(f"{GIVEN_UP}{self._next_asking()}", {"sample": name})
+
+    async def drop_first_closed_stream(self) -> None:
+        """A command that fails closes all its streams. The first may be one that it rejected, and then failed on."""
+        if self._closed:
+            await self.drop_closed_streams(before=math.nextafter(min(self._closed.values()), math.inf))
 
     def _forget(self, sample: Sample) -> None:
         if not sample.task.cancelled():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from contextlib import suppress
 from functools import partial
 
 import orjson
@@ -57,6 +58,8 @@ class Reply:
         except (HttpError, errors.LedgerError) as cause:
             error = as_http_error(cause)
             self._service.has_sent_errors = True
+            with suppress(HttpError, errors.LedgerError):  # the ledger may be what has failed
+                await self._service.launch.note_given_up([sample.name for sample in self._samples])
             await self._outlet.fail(error, self._whole.route)
             return error.status
         finally:

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import math
 import secrets
+import signal
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,7 +26,7 @@ _log = logging.getLogger("prefix_ledger")
 _GLANCE_SECONDS = 0.25
 _FOLLOW_AFTER_SECONDS = 1.0  # in which the gateway that opened a launch records its weight version
 _DYING_SECONDS = 2.0  # that a command may take from closing its streams to its end
-_KILLED = 128  # a shell's status for a death by a signal is above this
+_KILLED = range(128, 128 + signal.NSIG)  # a shell's statuses for a death by a signal
 
 
 class Service:
@@ -145,11 +146,15 @@ class Service:
         """Records for the next start how the command ended by itself. Nothing is deleted: a status can lie."""
         launch = self.launch
         if status:
-            if status < _KILLED and launch.last_delivered and not launch.weights.has_trainer:
-                await exits.note_failed(launch.records, launch.last_delivered)
+            if status not in _KILLED and not launch.weights.has_trainer:
+                await launch.drop_first_closed_stream()
+                if launch.last_delivered:
+                    await exits.note_failed(launch.records, launch.last_delivered)
             return None
         await launch.drop_closed_streams(before=math.inf)
-        if self.has_sent_errors or any(each.is_unclaimed for each in launch.offered()):
+        # A command that got no answer at all has not shown that it is done with the saved ones.
+        waiting = launch.offered() if launch.last_delivered else launch.shelf
+        if self.has_sent_errors or any(each.is_unclaimed for each in waiting):
             closure = Closure.OPEN
         else:
             closure = Closure.WITHHELD if any(each.is_unclaimed for each in launch.shelf) else Closure.CLOSED

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +14,9 @@ from prefix_ledger.gateway.records import numbers_in
 # A sample without a key is named <identity>.<weight version>.<asking>, and one with a key key.<digest>.<use>.
 # An asking is <launch>.<incarnation>.<count>, and so orders the samples of one identity.
 KEYED = "key."
+# The marker `given-up.<asking>` names a later turn that ended in an error or a timeout. The command may have logged its
+# conversation as it stood, so the earlier turns could be duplicates.
+GIVEN_UP = "given-up."
 
 
 def group_of(name: str) -> str:
@@ -89,8 +92,8 @@ class Shelf:
         return next(fitting, None)
 
 
-def earlier_turns(saved: Mapping[str, Saved]) -> set[str]:
-    """The samples that lead up to one that was never delivered.
+def earlier_turns(saved: Mapping[str, Saved], given_up: Collection[str]) -> set[str]:
+    """The samples that lead up to one that was never delivered, unless the command had given that one up.
 
     A turn that a later launch has gone on from in another way may be part of a finished conversation, and is left out.
     """
@@ -99,7 +102,7 @@ def earlier_turns(saved: Mapping[str, Saved]) -> set[str]:
         if before := each.meta.get("after"):
             newest[before] = max(newest.get(before, 0), each.launch)
     found: set[str] = set()
-    for each in (each for each in saved.values() if not each.was_delivered):
+    for each in (each for each in saved.values() if not each.was_delivered and each.name not in given_up):
         while (before := each.meta.get("after", "")) in saved and before not in found and newest[before] == each.launch:
             found.add(before)
             each = saved[before]

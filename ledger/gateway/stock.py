@@ -10,7 +10,7 @@ from prefix_ledger.gateway import exits
 from prefix_ledger.gateway.history import HISTORY, History
 from prefix_ledger.gateway.records import Records, numbers_in
 from prefix_ledger.gateway.settings import Replay
-from prefix_ledger.gateway.shelf import KEYED, Saved, earlier_turns
+from prefix_ledger.gateway.shelf import GIVEN_UP, KEYED, Saved, earlier_turns
 
 # `undelivered.<launch>.<shard's digest>` lists the samples that had never been delivered when that launch began.
 _UNDELIVERED = "undelivered."
@@ -40,8 +40,10 @@ async def take_stock(records: Records, live: list[str], history: History, replay
     saved = {name: each for name, each in saved.items() if name not in unwanted}
 
     await _find_the_delivered(records, saved, rollouts, came_back)
+    given_up = {name: (rollout.meta or {})["sample"] for name, rollout in rollouts.items() if name.startswith(GIVEN_UP)}
+    await records.retire([name for name, sample in given_up.items() if sample not in saved], "dropped")
     if replay == "unfinished":
-        unfinished = earlier_turns(saved)
+        unfinished = earlier_turns(saved, set(given_up.values()))
         for each in saved.values():
             each.is_withheld = each.was_delivered and not each.is_keyed and each.name not in unfinished
     # The answer that a command failed on would make it fail again.

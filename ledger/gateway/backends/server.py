@@ -6,7 +6,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -43,8 +43,10 @@ class _Sighting:
 
 
 class Server(Endpoint):
-    def __init__(self, url: str, session: aiohttp.ClientSession) -> None:
+    def __init__(self, url: str, session: aiohttp.ClientSession, replicas: Sequence[str] = ()) -> None:
+        """`replicas` are the URLs of all the servers that the gateway was given."""
         super().__init__(url, session)
+        self._replicas = sorted(replicas)
         self.load = self.generating = 0
         self._failed_at: float | None = None
         self._doubted_at = 0.0
@@ -162,7 +164,8 @@ class Server(Endpoint):
     async def _describe(self, cards: list[Json], request: Request, before: Model | None) -> Model:
         name = request.body.get("model")
         if not cards:
-            return Model(str(name), witness.from_cards([], created_is_a_clock=False))
+            # With no card, only the address shows that it is the same model.
+            return Model(str(name), witness.from_cards([{"at": self._replicas}], created_is_a_clock=False))
         card, is_listed = cards[0], name in (None, cards[0]["id"])
         if card.get("owned_by") == "sglang" and is_listed:  # whose `root` is only the served name
             with suppress(HttpError):

@@ -42,7 +42,7 @@ class Servers(Backend):
         # Servers close a connection that has been idle for 5 s, and a request sent just then would look like a failure.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
         self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
-        self._servers = [Server(url, self._session) for url in urls]
+        self._servers = [Server(url, self._session, [base_url(each) for each in urls]) for url in urls]
 
     def headers_for(self, headers: dict[str, str]) -> dict[str, str]:
         if not self._own_key:

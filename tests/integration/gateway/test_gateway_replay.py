@@ -3,6 +3,7 @@
 import json
 import time
 
+import httpx
 import pytest
 
 from prefix_ledger import Ledger
@@ -148,7 +149,14 @@ def test_a_stream_that_the_living_command_closed_is_not_given_again(serve, engin
     stream.close()
     gateway.end(137)  # as when it is killed, which closes its streams too
     gateway.launch("--replay=all")
-    assert start_of_a_stream()[1] == start
+    stream, again = start_of_a_stream()
+    assert again == start
+
+    stream.close()
+    wait_until(lambda: engine.held == 0)
+    gateway.end(1)  # as when it rejects what it has read
+    gateway.launch("--replay=all")
+    assert start_of_a_stream()[1] != start
 
 
 def test_the_last_answer_before_a_failure_is_drawn_afresh_and_that_before_a_kill_is_not(wrapper):
@@ -212,3 +220,62 @@ def test_answers_go_at_the_first_start_of_any_gateway_after_their_time_is_up(ser
     assert "Deleting the answers of run over" in busy.end(137)
     assert busy.query("SELECT DISTINCT state FROM ledger.protection WHERE run = 'over'") == [("deleted",)]
     assert say(gateways["kept"].launch("--reopen"), "old", temperature=0) == first["kept"]
+
+
+@pytest.mark.parametrize("how", ["error", "timeout"])
+def test_a_conversation_that_the_command_gave_up_is_not_taken_for_an_unfinished_one(wrapper, api, how):
+    wrapper.launch()
+    texts = converse(wrapper, 1)
+    if how == "error":
+        api.replies.append((500, {}, [b"{}"]))
+        assert wrapper.post(CHAT, chat_body(*texts)).status_code == 500
+    else:
+        api.is_stalled = True
+        with pytest.raises(httpx.ReadTimeout):
+            wrapper.http.post(CHAT, json=chat_body(*texts), timeout=1)
+        api.is_stalled = False
+        wait_until(lambda: wrapper.query("SELECT FROM ledger.rollouts WHERE rollout LIKE 'given-up.%'"))
+    wrapper.kill()
+    wrapper.launch()
+    assert say(wrapper, "task") != texts[1]
+
+
+def test_a_status_past_those_of_signals_is_a_failure(wrapper):
+    answers = []
+    for _ in range(2):
+        wrapper.launch("--replay=all")
+        answers.append(say(wrapper, "q"))
+        wrapper.end(255)
+    assert answers[0] != answers[1]
+
+
+def test_a_command_that_asked_for_nothing_does_not_close_the_run(wrapper):
+    wrapper.launch()
+    first = say(wrapper, "q")
+    wrapper.kill()
+    for _ in range(2):
+        wrapper.launch()
+        wrapper.end(0)
+    wrapper.launch("--replay=all")
+    assert say(wrapper, "q") == first
+
+
+def test_a_header_that_chooses_the_model_is_part_of_the_request(wrapper):
+    wrapper.launch()
+    old = say(wrapper, "q", temperature=0, headers={"X-Model": "old"})
+    wrapper.kill()
+    wrapper.launch()
+    assert say(wrapper, "q", temperature=0, headers={"X-Model": "new"}) != old
+    assert say(wrapper, "q", temperature=0, headers={"X-Model": "old"}) == old
+
+
+def test_a_server_without_a_card_is_known_by_its_address(wrapper, api):
+    def with_no_list(*options):
+        return say(wrapper.launch(*options), "q", temperature=0, model="unlisted")
+
+    api.listing = (403, {})
+    first = with_no_list()
+    wrapper.kill()
+    assert with_no_list() == first
+    wrapper.kill()
+    assert with_no_list("--endpoint", api.url.replace("127.0.0.1", "localhost")) != first
