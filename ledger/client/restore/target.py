@@ -64,7 +64,8 @@ def with_weights_checked(previous: RunLink, record: RunRecord, asked: Restart) -
         other = Rollback("other_weights", "these are not the weights that its last launch began with")
         return replace(asked, objection=other)
     is_first = checkpoint is None or [row.shard for row in previous.queries.fragments(checkpoint)] == [STAND_IN]
-    if is_first and checkpoint == record.head and "checkpoint" not in asked.restore:
+    # There is no head if a new experiment has died before its own first checkpoint.
+    if is_first and record.head in (checkpoint, None) and "checkpoint" not in asked.restore:
         afresh = {**asked.restore, "from_scratch": True}
         new = Rollback("new_experiment", "it starts from other weights, and so is a new experiment")
         return replace(asked, restore=afresh, objection=new)

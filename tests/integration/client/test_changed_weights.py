@@ -54,6 +54,12 @@ def test_other_weights_before_any_save_are_a_new_experiment(learner, caplog):
     assert learner.life(shift=0.01) == []
 
 
+def test_a_new_experiment_that_dies_before_its_first_checkpoint_can_start_again(learner, job):
+    learner.life()
+    job.ledger.apply([{"op": "restore", "run": "job", "from_scratch": True}])
+    assert learner.life(shift=0.01) == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("block_raises", [False, True])
 def test_other_weights_than_were_saved_are_refused_and_nothing_changes(learner, job, block_raises):
     with learner.open() as first:

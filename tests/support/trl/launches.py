@@ -95,7 +95,7 @@ def _send_no_weights(mode):
     """That needs a GPU. With a server, TRL needs vLLM's package for nothing else."""
     if mode == "server":
         vllm_client.is_vllm_available = vllm_generation.is_vllm_available = lambda **_: True
-    vllm_client.VLLMClient.init_communicator = lambda *_, **__: None
+    vllm_client.VLLMClient.init_communicator = vllm_client.VLLMClient._check_weight_transfer = lambda *_, **__: None
     vllm_generation.VLLMGeneration.sync_weights = lambda _: tiny.note("sync")
 
 
