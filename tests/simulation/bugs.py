@@ -65,7 +65,9 @@ BUGS = {
         "core.effects:_capture", "if state.forwarded_at and", "if False and", seed=39
     ),
     "restart-always-rolls-back": Bug("client.restore.target:why_not_forward", "not asked.forward", "True", seed=11),
-    "fingerprint-is-ignored": Bug("client.restore.target:fingerprint_change", "return change", "pass", seed=107),
+    "fingerprint-is-ignored": Bug(
+        "client.restore.fingerprint:Fingerprint.change_from", 'earlier["digest"] == now["digest"]', "True", seed=15
+    ),
     "departure-goes-unnoticed": Bug("client.learner:Learner.retire", "if reason and (", "if False and (", seed=15),
     "redo-runs-backwards": Bug(
         "client.restore.redo:stored_batches", "sorted(placed, ", "sorted(placed, reverse=True, ", seed=17
