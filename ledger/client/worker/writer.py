@@ -79,6 +79,10 @@ def raise_first(items: Iterable[Fallible]) -> None:
             raise item.error
 
 
+def _poll(sender: Sender, _: list[None]) -> None:
+    sender.poller.poll()
+
+
 class ShardWriter:
     """Its public methods are for any thread, and for a signal handler."""
 
@@ -155,6 +159,10 @@ class ShardWriter:
     def do_with_the_store(self, work: Work[T], items: list[T], *, gated: bool = False) -> Steps[None]:
         """Does it again while the store is away."""
         yield from outlasting_the_store(self.retry, lambda: self.do(work, items, gated=gated))
+
+    def poll(self) -> Steps[None]:
+        """On the shard's thread, and so after the work that is already on its way."""
+        yield from self.do(_poll, [])
 
     def submit_flush(self) -> Future[None]:
         return self.submit(flush.cut, [flush.Request(self.interval, must_succeed=True)])

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from prefix_ledger.errors import LedgerError, UsageError
+from prefix_ledger.runtime.syncing import sync
 
 _BLOCK = 2**20
 LINE_OPENING = b'{"id"'
@@ -60,11 +61,7 @@ def size_of(path: Path) -> int:
 
 def sync_folder_of(path: Path) -> None:
     with suppress(OSError):  # some file systems cannot sync a folder
-        folder = os.open(path.resolve().parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+        sync(path.resolve().parent)
 
 
 def set_aside(path: Path) -> Path:

@@ -71,7 +71,7 @@ def _after_an_older_checkpoint(writer: ShardWriter, rewritten: list[CallState]) 
     """
     if not (rewritten and writer.went_forward):
         return
-    yield from writer.do(_poll, [None])
+    yield from writer.poll()
     newest = max(call.newest_version for call in rewritten)
     while (due := writer.poller.due) and is_checkpoint_due(newest, due.weight_version):
         if not writer.contributes_unasked:
@@ -80,10 +80,6 @@ def _after_an_older_checkpoint(writer: ShardWriter, rewritten: list[CallState]) 
             )
         writer.require_usable()
         yield from sleep(_PAUSE_SECONDS)
-
-
-def _poll(sender: Sender, _: list[None]) -> None:
-    sender.poller.poll()
 
 
 _Link = tuple[str | None, PromptPart]  # a terminal row's digest, and where it gets its prompt

@@ -59,7 +59,7 @@ def contribute(writer: ShardWriter, checkpoint: int, state: StateSource) -> Step
     fragment = _Fragment(checkpoint, Gate(_blocked_thread()), time.monotonic())
     try:
         writer.close_gate(fragment.gate)
-        yield from writer.do(_poll, [])  # calls that were already on their way begin before the state is taken
+        yield from writer.poll()  # calls that were already on their way begin before the state is taken
         if (due := writer.poller.due) and due.last:
             writer.preempted = True  # or `draining` would turn false again with the fragment, perhaps unseen
         fragment.state = yield from _taken(state)
@@ -79,10 +79,6 @@ def _blocked_thread() -> int | None:
         asyncio.get_running_loop()
         return None
     return threading.get_ident()
-
-
-def _poll(sender: Sender, _: list[None]) -> None:
-    sender.poller.poll()
 
 
 def _taken(source: StateSource) -> Steps[bytes | None]:
