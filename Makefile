@@ -21,6 +21,7 @@ TESTS = tests
 CORE_TESTS = tests/migration tests/compatibility tests/unit/core tests/unit/stores $(addprefix tests/integration/,\
 	postgres/test_protocol.py postgres/test_journal.py postgres/test_wire.py client/test_client_calls.py \
 	client/test_client_concurrency.py collector/test_gc.py audit/test_views.py)
+VERL_TESTS = tests/integration/verl
 SEED = 0
 STEPS = 10000000
 # Further arguments for the drill, the simulator or pytest.
@@ -32,6 +33,11 @@ INSTALL = $(BIN)/python -m pip install --quiet --disable-pip-version-check --no-
 INSTALL_MANY = $(INSTALL) uv && $(BIN)/uv pip install --quiet --python $(BIN)/python
 FETCH = $(BIN)/python -m tests.support.tools
 WITH_PEERS = $(filter-out 0,$(PEERS))
+MARKS = not peers and not slow
+# OpenMP's threads would spin on cores that the other workers need.
+PYTEST = $(if $(POSTGRESQL),PREFIX_LEDGER_PG_BIN="$$PWD/.tools/postgresql-$(POSTGRESQL)/bin") \
+	PATH="$$(cd $(BIN) && pwd):$$PATH" OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
+	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 .PHONY: bench drill test test-newest soak test-gym test-verl test-old-trl test-clients lint newest peers tools
 .NOTPARALLEL:
@@ -41,13 +47,16 @@ unexport PYTHONDONTWRITEBYTECODE
 drill: $(VENV)/.base
 	$(BIN)/prefix-ledger drill $(ARGS)
 
-# OpenMP's threads would spin on cores that the other workers need.
+# With the peers there are two sessions: the workers of the second have only loopback for a network, so everything that
+# they need is fetched first. pytest exits with 5 where TESTS has nothing for one of the two.
 test: $(VENV)/.test $(if $(WITH_PEERS),$(VENV)/.peers tools)
 	$(if $(POSTGRESQL),$(FETCH) postgresql-$(POSTGRESQL))
-	$(if $(POSTGRESQL),PREFIX_LEDGER_PG_BIN="$$PWD/.tools/postgresql-$(POSTGRESQL)/bin") \
-	PATH="$$(cd $(BIN) && pwd):$$PATH" OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
-	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder \
-		$(if $(WITH_PEERS),,-m "not peers and not slow") $(ARGS) $(TESTS)
+ifeq ($(WITH_PEERS),)
+	$(PYTEST) -m "$(MARKS)" $(ARGS) $(TESTS)
+else
+	$(PYTEST) -m "not isolated" $(ARGS) $(TESTS); open=$$?; \
+	$(PYTEST) -m isolated $(ARGS) $(TESTS); case $$open$$? in 00|05|50) ;; *) exit 1;; esac
+endif
 
 newest: $(VENV)/.base
 	$(FETCH) python3.13
@@ -62,16 +71,17 @@ test-gym: newest
 
 test-verl:
 	$(MAKE) .venv-verl/.verl VENV=.venv-verl
-	$(MAKE) test VENV=.venv-verl PEERS= WORKERS=0 TESTS=tests/integration/verl
+	$(MAKE) test VENV=.venv-verl PEERS= MARKS=isolated WORKERS=0 TESTS=$(VERL_TESTS)
 
 # It goes in a folder of its own, ahead of the newest TRL. It has no asynchronous rollout loop to subclass.
 test-old-trl: $(VENV)/.peers tools
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/oldest-trl "trl==1.16.*"
-	OLDEST_TRL="$$(cd $(VENV)/oldest-trl && pwd)" $(MAKE) test PEERS=1 TESTS=tests/integration/trl
+	OLDEST_TRL="$$(cd $(VENV)/oldest-trl && pwd)" $(MAKE) test PEERS= MARKS=isolated WORKERS=2 \
+		ARGS='-k "not async_loop"' TESTS=tests/integration/trl
 
 test-clients: $(VENV)/.peers tools
 	$(FETCH) agents verifiers
-	$(MAKE) test PEERS=1 WORKERS=0 TESTS=tests/integration/gateway/soak_clients.py
+	$(MAKE) test PEERS= MARKS=isolated WORKERS=0 TESTS=tests/integration/gateway/soak_clients.py
 
 soak: $(VENV)/.test newest test-old-trl test-verl test-clients
 	$(BIN)/python -m tests.simulation --seed $(SEED) --steps $(STEPS) $(ARGS)

@@ -1,7 +1,6 @@
 """A real PostgreSQL for each test process, and a database of its own for each test."""
 
 import itertools
-import re
 import secrets
 import shutil
 import signal
@@ -14,18 +13,18 @@ from pytest_postgresql.janitor import DatabaseJanitor
 
 from prefix_ledger.postgres import embedded
 from prefix_ledger.postgres.embedded.server import Server
+from tests.support.isolation import is_marked
 from tests.support.processes import free_port, run_cli
 
-pytest_plugins = ["tests.support.job", "tests.support.learner"]
+pytest_plugins = ["tests.support.isolation", "tests.support.job", "tests.support.learner"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
 
-_ALL_PEERS = re.compile(rb"^pytestmark = (\[[^]]*)?pytest\.mark\.peers\b", re.MULTILINE)
 _LONGEST_FILES = [
-    "trl",
+    "kills",
     "transferqueue",
     "vllm",
     "train",
@@ -49,7 +48,7 @@ def pytest_configure(config):
 def pytest_ignore_collect(collection_path, config):
     """Leaves unimported the files that are all `peers`, since what they import may not be installed."""
     if config.getoption("markexpr").startswith("not peers") and collection_path.match("test_*.py"):
-        return bool(_ALL_PEERS.search(collection_path.read_bytes())) or None
+        return is_marked(collection_path, "peers") or None
     return None
 
 

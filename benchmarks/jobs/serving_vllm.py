@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import subprocess
 import sys
 
 from benchmarks.harness import Bench, in_turn, report_speed
 from benchmarks.jobs._serving import ROUTES, gateway, stand_in, stream
 from tests.support.engines.vllm_server import Vllm
-from tests.support.services.ray_cluster import IS_ISOLATED, isolated
+from tests.support.isolation import IS_ISOLATED, isolated
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -38,5 +37,4 @@ def run(bench: Bench) -> None:
         from huggingface_hub import snapshot_download
 
         snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-        again = isolated(sys.executable, "-m", "benchmarks", *sys.argv[1:])
-        subprocess.run(again, env=os.environ | {"PREFIX_LEDGER_TEST_ISOLATED": "1"}, check=True)
+        subprocess.run(isolated(sys.executable, "-m", "benchmarks", *sys.argv[1:]), check=True)

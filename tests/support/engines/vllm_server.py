@@ -1,11 +1,12 @@
-"""The real vLLM on the CPU. It looks for its own address at the start, so it runs only within `run_isolated`."""
+"""The real vLLM on the CPU. It looks for its own address at the start, so it runs only in tests marked `isolated`."""
 
 import subprocess
 import urllib.request
 from contextlib import ExitStack
 
+from tests.support.isolation import require_isolation
 from tests.support.processes import free_port, spawn, wait_until
-from tests.support.services.ray_cluster import IS_ISOLATED, kill_tree
+from tests.support.services.ray_cluster import kill_tree
 from tests.support.tools import tool
 
 _ENVIRONMENT = {
@@ -31,8 +32,7 @@ class Vllm:
     """`with Vllm(model, log) as server` gives `server.url`. After `kill`, `start` brings it back at the same URL."""
 
     def __init__(self, model, log, *options):
-        if not IS_ISOLATED:
-            raise RuntimeError("vLLM runs only within run_isolated")
+        require_isolation("vLLM")
         port = free_port()
         self.model, self.url, self._log = str(model), f"http://127.0.0.1:{port}", log
         self._command = [tool("vllm"), "serve", model, f"--port={port}", *_OPTIONS.split(), *options]

@@ -1,8 +1,6 @@
 """Local Ray clusters, cut off from the network: Ray otherwise contacts a public address to learn its own."""
 
 import itertools
-import os
-import secrets
 import signal
 import subprocess
 import sys
@@ -12,47 +10,12 @@ from pathlib import Path
 
 import psutil
 
-from tests.support.processes import ROOT, run, spawn, wait_until
-
-IS_ISOLATED = os.environ.get("PREFIX_LEDGER_TEST_ISOLATED") == "1"
+from tests.support.isolation import require_isolation
+from tests.support.processes import ROOT, spawn, wait_until
 
 _AGENTS = ("dashboard-agent-grpc", "dashboard-agent-listen", "runtime-env-agent", "metrics-export")
 _STARTED = "Ray runtime started"
 _ports = itertools.count(6379)  # the network is ours alone, and Ray picks its other ports from a higher range
-_ENVIRONMENT = {
-    "PREFIX_LEDGER_TEST_ISOLATED": "1",
-    "PYTHONPATH": str(ROOT),
-    "RAY_ADDRESS": None,
-    "RAY_AUTH_MODE": "token",
-    "RAY_AUTH_TOKEN": secrets.token_hex(16),
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_memory_usage_threshold": "0.8",
-    "RAY_enable_worker_prestart": "0",
-    "RAY_worker_niceness": "0",  # the default of 15 starves actors on a busy machine
-    "RAY_prestart_worker_first_driver": "0",
-    "RAY_health_check_period_ms": "1000",
-    "RAY_worker_register_timeout_seconds": "300",
-    "RAY_agent_register_timeout_ms": "300000",
-    "RAY_raylet_start_wait_time_s": "300",
-    "TQ_SIMPLE_STORAGE_MAX_ATTEMPTS": "1",
-    "OMP_NUM_THREADS": "1",
-}
-
-
-def isolated(*command):
-    """The command with only loopback for a network, and in a PID namespace, so that nothing outlives it."""
-    as_self = [] if os.geteuid() == 0 else ["--map-current-user", "--keep-caps"]
-    script = 'PATH="$PATH:/usr/sbin" ip link set lo up && "$@"; exit $?'
-    return ["unshare", *as_self, "--net", "--pid", "--mount-proc", "--kill-child", "sh", "-c", script, "sh", *command]
-
-
-def run_isolated(cases, tmp_path, *options):
-    """Runs a file of tests in isolation, where they get a PostgreSQL of their own."""
-    pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/cases", "--durations=8"]
-    inherited = dict.fromkeys(name for name in os.environ if name.startswith("PYTEST_"))
-    result = run(*isolated(*pytest, *options, cases), env={**inherited, **_ENVIRONMENT}, cwd=ROOT, timeout=1500)
-    print(result.stdout, result.stderr)
-    return result
 
 
 def kill_tree(pid):
@@ -105,8 +68,7 @@ class Cluster:
 
 @contextmanager
 def ray_cluster(*head_options):
-    if not IS_ISOLATED:
-        raise RuntimeError("Ray runs only within run_isolated")
+    require_isolation("Ray")
     with ExitStack() as stack:
         cluster = Cluster(stack)
         try:

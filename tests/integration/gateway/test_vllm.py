@@ -1,4 +1,4 @@
-"""The gateway and the served engine on the real vLLM, through the official `openai` package. See test_vllm.py."""
+"""The gateway and the served engine on the real vLLM, through the official `openai` package."""
 
 import asyncio
 import json
@@ -22,6 +22,8 @@ from tests.support.jobs.generate_jobs import ThreadPool, read_lines
 from tests.support.processes import kill_group, spawn, wait_until
 from tests.support.services.gateway import joined
 from tests.support.services.valve import Valve
+
+pytestmark = pytest.mark.isolated
 
 MESSAGES = [{"role": "user", "content": "hi"}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]

@@ -1,4 +1,4 @@
-"""Clients that we did not write, on the real vLLM, killed in mid-episode. See soak_clients.py."""
+"""Clients that we did not write, on the real vLLM, killed in mid-episode. `make test-clients` runs this."""
 
 import json
 import re
@@ -12,6 +12,8 @@ from tests.support.engines.vllm_server import Vllm
 from tests.support.processes import ROOT, run, spawn_cli, wait_until
 from tests.support.services.valve import Valve
 from tests.support.tools import tool
+
+pytestmark = pytest.mark.isolated
 
 PROGRAMS = ROOT / "tests/support/clients"
 CLIENTS = [[name, *how] for name in ("openai_agents", "pydantic_ai", "anthropic") for how in ([], ["stream"])]

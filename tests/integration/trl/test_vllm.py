@@ -24,6 +24,8 @@ from tests.support.engines.vllm_server import Vllm
 from tests.support.trl import tiny
 from tests.support.trl.launches import FORKS, PATIENCE, Kill
 
+pytestmark = pytest.mark.isolated
+
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):

@@ -10,6 +10,8 @@ from prefix_ledger.audit import read_rollouts
 from tests.support.trl import tiny
 from tests.support.trl.launches import Kill
 
+pytestmark = pytest.mark.isolated
+
 
 class Longer(TrainerCallback):
     def on_step_begin(self, args, state, control, **_):

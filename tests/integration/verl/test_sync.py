@@ -8,6 +8,8 @@ import pytest
 from tests.support.processes import run_cli
 from tests.support.verl.jobs import PLUG_IN, ROLLOUT, Job
 
+pytestmark = [pytest.mark.isolated, pytest.mark.timeout(1400)]
+
 # An epoch has four steps, so the redo crosses into the second.
 STEPS = {"trainer.total_training_steps": 7, "trainer.save_freq": 3, "trainer.test_freq": 5}
 IN_STEP_6 = {"version": 5, "held": 4, "holds": [{"versions": [5], "at": 36}]}

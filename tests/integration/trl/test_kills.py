@@ -9,6 +9,8 @@ from peft import LoraConfig
 from tests.support.trl import tiny
 from tests.support.trl.launches import Job, Kill
 
+pytestmark = pytest.mark.isolated
+
 AGENT = {"max_steps": 4, "learning_rate": 1e-3, "max_tool_calling_iterations": 2}
 TOOLS = {**AGENT, "calls": ["double", "fetch", "fail"], "extras": {"tools": [tiny.double, tiny.fetch, tiny.fail]}}
 ENVIRONMENT = {**AGENT, "calls": ["add"], "extras": {"environment_factory": tiny.Tally}}

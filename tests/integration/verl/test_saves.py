@@ -1,9 +1,13 @@
 """Saves that end later, a job that has changed, and jobs that must not train."""
 
+import pytest
+
 from prefix_ledger import Ledger
 from prefix_ledger.audit import read_rollouts
 from prefix_ledger.integrations.housekeeping import run_name_for
 from tests.support.verl.jobs import ACTOR, PLUG_IN, SWITCH, Job
+
+pytestmark = [pytest.mark.isolated, pytest.mark.timeout(1400)]
 
 
 def states(job):

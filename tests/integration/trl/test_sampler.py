@@ -12,6 +12,8 @@ from prefix_ledger.integrations.trl.sampler import LiveModel
 from prefix_ledger.integrations.trl.turn import Row, Sigterm
 from tests.support.trl import tiny
 
+pytestmark = pytest.mark.isolated
+
 PROMPTS = [[5, 6, 7], [8], [9, 10, 11, 12, 13], [5, 6, 7]]
 PLACE_MATTERS = {"min_new_tokens": 12, "no_repeat_ngram_size": 2, "exponential_decay_length_penalty": (14, 1.3)}
 

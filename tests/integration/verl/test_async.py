@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.verl.jobs import ROLLOUT, Job
 
+pytestmark = [pytest.mark.isolated, pytest.mark.timeout(1400)]
+
 SETTINGS = {
     "data.shuffle": False,
     "trainer.total_training_steps": 7,

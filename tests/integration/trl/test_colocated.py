@@ -4,9 +4,13 @@ import os
 import sys
 import sysconfig
 
+import pytest
+
 from tests.support.tools import tool
 from tests.support.trl import tiny
 from tests.support.trl.launches import Kill
+
+pytestmark = pytest.mark.isolated
 
 ENVIRONMENT = {
     "TORCH_COMPILE_DISABLE": "1",

@@ -1,4 +1,4 @@
-"""Shards as actors on two nodes. test_ray.py runs this file, cut off from the network."""
+"""Shards as actors on two nodes."""
 
 import json
 import os
@@ -19,6 +19,8 @@ from prefix_ledger.integrations.ray.pool import _gpu_share
 from tests.support.jobs.tq_job import LENGTH, generate, open_call
 from tests.support.processes import ROOT, free_port, run, run_cli, spawn_cli, wait_until
 from tests.support.services.ray_cluster import kill_tree, ray_cluster
+
+pytestmark = pytest.mark.isolated
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The tq:// store on a real TransferQueue. test_transferqueue.py runs this file, cut off from the network."""
+"""The tq:// store on a real TransferQueue."""
 
 import json
 import os
@@ -24,6 +24,8 @@ from tests.support.jobs.tq_job import LENGTH, Job, start_queue
 from tests.support.processes import ROOT, run, run_cli, wait_until
 from tests.support.services.ray_cluster import ray_cluster
 from tests.support.services.servers import Backup
+
+pytestmark = pytest.mark.isolated
 
 PARTITION = "prefix-ledger/job"
 

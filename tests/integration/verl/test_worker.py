@@ -10,6 +10,8 @@ from prefix_ledger import Ledger
 from prefix_ledger.errors import Fenced, UsageError
 from tests.support.verl import workers
 
+pytestmark = [pytest.mark.isolated, pytest.mark.timeout(1400)]
+
 TOOL_ROWS = [1, 3, 5, 7]
 OWN = {"agent_name": "own"}
 

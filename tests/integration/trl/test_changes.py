@@ -8,6 +8,8 @@ from trl import GRPOTrainer
 from tests.support.trl import tiny
 from tests.support.trl.launches import Kill
 
+pytestmark = pytest.mark.isolated
+
 LATE = Kill("learn", 3)
 
 

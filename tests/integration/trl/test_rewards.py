@@ -9,6 +9,8 @@ from prefix_ledger.integrations.trl import fingerprint
 from tests.support.trl import tiny
 from tests.support.trl.launches import Kill
 
+pytestmark = pytest.mark.isolated
+
 SHORT = {"max_steps": 3, "save_steps": 10, "max_completion_length": 12}
 SECONDS = 1.05
 TABLE = {"sign": 1}

@@ -11,6 +11,8 @@ from prefix_ledger.integrations.trl import durable, fingerprint
 from prefix_ledger.integrations.trl.launch import Destination
 from tests.support.trl import tiny
 
+pytestmark = pytest.mark.isolated
+
 
 @pytest.mark.parametrize(
     ("settings", "named"),

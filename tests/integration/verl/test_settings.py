@@ -16,6 +16,8 @@ from tests.support.processes import run
 from tests.support.verl import task
 from tests.support.verl.jobs import ACTOR, HERE, ROLLOUT, Job
 
+pytestmark = [pytest.mark.isolated, pytest.mark.timeout(1400)]
+
 
 @pytest.fixture
 def configured(tmp_path, model):
