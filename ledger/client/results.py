@@ -95,9 +95,6 @@ class Trajectory:
     admit_meta: Mapping[str, Any] | None = field(repr=False)
     results: Mapping[str, Any] = field(default_factory=dict, repr=False)  # what `once` stored, by name
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"results": {}, **state})  # a pickle of format 1 has none
-
 
 @dataclass(frozen=True)
 class Kept:

@@ -60,9 +60,8 @@ class BaseRun(Generic[CheckpointT]):
     """
 
     _checkpoint_type: type[CheckpointT]
-    # A pickle of format 1 has none of these.
-    went_forward, kept, _has_redo_log = False, Kept(), False
-    _weights: WeightWatch | None = None
+    kept = Kept()
+    _weights: WeightWatch | None = None  # a pickle leaves it behind
 
     def __init__(
         self, link: RunLink, record: RunRecord, restored: int | None, weights: WeightWatch | None = None

@@ -66,11 +66,6 @@ class Payload:
     # All have the same number of rows, which are for that many of the prompt's last tokens.
     prompt_arrays: Mapping[str, np.ndarray[Any, Any]] | None = field(default=None, repr=False)
 
-    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        """Results that the first release pickled have no `prompt_arrays`."""
-        for name, value in {"prompt_arrays": None, **state[1]}.items():
-            setattr(self, name, value)
-
 
 class TokenDigest:
     """The running digest of a call's prompt and generated ids. Where the cuts fall makes no difference to it."""

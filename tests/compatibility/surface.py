@@ -1,9 +1,13 @@
-"""The public surface, a line for each promise. To add to it: python -m tests.compatibility.surface DATABASE_URL"""
+"""The public surface, a line for each promise. `surface.txt` has those that a release's user docs show.
+
+At a release, add its own with: python -m tests.compatibility.surface DATABASE_URL
+"""
 
 import ast
 import dataclasses
 import importlib
 import inspect
+import re
 import sys
 from pathlib import Path
 
@@ -28,6 +32,8 @@ FROM pg_proc WHERE pronamespace = 'ledger'::regnamespace
 """
 # Made by the library and never by a user, so how they are constructed is no promise.
 _HANDED_OUT = ("Job", "Ledger", "Run", "Checkpoint", "Shard", "Rollout", "Call", "CallResult", "State", "Event")
+_CODE = re.compile(r"```.*?```|`[^`]+`", re.DOTALL)
+_LEFT_UNSAID = "prefix_ledger prefix-ledger errors integrations engines stores audit __init__ view function"
 
 
 def _parameters(name, function):
@@ -114,6 +120,23 @@ def surface(url):
     return {*python(), *store_contract(), *adapters(), *verl_settings(), *commands(), *in_sql}
 
 
+def _names(text):
+    """The docs write `run` for a `Run`, and a refusal's code, such as `not_condemned`, for its class."""
+    return {name.lower().replace("_", "") for name in re.findall(r"[\w-]+", text)}
+
+
+def shown_in(pages, lines):
+    """The lines for which one page has every name as code: the class, its member and the parameter."""
+    vocabularies = [_names(" ".join(_CODE.findall(page))) for page in pages]
+    for line in lines:
+        promise = re.match(r"(?:view|function) [\w.]+|.*?(?= (?:=|at|by|is|code|argument) |$)", line)[0]
+        # The docs say once that each handle has an asynchronous twin.
+        names = _names(re.sub(r"Async|(?<=open_)async_", "", promise)) - _names(_LEFT_UNSAID)
+        if any(names <= vocabulary for vocabulary in vocabularies):
+            yield line
+
+
 if __name__ == "__main__":
-    pinned = PINNED.read_text().splitlines() if PINNED.exists() else []
-    PINNED.write_text("".join(f"{line}\n" for line in sorted(surface(sys.argv[1]).union(pinned))))
+    pages = [page for page in (ROOT / "README.md", *(ROOT / "docs").rglob("*.md")) if page.parent.name != "internals"]
+    shown = shown_in([page.read_text() for page in pages], surface(sys.argv[1]))
+    PINNED.write_text("".join(f"{line}\n" for line in sorted({*shown, *PINNED.read_text().splitlines()})))

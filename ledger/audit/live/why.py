@@ -15,7 +15,7 @@ from prefix_ledger.postgres.queries.keep_for import KEEP_FOR
 from prefix_ledger.stores.pack import pack_writer
 
 _REASONS = {
-    "sealed": "its call was sealed, and its complete output replaced it",
+    "sealed": "its call was sealed, and its terminal row replaced it",
     "restarted": "its call was restarted",
     "superseded": "its attempt was superseded without carry",
     "forgotten": "its rollout was completed without its call",

@@ -148,7 +148,7 @@ class _Reader:
 
 
 def _keys_to_read(chosen: _Chosen) -> dict[str, int]:
-    """With their sizes. Any complete output may hold part of another's prompt."""
+    """With their sizes. Any terminal row may hold part of another's prompt."""
     rollout, versions = chosen
     outputs = (key for key in rollout.keys if key.kind == "terminal")
     shown = (key for version in versions for keys in version.calls.values() for key in keys)

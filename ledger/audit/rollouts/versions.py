@@ -22,7 +22,7 @@ OUTCOMES = ("live", *get_args(Outcome), *_OTHER_GROUNDS)
 
 @dataclass(slots=True)
 class Version:
-    calls: dict[str, list[StoredKey]]  # each has its complete output, or else its chunks in order
+    calls: dict[str, list[StoredKey]]  # each has its terminal row, or else its chunks in order
     columns: dict[str, Any]  # what all its rows have in common
 
 
@@ -33,7 +33,7 @@ def versions_of(rollout: StoredRollout) -> list[Version]:
     newest = {(key.call, key.digest): key for key in outputs}
     by_end: defaultdict[int | None, dict[str, list[StoredKey]]] = defaultdict(dict)
     for key in rollout.keys:
-        # Neither has a token of its own: a chunk beside its complete output, and an output that was stored again.
+        # Neither has a token of its own: a chunk beside its terminal row, and an output that was stored again.
         is_replaced = key.ground == "sealed" and key.died in seals
         is_repeated = key.ground == "restarted" and newest.get((key.call, key.digest), key) is not key
         if not (is_replaced or is_repeated):
