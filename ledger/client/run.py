@@ -60,7 +60,7 @@ class BaseRun(Generic[CheckpointT]):
     """
 
     _checkpoint_type: type[CheckpointT]
-    kept = Kept()
+    went_forward, kept = False, Kept()
     _weights: WeightWatch | None = None  # a pickle leaves it behind
 
     def __init__(

@@ -11,10 +11,10 @@ def test_what_the_released_docs_show_is_still_there(url):
 def test_only_what_the_docs_show_is_a_promise():
     pages = [
         "`run.retire(batch, outcome)` and `gc --watch`. In words: prepare.",
-        "`ledger.runs` has `head`, not `last`",
+        "`runs` has `head`, not `last`",
     ]
     shown = [
-        "prefix_ledger.AsyncRun.retire(outcome = 'trained') at 2",
+        "prefix_ledger.AsyncRun.retire(outcome = 1) at 2",
         "prefix-ledger gc --watch",
         "view runs.head bigint",
     ]
