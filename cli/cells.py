@@ -1,10 +1,8 @@
-"""Times and counts as people read them in a table."""
+"""Times as people read them in a table."""
 
 from __future__ import annotations
 
 from datetime import UTC, datetime, timedelta
-
-from prefix_ledger.core.text import counted as counted
 
 
 def moment(at: datetime | None) -> str | None:

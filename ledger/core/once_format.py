@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from prefix_ledger.core.errors import PayloadCorrupt, UsageError
 
+RESULT_SUFFIX = "#once-[0-9a-f]{16}$"  # for SQL, which tells a result from a model call by this alone
 MAX_NAME_BYTES = 200
 MAX_VALUE_BYTES = 64 * 2**20
 
@@ -77,9 +78,9 @@ def call_name(result: str) -> str:
     return f"{result}#once-{hashlib.sha256(result.encode()).hexdigest()[:16]}"
 
 
-def result_name(call: str) -> str | None:
-    """None for a model call."""
-    name, found, _ = call.rpartition("#once-")
+def result_name(call: str | None) -> str | None:
+    """The name that `once` was given, or None if this is a model call."""
+    name, found, _ = (call or "").rpartition("#once-")
     return name if found and call_name(name) == call else None
 
 

@@ -16,7 +16,7 @@ from itertools import groupby
 from pathlib import Path
 
 from prefix_ledger.core.errors import PayloadCorrupt, PayloadError, PayloadMissing, StoreUnreachable, WrongStore
-from prefix_ledger.runtime.syncing import NOT_SUPPORTED, sync_folder
+from prefix_ledger.runtime.syncing import NOT_SUPPORTED, sync, sync_folder
 from prefix_ledger.stores.base import Entry, Range, Store, stays_inside
 from prefix_ledger.stores.registry import file_path
 
@@ -44,8 +44,7 @@ class DirectoryStore(Store):
             for folder in [*reversed(missing), self._path]:
                 with suppress(FileExistsError):
                     folder.mkdir()
-                with _closing(os.open(folder.parent, os.O_RDONLY | os.O_DIRECTORY)) as parent:
-                    sync_folder(parent)
+                sync(folder.parent)
 
     def remove_if_empty(self) -> None:
         with self._reporting("remove"), _unless_absent(), self._folder("") as top:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from zlib import crc32
 
 from prefix_ledger.core.errors import PayloadCorrupt, PayloadError, PayloadMissing
+from prefix_ledger.runtime.groups import in_groups
 from prefix_ledger.stores.base import Range, Store
 from prefix_ledger.stores.pack import PackIndex, decode_index, index_size
 
@@ -60,7 +61,8 @@ class PackReader:
 
     def read(self, wanted: Mapping[str, Wanted]) -> dict[str, bytes | PayloadError]:
         results: dict[str, bytes | PayloadError] = {}
-        for batch in _batches(self._plan(wanted, results)):
+        # The unwanted bytes between members are read too, so the memory that they take has to be bounded.
+        for batch in in_groups(self._plan(wanted, results), _BYTES_AT_ONCE, lambda each: each.end - each.start):
             ranges = [Range(PACKS + stretch.pack, stretch.start, stretch.end) for stretch in batch]
             for stretch, data in zip(batch, self._store.read(ranges), strict=True):
                 _unpack(stretch, data, wanted[stretch.pack], results)
@@ -113,20 +115,6 @@ def _stretches(pack: str, index: PackIndex, numbers: list[int], gap: int) -> Ite
             first = at
     if numbers:
         yield _Stretch(pack, index, numbers[first:])
-
-
-def _batches(stretches: Iterable[_Stretch]) -> Iterator[list[_Stretch]]:
-    """Bounds the memory that the unwanted bytes between members take."""
-    batch: list[_Stretch] = []
-    size = 0
-    for stretch in stretches:
-        batch.append(stretch)
-        size += stretch.end - stretch.start
-        if size >= _BYTES_AT_ONCE:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
 
 
 def _unpack(

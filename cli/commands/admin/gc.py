@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from prefix_ledger.cli.cells import counted
 from prefix_ledger.cli.options import AsJson, Url
 from prefix_ledger.cli.output import EXIT_FAULT, EXIT_UNREACHABLE, note, progress, say, say_json, say_table, size
 from prefix_ledger.core.durations import seconds_in
 from prefix_ledger.core.errors import LedgerError, UsageError
+from prefix_ledger.core.text import counted
 
 if TYPE_CHECKING:
     from prefix_ledger.gc import Report

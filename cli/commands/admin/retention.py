@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from prefix_ledger.cli.cells import counted
 from prefix_ledger.cli.options import AsJson, RunName, Url
 from prefix_ledger.cli.output import EXIT_FAULT, note, say, say_json, size
 from prefix_ledger.core.errors import UsageError, refusal_from
+from prefix_ledger.core.text import counted
 
 if TYPE_CHECKING:
     from prefix_ledger.audit.admin.retention import Preview

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from prefix_ledger.cli.cells import counted
 from prefix_ledger.cli.commands.admin.retention import Yes, ask
 from prefix_ledger.cli.options import AsJson, RunName, Url
 from prefix_ledger.cli.output import note, progress, say, say_json, size
+from prefix_ledger.core.text import counted
 
 if TYPE_CHECKING:
     from prefix_ledger.audit.admin.remove import Removal

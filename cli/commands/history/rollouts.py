@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from prefix_ledger.cli.cells import counted
 from prefix_ledger.cli.options import AsJson, RunName, Url
 from prefix_ledger.cli.output import EXIT_FAULT, note, progress, say, say_json, say_table, write
 from prefix_ledger.core.errors import LedgerError, PayloadError, UsageError
+from prefix_ledger.core.text import counted
 
 if TYPE_CHECKING:
     from prefix_ledger.audit.rollouts.contents import Row

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from prefix_ledger.audit.admin.export import Exported, export
 from prefix_ledger.audit.admin.export_format import FileHistory
-from prefix_ledger.audit.admin.output_file import holds_something
 from prefix_ledger.audit.history.source import LedgerHistory, Progress, unobserved
 from prefix_ledger.audit.verify.verifier import Verdict, Verifier
 from prefix_ledger.core.errors import LedgerError, NotArchivable
@@ -18,6 +17,7 @@ from prefix_ledger.postgres.queries import archives
 from prefix_ledger.postgres.queries.archives import Archive
 from prefix_ledger.postgres.queries.runs import RunRecord, get_run
 from prefix_ledger.postgres.write.journal import Journal
+from prefix_ledger.runtime.whole_files import holds_something
 from prefix_ledger.stores.registry import open_store
 from prefix_ledger.stores.run_folder import RunFolder
 

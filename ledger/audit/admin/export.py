@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from prefix_ledger.audit.admin.export_format import FileHistory, compressing, write_lines
-from prefix_ledger.audit.admin.output_file import holds_something, written_whole
 from prefix_ledger.audit.history.source import History
 from prefix_ledger.core.errors import DamagedLog, SchemaMismatch, UsageError
+from prefix_ledger.runtime.whole_files import holds_something, written_whole
 
 
 @dataclass(frozen=True)

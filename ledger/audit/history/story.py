@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from prefix_ledger.audit.history.source import Event
-from prefix_ledger.audit.results import result_name
+from prefix_ledger.core.once_format import result_name
 from prefix_ledger.core.state import Capture, Key, RunState
 from prefix_ledger.core.text import counted
 

@@ -7,9 +7,9 @@ from datetime import datetime, timedelta
 from pathlib import PurePosixPath
 
 from prefix_ledger.audit.live.public_views import Row, RunViews
-from prefix_ledger.audit.results import result_name
 from prefix_ledger.core.durations import as_written
 from prefix_ledger.core.errors import NotRecorded
+from prefix_ledger.core.once_format import result_name
 from prefix_ledger.core.text import counted
 from prefix_ledger.postgres.queries.keep_for import KEEP_FOR
 from prefix_ledger.stores.pack import pack_writer

@@ -19,7 +19,6 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from prefix_ledger.audit.admin.output_file import holds_something, written_whole
 from prefix_ledger.audit.history.fold import MISFITS, misfit
 from prefix_ledger.audit.history.source import History
 from prefix_ledger.audit.history.story import Stories, Story
@@ -27,6 +26,7 @@ from prefix_ledger.audit.report.rollout_detail import detail
 from prefix_ledger.audit.report.rollout_list import COLUMNS, RolloutList
 from prefix_ledger.audit.report.timeline import Slice, Timeline
 from prefix_ledger.core.errors import UsageError
+from prefix_ledger.runtime.whole_files import holds_something, written_whole
 
 # Every rollout is listed. At least this many also have their events, and more while they fit in the next three limits.
 SAMPLED_ROLLOUTS = 40

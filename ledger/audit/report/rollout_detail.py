@@ -10,7 +10,7 @@ from itertools import accumulate, groupby
 from typing import Any
 
 from prefix_ledger.audit.history.story import Step, Story
-from prefix_ledger.audit.results import result_name
+from prefix_ledger.core.once_format import result_name
 
 _NEVER_CROWDED_OUT = ("restore", "join", "end_redo")
 

@@ -6,8 +6,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from prefix_ledger.audit.results import result_name
 from prefix_ledger.core.events import Event
+from prefix_ledger.core.once_format import result_name
 from prefix_ledger.core.state import Rollout, RunState
 
 COLUMNS = ("name", "shard", "state", "tokens", "calls", "restarts")

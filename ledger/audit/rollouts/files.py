@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import IO, Any
 
 from prefix_ledger.audit.admin.export_format import compressing
-from prefix_ledger.audit.admin.output_file import holds_something, written_whole
 from prefix_ledger.audit.rollouts.contents import Row
 from prefix_ledger.core.errors import UsageError
+from prefix_ledger.runtime.groups import in_groups
+from prefix_ledger.runtime.whole_files import holds_something, written_whole
 
 _JSON_LINES = tuple(f".jsonl{packing}" for packing in ("", ".gz", ".zst", ".xz", ".bz2"))
 # Rows are turned into Arrow's compact form a few at a time, and written in larger groups, which read faster.
@@ -86,25 +87,12 @@ def _write_parquet(rows: Iterable[Row], columns: list[str], file: IO[bytes]) -> 
     }
     schema = pa.schema([(name, types.get(name, pa.string())) for name in columns])
     with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
-        group, size = [], 0
-        for batch in _in_batches(rows):
-            group.append(pa.RecordBatch.from_pylist(batch, schema))
-            size += group[-1].nbytes
-            if size >= _BYTES_A_GROUP:
-                writer.write_table(pa.Table.from_batches(group))
-                group, size = [], 0
-        if group:
+        batches = (pa.RecordBatch.from_pylist(some, schema) for some in in_groups(rows, _VALUES_A_BATCH, _values))
+        for group in in_groups(batches, _BYTES_A_GROUP, lambda batch: batch.nbytes):
             writer.write_table(pa.Table.from_batches(group))
 
 
-def _in_batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    batch: list[Row] = []
-    values = 0
-    for row in rows:
-        batch.append(row)
-        values += 64 + row["prompt_tokens"] + 3 * len(row["token_ids"]) + (len(row["results"]) + len(row["meta"])) // 32
-        if values >= _VALUES_A_BATCH:
-            yield batch
-            batch, values = [], 0
-    if batch:
-        yield batch
+def _values(row: Row) -> int:
+    """Estimates how many Python objects a row holds."""
+    texts = sum(len(value) for value in row.values() if isinstance(value, str))
+    return int(64 + row["prompt_tokens"] + 3 * len(row["token_ids"]) + texts // 32)

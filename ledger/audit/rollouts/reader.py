@@ -17,6 +17,7 @@ from prefix_ledger.postgres.queries import stored_rollouts
 from prefix_ledger.postgres.queries.archives import require_not_archived
 from prefix_ledger.postgres.queries.runs import get_run
 from prefix_ledger.postgres.queries.stored_rollouts import StoredRollout
+from prefix_ledger.runtime.groups import in_groups
 from prefix_ledger.stores import chains
 from prefix_ledger.stores.registry import open_store
 from prefix_ledger.stores.run_folder import RunFolder
@@ -107,7 +108,7 @@ class _Reader:
 
     def rollouts(self) -> Iterator[tuple[StoredRollout, list[Version], chains.Stored]]:
         for names in self._pages():
-            for group in _in_groups(self._load(names)):
+            for group in in_groups(self._load(names), _BYTES_AT_ONCE, lambda each: sum(_keys_to_read(each).values())):
                 stored = self._folder.read(key for each in group for key in _keys_to_read(each))
                 for each in group:
                     yield from self._settled(each, stored)
@@ -148,20 +149,8 @@ class _Reader:
 
 
 def _keys_to_read(chosen: _Chosen) -> dict[str, int]:
-    """With their sizes. Any terminal row may hold part of another's prompt."""
+    """Gives the keys with their sizes. All terminal rows are read, since any may hold part of another's prompt."""
     rollout, versions = chosen
     outputs = (key for key in rollout.keys if key.kind == "terminal")
     shown = (key for version in versions for keys in version.calls.values() for key in keys)
     return {key.key: key.bytes or _ASSUMED_BYTES for key in (*outputs, *shown)}
-
-
-def _in_groups(page: list[_Chosen]) -> Iterator[list[_Chosen]]:
-    group: list[_Chosen] = []
-    size = 0
-    for each in page:
-        group.append(each)
-        size += sum(_keys_to_read(each).values())
-        if size >= _BYTES_AT_ONCE:
-            yield group
-            group, size = [], 0
-    yield group

@@ -14,13 +14,14 @@ from prefix_ledger.core.errors import PayloadError, UsageError, WrongStore
 from prefix_ledger.core.state import Key, RunState
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries.runs import RunRecord
+from prefix_ledger.runtime.groups import in_groups
 from prefix_ledger.stores import chains
 from prefix_ledger.stores.pack import split_key
 from prefix_ledger.stores.payload import Payload, TokenDigest
 from prefix_ledger.stores.registry import open_store
 from prefix_ledger.stores.run_folder import RunFolder
 
-_BATCH_KEYS = 4096
+_LEAST_BYTES = 2**14  # what a key counts for at least, so that a batch has at most 4,096
 _BATCH_BYTES = 64 * 2**20
 _ASSUMED_BYTES = 2**18  # of a key whose size the ledger was not told
 _PAYLOAD_MAGIC = b"PLTK"
@@ -57,7 +58,8 @@ def check_store(history: History, state: RunState, custody: Custody, *, marked: 
         except WrongStore as error:
             if marked or "expected" in error.details:
                 raise
-        for batch in _batches(state, custody):
+        groups = (({name: state.keys[name] for name in names}, each) for names, each in _groups(state, custody))
+        for batch in in_groups(groups, _BATCH_BYTES, lambda group: _weight(group[0])):
             stored = folder.read(key.key for keys, _ in batch for key in keys.values())
             for keys, versions in batch:
                 _check_together(keys, versions, stored, result)
@@ -90,17 +92,8 @@ def _groups(state: RunState, custody: Custody) -> Iterator[tuple[list[str], list
         yield [key for version in versions for keys in version.calls.values() for key in keys], versions
 
 
-def _batches(state: RunState, custody: Custody) -> Iterator[list[tuple[dict[str, Key], list[_Version]]]]:
-    batch: list[tuple[dict[str, Key], list[_Version]]] = []
-    count = size = 0
-    for names, versions in _groups(state, custody):
-        keys = {name: state.keys[name] for name in names}
-        batch.append((keys, versions))
-        count, size = count + len(keys), size + sum(key.bytes or _ASSUMED_BYTES for key in keys.values())
-        if count >= _BATCH_KEYS or size >= _BATCH_BYTES:
-            yield batch
-            batch, count, size = [], 0, 0
-    yield batch
+def _weight(keys: Mapping[str, Key]) -> int:
+    return sum(max(key.bytes or _ASSUMED_BYTES, _LEAST_BYTES) for key in keys.values())
 
 
 def _check_together(keys: dict[str, Key], versions: list[_Version], stored: chains.Stored, result: StoreCheck) -> None:

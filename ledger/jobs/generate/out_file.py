@@ -10,7 +10,7 @@ import hashlib
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import reduce
 from itertools import count
 from pathlib import Path
@@ -47,21 +47,24 @@ class Receipt(NamedTuple):
 
 
 def size_of(path: Path) -> int:
-    """0 where there is no file."""
-    try:
-        status = path.stat()
-    except FileNotFoundError:
-        return 0
-    except OSError as error:
-        raise UsageError(f"cannot use {path} for the results: {error.strerror}") from None
+    """Gives the size of a file of results, or 0 where there is none."""
+    with explained(UsageError, path):
+        try:
+            status = path.stat()
+        except FileNotFoundError:
+            return 0
     if not stat.S_ISREG(status.st_mode):
         raise UsageError(f"{path} is not a regular file, and a job can only be continued in one")
     return status.st_size
 
 
-def sync_folder_of(path: Path) -> None:
-    with suppress(OSError):  # some file systems cannot sync a folder
-        sync(path.resolve().parent)
+@contextmanager
+def explained(kind: type[LedgerError], path: Path) -> Iterator[None]:
+    """Turns the system's errors into ones that name the file of results."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"cannot use {path} for the results: {error.strerror}") from None
 
 
 def set_aside(path: Path) -> Path:
@@ -86,7 +89,7 @@ class OutFile:
             raise self._changed("is cut short" if size else "is missing or empty", receipt)
         following = b""
         if size:
-            with self._errors(UsageError), self._path.open("rb") as file:
+            with explained(UsageError, self._path), self._path.open("rb") as file:
                 file.seek(self.receipt.bytes)
                 for start in range(self.receipt.bytes, receipt.bytes, _BLOCK):
                     self._digest.update(file.read(min(_BLOCK, receipt.bytes - start)))
@@ -104,28 +107,21 @@ class OutFile:
             "Put it back as it was, discard the job with --restart, or start a new one with another --run and -o"
         )
 
-    @contextmanager
-    def _errors(self, kind: type[LedgerError]) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise kind(f"cannot use {self._path} for the results: {error.strerror}") from None
-
     def open(self) -> None:
-        with self._errors(UsageError):
+        with explained(UsageError, self._path):
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
-        sync_folder_of(self._path)
+            sync(self._path.resolve().parent)
 
     def drop_what_follows(self) -> None:
         """Cuts the file back to its receipt."""
-        with self._errors(UsageError):
+        with explained(UsageError, self._path):
             os.ftruncate(descriptor := self._still_in_place(), self.receipt.bytes)
             os.fsync(descriptor)
 
     def set_aside(self) -> Path:
         """Under a new name, so that a mistaken --restart loses no result and a late writer harms no new one."""
-        with self._errors(UsageError):
+        with explained(UsageError, self._path):
             return set_aside(self._path)
 
     def close(self) -> None:
@@ -145,7 +141,7 @@ class OutFile:
     def extend(self, lines: list[Line]) -> None:
         """Returns once the lines are durable."""
         data, start = b"".join(line.data for line in lines), self.receipt.bytes
-        with self._errors(LedgerError):
+        with explained(LedgerError, self._path):
             descriptor = self._still_in_place()
             self._require_no_strangers(os.pread(descriptor, len(data), start), [line.data for line in lines])
             written = 0
@@ -173,7 +169,7 @@ class OutFile:
     def conclude(self) -> None:
         """After the last line: drops what is left of a torn one, and reads the whole file back."""
         receipt = self.receipt
-        with self._errors(LedgerError):
+        with explained(LedgerError, self._path):
             if not self._has_whole_line_from(receipt.bytes):
                 self.drop_what_follows()
         self._digest, self.receipt = hashlib.sha256(), Receipt()

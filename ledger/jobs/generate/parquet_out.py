@@ -7,11 +7,9 @@ getting them back, and goes on as any other does.
 
 from __future__ import annotations
 
-import glob
 import json
 import os
 import re
-import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -20,9 +18,10 @@ from typing import IO, Any
 
 from prefix_ledger.errors import LedgerError, UsageError
 from prefix_ledger.jobs.generate.column_types import Kind, arrow_type, kind_of, merged
-from prefix_ledger.jobs.generate.out_file import LINE_OPENING, set_aside, size_of, sync_folder_of
+from prefix_ledger.jobs.generate.out_file import LINE_OPENING, explained, set_aside, size_of
 from prefix_ledger.jobs.generate.prompts import parquet_rows
 from prefix_ledger.jobs.generate.settings import Job
+from prefix_ledger.runtime.whole_files import written_whole
 
 _OWN_COLUMNS: dict[str, Kind] = {
     "id": None,
@@ -70,7 +69,7 @@ def working_file(job: Job, note: Callable[[str], None]) -> Iterator[Job]:
     table = Path(os.path.realpath(job.out))
     lines, unpacked = table.with_name(f"{table.name}.partial"), 0
     if size_of(table) and not lines.exists():
-        with _errors(UsageError, job.out), _written_whole(lines) as file:
+        with explained(UsageError, job.out), written_whole(lines) as file:
             unpacked = sum(map(file.write, _lines_of(job.out)))
     try:
         yield replace(job, out=lines, parquet=job.out)
@@ -84,9 +83,9 @@ def publish(job: Job, note: Callable[[str], None]) -> None:
     if job.parquet is None:
         return
     table = Path(os.path.realpath(job.parquet))
-    with _errors(LedgerError, job.parquet):
+    with explained(LedgerError, job.parquet):
         if not _has_just(table, job.out):
-            with _written_whole(table) as file:
+            with written_whole(table) as file:
                 _write_table(job.out, file)
                 if size_of(table) and _bytes_held(table, job.out) is None:
                     note(f"{job.parquet} had something else, which is now in {set_aside(table)}")
@@ -94,33 +93,8 @@ def publish(job: Job, note: Callable[[str], None]) -> None:
 
 
 def _begins_as_lines(path: Path) -> bool:
-    with _errors(UsageError, path), path.open("rb") as file:
+    with explained(UsageError, path), path.open("rb") as file:
         return file.read(len(LINE_OPENING)) == LINE_OPENING
-
-
-@contextmanager
-def _errors(kind: type[LedgerError], path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise kind(f"cannot use {path} for the results: {error.strerror}") from None
-
-
-@contextmanager
-def _written_whole(path: Path) -> Iterator[IO[bytes]]:
-    """The file gets its name only once it is whole and durable."""
-    for left_by_a_kill in path.parent.glob(f".{glob.escape(path.name)}.writing-*"):
-        left_by_a_kill.unlink(missing_ok=True)
-    draft = path.with_name(f".{path.name}.writing-{uuid.uuid4().hex[:8]}")
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    sync_folder_of(path)
 
 
 def _lines_of(table: Path) -> Iterator[bytes]:

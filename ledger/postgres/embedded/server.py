@@ -19,6 +19,7 @@ from psycopg import pq, sql
 
 from prefix_ledger.core.errors import DatabaseUnreachable, UsageError
 from prefix_ledger.postgres.embedded import binaries, permissions
+from prefix_ledger.runtime.syncing import sync
 
 _PATIENCE_SECONDS = 300.0
 _LOG_BYTES = 16 << 20
@@ -190,8 +191,7 @@ class Server:
         if self._run([programs / "initdb", *options], draft) != 0:
             raise self._failure("could not make its data folder")
         draft.rename(self.data)
-        with permissions.opened(self.folder) as descriptor:
-            os.fsync(descriptor)
+        sync(self.folder)
 
     def _launch(self, programs: Path) -> None:
         self._refuse_if_started_by_hand()

@@ -9,7 +9,6 @@ import pytest
 from prefix_ledger.audit import replay
 from prefix_ledger.audit.admin import archive as archiving
 from prefix_ledger.audit.admin.export_format import FileHistory
-from prefix_ledger.audit.admin.output_file import written_whole
 from prefix_ledger.audit.admin.rebuild import import_run
 from prefix_ledger.audit.verify.verifier import verify
 from prefix_ledger.core.errors import (
@@ -24,6 +23,7 @@ from prefix_ledger.core.errors import (
 from prefix_ledger.postgres import schema
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries.runs import get_run
+from prefix_ledger.runtime.whole_files import written_whole
 from prefix_ledger.stores.pack import Writer
 from prefix_ledger.stores.registry import open_store
 from prefix_ledger.stores.run_folder import RunFolder

@@ -7,9 +7,9 @@ import pytest
 from prefix_ledger.audit.history.open_source import open_history
 from prefix_ledger.audit.live import status
 from prefix_ledger.audit.report.page import summarise
-from prefix_ledger.audit.results import result_name
 from prefix_ledger.audit.verify.verifier import verify
 from prefix_ledger.core import once_format
+from prefix_ledger.core.once_format import result_name
 from prefix_ledger.core.rules import checks
 from prefix_ledger.core.state import RunState
 from prefix_ledger.postgres.database import Database

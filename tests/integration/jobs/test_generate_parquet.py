@@ -4,6 +4,7 @@ import json
 import os
 import signal
 from dataclasses import replace
+from hashlib import sha256
 
 import pyarrow
 import pyarrow.parquet
@@ -66,9 +67,11 @@ def test_a_crash_while_the_table_is_written_costs_no_token(job, run, monkeypatch
         patch.setattr(parquet_out, "_cell", lambda *_: 1 / 0)
         run(job)
     assert not job.out.exists()
-    job.out.with_name(".out.parquet.writing-0").write_bytes(b"PAR1")
+    left_by_a_kill = job.out.with_name(f".prefix-ledger-{sha256(b'out.parquet').hexdigest()[:16]}.partial")
+    left_by_a_kill.write_bytes(b"PAR1" * 10_000)
     assert run(job).tokens_generated == 0
     assert results(job) == expected_results(3, max_tokens=8)
+    assert not left_by_a_kill.exists()
 
 
 def test_a_table_that_lacks_rows_is_completed_without_its_ledger_and_an_edited_one_is_refused(job, run, tmp_path):

@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from prefix_ledger.audit.admin.output_file import written_whole
 from prefix_ledger.core.errors import PayloadCorrupt, PayloadMissing, StoreUnreachable, WrongStore
+from prefix_ledger.runtime.whole_files import written_whole
 from prefix_ledger.stores.base import Range
 from prefix_ledger.stores.contract import StoreContract
 from prefix_ledger.stores.registry import open_store

@@ -15,7 +15,7 @@ from prefix_ledger.runtime.syncing import sync
 
 
 def holds_something(path: Path) -> bool:
-    """Whether writing this name would replace anything. Only a regular file is ever replaced."""
+    """Says whether a file with contents has this name. A folder or a device is an error, since it is never replaced."""
     try:
         if path.exists() and not path.is_file():
             raise UsageError(f"{path} is not a regular file")
@@ -25,7 +25,7 @@ def holds_something(path: Path) -> bool:
 
 
 def _take_draft(draft: Path, path: Path) -> IO[bytes]:
-    """The draft's name follows from the file's, so a second try takes over what a killed one left."""
+    """Opens and locks the draft. Its name follows from the file's, so a second try reuses what a killed one left."""
     try:
         file = os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW | os.O_NONBLOCK, 0o666), "wb")
     except OSError as error:
@@ -44,7 +44,7 @@ def _take_draft(draft: Path, path: Path) -> IO[bytes]:
 
 
 @contextmanager
-def written_whole(path: Path, approve: Callable[[Path], None]) -> Iterator[IO[bytes]]:
+def written_whole(path: Path, approve: Callable[[Path], None] = lambda draft: None) -> Iterator[IO[bytes]]:
     """Gives a draft to write. Once that is durable, and `approve(draft)` has not raised, it takes the name."""
     path = Path(os.path.realpath(path))
     draft = path.with_name(f".prefix-ledger-{sha256(os.fsencode(path.name)).hexdigest()[:16]}.partial")
