@@ -8,6 +8,7 @@
 # make test-clients   the gateway under Inspect, verifiers and three agent libraries, on the real vLLM
 # make soak           ten million simulated steps (SEED=... for others), a crash at each step, and all tests at length
 # make bench          the benchmarks, against their peers
+# make schema         write migrations/schema.sql again, after a change to the migrations
 # make lint           ruff and mypy
 
 VENV = .venv
@@ -39,7 +40,7 @@ PYTEST = $(if $(POSTGRESQL),PREFIX_LEDGER_PG_BIN="$$PWD/.tools/postgresql-$(POST
 	PATH="$$(cd $(BIN) && pwd):$$PATH" OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: bench drill test test-newest soak test-gym test-verl test-old-trl test-clients lint newest peers tools
+.PHONY: bench drill test test-newest soak test-gym test-verl test-old-trl test-clients lint schema newest peers tools
 .NOTPARALLEL:
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -99,6 +100,9 @@ lint: $(VENV)/.peers
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+schema: $(VENV)/.base
+	$(BIN)/python -m tests.support.current_schema
 
 tools: $(VENV)/.base
 	$(FETCH)

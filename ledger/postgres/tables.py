@@ -1,4 +1,4 @@
-"""The private tables. The migrations create them, and a test holds the two equal.
+"""The private tables' columns, for queries. `migrations/schema.sql` has the whole schema, with its indexes.
 
 A projection's columns, after `run`, are the fields of its class in `core.state`, in order.
 """
@@ -16,7 +16,6 @@ from sqlalchemy import (
     DateTime,
     Double,
     Identity,
-    Index,
     Integer,
     LargeBinary,
     MetaData,
@@ -24,7 +23,6 @@ from sqlalchemy import (
     Table,
     Text,
     Uuid,
-    text,
 )
 from sqlalchemy.types import TypeEngine
 
@@ -48,7 +46,7 @@ def _required(name: str, kind: TypeEngine[Any]) -> Column[Any]:
     return Column(name, kind, nullable=False)
 
 
-def _of_a_run(name: str, *columns: Column[Any] | Index) -> Table:
+def _of_a_run(name: str, *columns: Column[Any]) -> Table:
     return Table(name, metadata, _key("run", Integer()), *columns)
 
 
@@ -100,30 +98,6 @@ events = _of_a_run(
     Column("cut_digest", LargeBinary()),
     Column("cut_nth", SmallInteger()),
     *(Column(f"cut_{name}", Integer()) for name in ("attempt", "offset", "tokens", "bytes", "weights")),
-    Index("events_by_id", "run", "id", unique=True, postgresql_where=text("id IS NOT NULL")),
-    Index("events_by_rollout", "run", "rollout", postgresql_where=text("rollout IS NOT NULL")),
-    Index(
-        "events_of_milestones",
-        "run",
-        "op",
-        "position",
-        postgresql_where=text(
-            "code IS NULL AND op IN ('start', 'restore', 'finish', 'join', 'reshard', 'prepare', 'fragment', 'commit', "
-            "'abort', 'pin', 'release', 'hold')"
-        ),
-    ),
-    Index(
-        "events_of_redos",
-        "run",
-        "op",
-        "launch",
-        "position",
-        postgresql_where=text(
-            "code IS NULL AND op IN ('retire', 'end_redo') "
-            "AND (op = 'end_redo' OR json_typeof(data -> 'evidence' -> 'drift') = 'number')"
-        ),
-    ),
-    Index("events_refused", "run", "position", postgresql_where=text("code IS NOT NULL")),
 )
 
 flushes = _of_a_run(
@@ -135,8 +109,6 @@ flushes = _of_a_run(
     _required("pack", _NAME),
     Column("first_id", _NAME),
     Column("last_id", _NAME),
-    Index("flushes_by_key", "run", "pack", "first_member"),
-    Index("flushes_by_id", "run", "last_id", postgresql_where=text("last_id IS NOT NULL")),
 )
 
 shards = _of_a_run(
@@ -157,7 +129,6 @@ rollouts = _of_a_run(
     Column("redo_position", _NUMBER),
     Column("redo_outcome", _TEXT),
     Column("redo_batch", _NUMBER),
-    Index("rollouts_by_shard", "run", "shard"),
 )
 
 retired = _of_a_run("retired", _key("rollout", _NAME), _key("position", _NUMBER))
@@ -186,7 +157,6 @@ claims = _of_a_run(
     _required("holder", _NUMBER),
     Column("consumed", _NUMBER),
     _required("unsealed", _FLAG),
-    Index("claims_unsealed", "run", "rollout", postgresql_where=text("unsealed")),
 )
 
 # Condemning moves a row from `keys` to `tombstones`, so this table follows the live state and not the run's age.
@@ -211,10 +181,6 @@ keys = _of_a_run(
     Column("died", _NUMBER),
     Column("ground", _TEXT),
     Column("earlier", _NUMBERS),
-    Index("keys_by_call", "run", "rollout", "call", "recorded"),
-    Index(
-        "keys_let_go", "run", text("COALESCE(rollout, ''::text)"), "recorded", postgresql_where=text("died IS NOT NULL")
-    ),
 )
 
 tombstones = _of_a_run(
@@ -229,7 +195,6 @@ tombstones = _of_a_run(
     Column("bytes", _NUMBER),
     Column("recorded", _NUMBER),
     Column("died", _NUMBER),
-    Index("tombstones_by_rollout", "run", "rollout", postgresql_where=text("rollout IS NOT NULL")),
 )
 
 # A shorter form of many tombstones. The view `all_tombstones` has the rows of both tables.
@@ -260,7 +225,6 @@ checkpoints = _of_a_run(
     _required("pinned", _FLAG),
     Column("committed", _NUMBER),
     Column("ended", _NUMBER),
-    Index("checkpoints_retained", "run", postgresql_where=text("ended IS NULL")),
 )
 
 fragments = _of_a_run(
@@ -282,7 +246,6 @@ captures = _of_a_run(
     _required("attempt", _NUMBER),
     _required("admitted", _NUMBER),
     Column("completed", _NUMBER),
-    Index("captures_by_checkpoint", "checkpoint", "run"),
 )
 
 holds = _of_a_run("holds", _key("name", _NAME), _required("position", _NUMBER))
@@ -300,7 +263,6 @@ collectors = _of_a_run(
     Column("error", _TEXT),
     _required("terminal_missing", _NUMBER),
 )
-Index("checkpoints_by_end", checkpoints.c.run, checkpoints.c.ended, postgresql_where=text("ended IS NOT NULL"))
 
 # And the minimum ages that collectors have announced, for one run's name or, under '', for all.
 min_ages = Table(

@@ -14,6 +14,7 @@ from prefix_ledger.core.errors import SchemaMismatch, UsageError
 from prefix_ledger.postgres import schema, tables
 from prefix_ledger.postgres.connections import create_engine
 from prefix_ledger.postgres.database import Database
+from tests.support import current_schema
 from tests.support.commands import Commands, accepted
 from tests.support.journals import assert_whole_log, journal_on
 from tests.support.processes import ROOT, run, run_cli, wait_until
@@ -53,16 +54,30 @@ def test_the_migrated_schema_is_the_declared_one(url, sql):
     options = {
         "version_table_schema": tables.SCHEMA,
         "include_schemas": True,
-        "include_name": lambda name, kind, _: kind != "schema" or name == tables.SCHEMA,
+        "include_name": lambda name, kind, _: kind != "index" and (kind != "schema" or name == tables.SCHEMA),
     }
     engine = create_engine(url)
     with engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection, opts=options), tables.metadata) == []
-        # Alembic compares neither the order of columns, nor collations, keys and the conditions of indexes.
+        # Alembic compares neither the order of columns, nor collations and keys.
         tables.metadata.create_all(_into_another_schema(connection))
         connection.commit()
     engine.dispose()
     assert _shape(sql, "declared") == _shape(sql, tables.SCHEMA)
+
+
+def test_schema_sql_makes_what_the_migrations_make(postgres_server, url, empty_url):
+    """A view's text changes with the server's version, and when it is first loaded, so both take the same way here."""
+
+    def loaded_and_dumped(script):
+        with psycopg.connect(empty_url, autocommit=True) as sql:
+            sql.execute("DROP SCHEMA IF EXISTS ledger, ledger_state CASCADE; SET check_function_bodies = false")
+            sql.execute(script)
+        return current_schema.dump(postgres_server, empty_url).splitlines()
+
+    migrated = loaded_and_dumped(current_schema.dump(postgres_server, url))
+    assert "CREATE VIEW ledger.storage AS" in migrated
+    assert loaded_and_dumped(current_schema.FILE.read_text()) == migrated, "run `make schema`"
 
 
 def _into_another_schema(connection):
@@ -75,7 +90,8 @@ def _shape(sql, name):
     SELECT table_name::text, concat_ws(' ', ordinal_position, column_name, udt_name, collation_name)
     FROM information_schema.columns WHERE table_schema = %(name)s
     UNION ALL
-    SELECT tablename::text, replace(indexdef, %(name)s || '.', '') FROM pg_indexes WHERE schemaname = %(name)s
+    SELECT tablename::text, replace(indexdef, %(name)s || '.', '') FROM pg_indexes
+    WHERE schemaname = %(name)s AND indexname ~ '_p?key$' AND indexname !~ '_by_key$'
     """
     declared = {table.name for table in tables.metadata.tables.values()}
     return {row for row in sql.execute(query, {"name": name}) if row[0] in declared}

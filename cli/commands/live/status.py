@@ -23,7 +23,7 @@ Row = dict[str, Any]
 _WATCH_SECONDS = 2.0
 _WAIT_PER_SECOND_QUERIED = 4
 _MOST_SHARDS = 20
-_HOLDERS = {"call": "live calls", "redo_log": "the redo log", "hold": "a hold"}
+_HOLDERS = {"call": "live calls", "redo_log": "the redo log", "keep_for": "keep_for", "hold": "a hold"}
 
 
 @app.command()

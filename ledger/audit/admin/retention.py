@@ -19,7 +19,7 @@ SELECT count(*) AS keys, coalesce(sum(bytes), 0) AS bytes FROM (
 """
 _KEPT_BY_HOLDS = """
 SELECT coalesce(sum(keys), 0) AS keys, coalesce(sum(bytes), 0) AS bytes
-FROM ledger.storage WHERE run = :run AND state = 'collectable'
+FROM ledger.storage WHERE run = :run AND holder = 'hold'
 """
 _CHECKPOINT = "SELECT state, pinned FROM ledger.checkpoints WHERE run = :run AND checkpoint = :number"
 

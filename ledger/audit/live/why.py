@@ -11,7 +11,6 @@ from prefix_ledger.core.durations import as_written
 from prefix_ledger.core.errors import NotRecorded
 from prefix_ledger.core.once_format import result_name
 from prefix_ledger.core.text import counted
-from prefix_ledger.postgres.queries.keep_for import KEEP_FOR
 from prefix_ledger.stores.pack import pack_writer
 
 _REASONS = {
@@ -121,13 +120,13 @@ def _kept_key(views: RunViews, key: Row) -> tuple[datetime | None, str]:
 
 
 def _kept(views: RunViews, retired_at: datetime | None) -> tuple[datetime | None, str]:
-    """Until when the job's `keep_for` keeps what was retired then, if it still does, and a sentence that says so."""
+    """If the job's `keep_for` still keeps what was retired at that time, gives until when, and a sentence on it."""
     if retired_at is None:
         return None, ""
-    asked = views.first(f"SELECT seconds, statement_timestamp() AS now FROM ({KEEP_FOR}) AS asked")
-    if not (asked and (until := retired_at + timedelta(seconds=asked["seconds"])) > asked["now"]):
+    asked = views.about("keep_for, statement_timestamp() AS now")
+    if (until := retired_at + timedelta(seconds=asked["keep_for"])) <= asked["now"]:
         return None, ""
-    setting = f"keep_for={as_written(asked['seconds'])}"
+    setting = f"keep_for={as_written(asked['keep_for'])}"
     return until, f"It stays until at least {until:%Y-%m-%d %H:%M:%S %Z}, because the job has {setting}."
 
 

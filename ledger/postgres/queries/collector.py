@@ -133,10 +133,11 @@ SELECT r.mode = 'live', EXISTS (SELECT FROM ledger_state.holds WHERE run = :run)
      WHERE run = :run AND incarnation > 1 AND joined <= :horizon)
 FROM ledger_state.runs AS r WHERE r.id = :run
 """
-_AMOUNTS = """
-SELECT CASE WHEN protected THEN 'protected' ELSE 'collectable' END, count(*), coalesce(sum(bytes), 0)
-FROM ledger_state.judged_keys WHERE run = :run GROUP BY 1
-UNION ALL SELECT 'condemned', count(*), coalesce(sum(bytes), 0) FROM ledger_state.undeleted_keys WHERE run = :run
+_AMOUNTS = f"""
+SELECT CASE WHEN protected THEN 'protected' ELSE 'collectable' END, {_IS_KEPT}, count(*), coalesce(sum(bytes), 0)
+FROM ledger_state.judged_keys AS k WHERE run = :run GROUP BY 1, 2
+UNION ALL
+SELECT 'condemned', false, count(*), coalesce(sum(bytes), 0) FROM ledger_state.undeleted_keys WHERE run = :run
 """
 _AGE_OF = """(
     SELECT CAST(extract(epoch FROM statement_timestamp() - at) AS float)
@@ -200,6 +201,8 @@ class RunStatus(NamedTuple):
 class Usage(NamedTuple):
     keys: dict[str, int]  # by state, but for `deleted`
     bytes: dict[str, int]
+    backlog_keys: int  # collectable or condemned, but for those that keep_for keeps
+    backlog_bytes: int
     oldest_collectable_age: float | None  # among the keys that were let go first, but for those that keep_for keeps
     head_age: float | None
     open_checkpoint_age: float | None
@@ -288,10 +291,13 @@ class CollectionQueries:
 
     def usage(self, keep_for: float = 0) -> Usage:
         keys = dict.fromkeys(("protected", "collectable", "condemned"), 0)
-        sizes = keys.copy()
-        for state, count, size in self._rows(_AMOUNTS):
-            keys[state], sizes[state] = count, int(size)
-        return Usage(keys, sizes, *self._rows(_AGES, kept_after=self.horizon(keep_for))[0])
+        sizes, kept_after = keys.copy(), self.horizon(keep_for)
+        backlog_keys = backlog_bytes = 0
+        for state, is_kept, count, size in self._rows(_AMOUNTS, kept_after=kept_after):
+            keys[state], sizes[state] = keys[state] + count, sizes[state] + int(size)
+            if state != "protected" and not is_kept:
+                backlog_keys, backlog_bytes = backlog_keys + count, backlog_bytes + int(size)
+        return Usage(keys, sizes, backlog_keys, backlog_bytes, *self._rows(_AGES, kept_after=kept_after)[0])
 
     def note_pass(self, error: str | None, terminal_missing: int) -> None:
         noted = {

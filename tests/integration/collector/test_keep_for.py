@@ -59,10 +59,28 @@ def test_it_outlasts_the_job_and_binds_the_operators_collector(url, tmp_path):
     with Database(url) as database:  # or the alert for a stuck collector would fire
         queries = CollectionQueries(database, get_run(database, "run").id)
         assert [queries.usage(seconds).oldest_collectable_age is None for seconds in (0, 43200)] == [False, True]
+        assert [queries.usage(seconds).backlog_keys for seconds in (0, 43200)] == [1, 0]
 
     assert operate(url, "gc", "--ignore-keep-for").returncode == 2
     assert report(url, "gc", "run", "--ignore-keep-for")["keys_freed"] == 1
     assert (stored(url), report(url, "why", "run", "a")["kept_until"]) == ([], None)
+
+
+def test_what_it_keeps_is_no_backlog_until_it_has_passed(url, sql, tmp_path):
+    train(url, tmp_path, keep_for="12h")
+    sql.execute("DELETE FROM ledger_state.collectors")  # as some time after the job and its collector have ended
+    auditor = login(url, "auditor")
+    status = report(auditor, "status", "run")
+    assert [(row["state"], row["holder"], row["keys"]) for row in status["storage"]] == [("collectable", "keep_for", 1)]
+    assert (status["keep_for"], status["attention"]) == (43200, [])
+    assert "keep_for" in operate(auditor, "status", "run").stdout
+
+    assert operate(url, "hold", "run", "look").returncode == 0
+    assert report(url, "unhold", "run", "look", "--yes")["frees"]["keys"] == 0
+
+    with Ledger.connect(url) as ledger:
+        ledger.start_or_restore("run", ["w"], tmp_path, keep_for=0.001)
+    wait_until(lambda: "the backlog is 1" in "".join(report(auditor, "status", "run")["attention"]))
 
 
 def test_the_rollouts_go_once_it_has_passed(url, tmp_path):
