@@ -16,7 +16,7 @@ from typing import Protocol
 import orjson
 
 from prefix_ledger import AsyncCall, AsyncRollout, CallResult, Trajectory, errors
-from prefix_ledger.gateway import storage
+from prefix_ledger.gateway import exchange, storage
 from prefix_ledger.gateway.asking import Asking
 from prefix_ledger.gateway.backends.base import Backend
 from prefix_ledger.gateway.draft import Draft, Tokens
@@ -73,6 +73,7 @@ class Sample:
         self._home, self.place, self._model, self._api_key = home, place, asking.model, asking.caller.api_key
         self.name, self._first_version = place.saved.name, home.weights.version
         self.draft = Draft(self.name, request, home.backend.can_continue(request, self._model), self)
+        self._request = request  # as the client sent it
         self.listeners: list[Listener] = []
         self.is_paused = self.is_gone = False
         self.is_first_asked = place.is_new
@@ -151,7 +152,7 @@ class Sample:
             await self._home.records.retire([rollout.name], "dropped")
 
     def _replayed(self, stored: bytes) -> Answer:
-        answer: Answer = orjson.loads(stored) if stored.startswith(b"{") else Tape.from_bytes(stored)
+        answer = exchange.from_bytes(stored)
         self._home.metrics.samples.labels("replayed").inc()
         self._home.metrics.tokens.labels("reused").inc(_tokens_in(answer))
         return answer
@@ -180,7 +181,7 @@ class Sample:
         answer = draft.tape or {"head": draft.head, "choice": draft.choice}
         if not draft.continuable:
             self._home.metrics.tokens.labels("generated").inc(_tokens_in(answer))
-        await storage.put(rollout, "answer", draft.tape.to_bytes() if draft.tape else orjson.dumps(answer))
+        await storage.put(rollout, "answer", exchange.to_bytes(self._request, answer))
         if call is None or call.done or not draft.continuable:
             await rollout.complete(calls=[])
         else:

@@ -19,6 +19,11 @@ KEYED = "key."
 GIVEN_UP = "given-up."
 
 
+def is_sample(name: str) -> bool:
+    """The gateway's other rollouts are its own records."""
+    return name.startswith(KEYED) or name.count(".") == 4
+
+
 def group_of(name: str) -> str:
     """The part of a sample's name that a request for it can work out."""
     return name.rsplit(".", 1 if name.startswith(KEYED) else 3)[0]

@@ -10,15 +10,11 @@ from prefix_ledger.gateway import exits
 from prefix_ledger.gateway.history import HISTORY, History
 from prefix_ledger.gateway.records import Records, numbers_in
 from prefix_ledger.gateway.settings import Replay
-from prefix_ledger.gateway.shelf import GIVEN_UP, KEYED, Saved, earlier_turns
+from prefix_ledger.gateway.shelf import GIVEN_UP, Saved, earlier_turns, is_sample
 
 # `undelivered.<launch>.<shard's digest>` lists the samples that had never been delivered when that launch began.
 _UNDELIVERED = "undelivered."
 _AT_ONCE = 4096
-
-
-def _is_sample(name: str) -> bool:
-    return name.startswith(KEYED) or name.count(".") == 4
 
 
 async def take_stock(records: Records, live: list[str], history: History, replay: Replay) -> list[Saved]:
@@ -30,7 +26,7 @@ async def take_stock(records: Records, live: list[str], history: History, replay
     rollouts = await _handles(records, [name for name in own if came_back.get(name) != "dropped"])
 
     expired = exits.expired_launch(live)
-    saved = {name: _as_saved(rollout) for name, rollout in rollouts.items() if _is_sample(name)}
+    saved = {name: _as_saved(rollout) for name, rollout in rollouts.items() if is_sample(name)}
     unwanted = {name for name, each in saved.items() if expired and each.launch <= expired}
     for name, rollout in rollouts.items():
         if name.startswith(HISTORY) and (rollout.meta or {})["launch"] > expired and rollout.done:

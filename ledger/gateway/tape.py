@@ -63,9 +63,11 @@ class Tape:
             return dict(orjson.loads(self.ending))
         return dict(next(filter(None, map(data_of, split_events(self.ending + b"\n\n")[0])))["response"])
 
-    def to_bytes(self) -> bytes:
+    def to_bytes(self, more: Json) -> bytes:
+        """`more` is stored as part of the summary."""
         parts = [*self._blocks, zlib.compress(self._tail, 1), zlib.compress(self.ending, 1)]
-        header = [self.manner, self.content_type, self.is_events, self.summary, self._starts, list(map(len, parts))]
+        summary = self.summary | more
+        header = [self.manner, self.content_type, self.is_events, summary, self._starts, list(map(len, parts))]
         return b"".join([orjson.dumps(header), b"\n", *parts])
 
     @classmethod

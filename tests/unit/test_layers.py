@@ -31,6 +31,7 @@ EXCEPTIONS = {
     "drill": {"postgres", "stores"},  # it looks for leaks behind the client's back
     "gym": BELOW | {"client"},  # Gym's workers share one shard, which the public client does not offer
     "ray": {"postgres", "stores"},  # to keep the password out of Ray's logs, and to share its connection
+    "rollouts": {"gateway"},  # only the gateway knows how it stores a request and its answer
     "trl": {"engines"},  # to stream from a vLLM server as the engines do
 }
 

@@ -65,8 +65,10 @@ _ENCODE: Callable[[Any], str] = json.JSONEncoder(separators=(",", ":"), default=
 
 
 def _flat(row: Row) -> Row:
-    """These two differ in shape from row to row, which no table's column may, so they are JSON in a string."""
-    return {**row, "results": as_json(row["results"]), "meta": as_json(row["meta"])}
+    """These columns differ in shape from row to row, which no table's column may, so they are JSON in a string."""
+    return row | {
+        name: as_json(row[name]) for name in ("results", "meta", "request", "answer") if row.get(name) is not None
+    }
 
 
 def json_line(row: Row) -> str:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from importlib.util import find_spec
 from numbers import Integral
 
 from prefix_ledger.audit.live.public_views import require_storable
@@ -24,6 +25,8 @@ from prefix_ledger.stores.run_folder import RunFolder
 
 _BYTES_AT_ONCE = 16 * 2**20
 _ASSUMED_BYTES = 2**18  # of a key whose size the ledger was not told
+
+_IS_SERVED = "SELECT FROM ledger.runs WHERE run = :run AND meta -> 'serve' ->> 'salt' IS NOT NULL"
 
 _Chosen = tuple[StoredRollout, list[Version]]
 
@@ -90,6 +93,7 @@ def _rows(run: str, url: str | None, wanted: _Filter, on_damage: OnDamage) -> It
             raise UsageError(f"run {run!r} was started without a store")
         if not record.has_keys:
             return
+        as_given = _of_a_gateway() if database.rows(_IS_SERVED, {"run": run}) else lambda row: [row]
         with closing(RunFolder(open_store(record.store, run))) as folder:
             if record.store_marked:  # or a store that is not mounted would look like a loss of everything
                 folder.check(record.uid)
@@ -99,7 +103,16 @@ def _rows(run: str, url: str | None, wanted: _Filter, on_damage: OnDamage) -> It
                 for version in versions:
                     for row in contents.rows(version):
                         if wanted.weight_version is None or wanted.weight_version in row["weight_versions"]:
-                            yield row
+                            yield from as_given(row)
+
+
+def _of_a_gateway() -> Callable[[Row], list[Row]]:
+    if find_spec("orjson") is None:
+        raise UsageError("a gateway's run needs the extra `serve`: pip install '.[serve]' in prefix-ledger's folder")
+    from prefix_ledger.gateway.exchange import with_exchange
+    from prefix_ledger.gateway.shelf import is_sample
+
+    return lambda row: [with_exchange(row)] if is_sample(row["rollout"]) else []
 
 
 class _Reader:

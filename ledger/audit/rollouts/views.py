@@ -47,9 +47,11 @@ def standing(row: Row) -> str:
 def conversation(rows: Iterable[Row], decode: Decode | None) -> Iterator[str]:
     """A turn shows only what its prompt adds to the turn before. Text is set off by a bar, so it forges no heading."""
 
-    def quoted(ids: Sequence[int], before: Sequence[int]) -> Iterator[str]:
-        text = decode(ids, before) if decode else " ".join(map(str, ids))
+    def barred(text: str) -> Iterator[str]:
         return (f"  | {line}" for line in text.split("\n"))
+
+    def quoted(ids: Sequence[int], before: Sequence[int]) -> Iterator[str]:
+        return barred(decode(ids, before) if decode else " ".join(map(str, ids)))
 
     for number, own in enumerate(_by_version(rows)):
         context: list[int] = []
@@ -58,6 +60,10 @@ def conversation(rows: Iterable[Row], decode: Decode | None) -> Iterator[str]:
                 batch = "" if row["batch"] is None else f", in batch {row['batch']}"
                 yield from [""] * bool(number)
                 yield f"Rollout {row['rollout']}: {standing(row)}{batch}"
+            for title, name in ((f"Request to {row.get('route')}:", "request"), ("Answer:", "answer")):
+                if row.get(name) is not None:
+                    yield from ("", title)
+                    yield from barred(json.dumps(row[name], ensure_ascii=False, indent=2))
             if row["call"] is None:
                 continue
             prompt, ids = row["prompt_token_ids"], row["token_ids"]
