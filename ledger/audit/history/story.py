@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -102,8 +102,19 @@ class Story:
         self._tip: int | None = None
         self._saved: dict[int, int | None] = {}
         self._captured_by: int | None = None
+        self._seen = 0  # the position of the last event that it saw
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Once it is not live and nothing protects its keys, only a restore or its own events can change the story."""
+        return self.shard is None and all(life.phases[-1].state != "protected" for life in self._uncondemned)
+
+    def catch_up(self, prepared: Mapping[int, int]) -> None:
+        """Takes the positions of the retained checkpoints. Those that it missed at rest saved it as it is now."""
+        self._saved.update((number, self._tip) for number, position in prepared.items() if position > self._seen)
 
     def see(self, event: Event, state: RunState) -> None:
+        self._seen = event.position
         live = state.rollouts.get(self.rollout)
         attempt = None if live is None else live.attempt
         if not event.answer["ok"]:
@@ -217,12 +228,15 @@ class Stories:
     def __init__(self, rollouts: Iterable[str]) -> None:
         self.by_rollout = {rollout: Story(rollout) for rollout in rollouts}
         self._by_key: dict[str, Story] = {}
+        # Only these see each checkpoint, or the work would grow with the rollouts times the checkpoints.
+        self._awake: set[Story] = set()
+        self._prepared: dict[int, int] = {}  # the position of each retained checkpoint
 
     def see(self, event: Event, state: RunState) -> None:
         command = event.command
         if "rollout" in command:
             if story := self.by_rollout.get(command["rollout"]):
-                story.see(event, state)
+                self._show(story, event, state)
                 if event.type in ("cut", "seal"):
                     self._by_key[command["key"]] = story
         elif event.type in ("condemn", "deleted"):
@@ -233,10 +247,19 @@ class Stories:
             for story, keys in named.items():
                 story.see_collection(event, keys)
         elif event.answer["ok"]:
-            for story in self.by_rollout.values():
+            for story in list(self.by_rollout.values() if event.type == "restore" else self._awake):
                 at_home = story.shard is not None and command.get("shard", story.shard) == story.shard
                 if at_home or (story.steps and event.type in _CAN_TOUCH_ANY_ROLLOUT):
-                    story.see(event, state)
+                    self._show(story, event, state)
+            if event.type == "prepare":
+                self._prepared = {n: at for n, at in self._prepared.items() if state.checkpoints[n].retained}
+                self._prepared[event.answer["checkpoint"]] = event.position
+
+    def _show(self, story: Story, event: Event, state: RunState) -> None:
+        if story not in self._awake:
+            story.catch_up(self._prepared)
+        story.see(event, state)
+        (self._awake.discard if story.is_at_rest else self._awake.add)(story)
 
     def finished(self) -> list[Story]:
         for story in self.by_rollout.values():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import heapq
+import gzip
 import json
 import os
 from base64 import b64encode
@@ -14,7 +14,7 @@ from datetime import UTC, datetime
 from hashlib import sha256
 from html import escape
 from importlib.resources import files
-from itertools import accumulate
+from itertools import accumulate, islice
 from pathlib import Path
 from string import Template
 from typing import Any
@@ -26,13 +26,14 @@ from prefix_ledger.audit.report.rollout_detail import detail
 from prefix_ledger.audit.report.rollout_list import COLUMNS, RolloutList
 from prefix_ledger.audit.report.timeline import Slice, Timeline
 from prefix_ledger.core.errors import UsageError
+from prefix_ledger.runtime.groups import in_groups
 from prefix_ledger.runtime.whole_files import holds_something, written_whole
 
-# Every rollout is listed. At least this many also have their events, and more while they fit in the next three limits.
-SAMPLED_ROLLOUTS = 40
-_MOST_DETAILED = 500
-_DETAILED_EVENTS = 10_000
-_MOST_VISITS = 200_000  # each of those rollouts has to see each event of the whole run, such as a commit
+# Every rollout is listed. The page has the events of as many as fit in this number, which bounds the memory that making
+# it takes, and of `_UNPACKED` in any case. The rest are compressed in bundles, which the browser unpacks as needed.
+_DETAILED_EVENTS = 250_000
+_UNPACKED = 40
+_ROLLOUTS_A_BUNDLE = 200
 _ROWS_OF_A_SAMPLE = 300  # steps, and as many phases of keys
 _ROWS_OF_A_CHOICE = 10_000
 _SCRIPTS = ("elements.js", "chart.js", "words.js", "drawings.js", "rollouts.js", "report.js")
@@ -67,15 +68,13 @@ def _require_replaceable(path: Path) -> None:
 
 
 def _survey(history: History, chosen: Sequence[str]) -> _Survey:
-    """A first, quick reading, for the run's length and the rollouts that had most trouble."""
+    """Reads the log once without applying it, to find the run's length and choose the rollouts to follow."""
     start = end = None
     trouble: Counter[str] = Counter()
     events: Counter[str] = Counter()
-    on_the_run = 0
     for raw in history.raw():
         start, end = start or raw.at, max(end or raw.at, raw.at)
         if raw.rollout is None:
-            on_the_run += raw.op not in ("condemn", "deleted")
             continue
         events[raw.rollout] += 1
         if raw.code is not None or raw.op in ("consume", "supersede"):
@@ -84,14 +83,13 @@ def _survey(history: History, chosen: Sequence[str]) -> _Survey:
         raise UsageError(f"run {history.run!r} has no events")
     if unseen := set(chosen) - events.keys():
         raise UsageError(f"no event of run {history.run!r} names the rollout {min(unseen)!r}")
-    most = min(_MOST_DETAILED, _MOST_VISITS // max(1, on_the_run))
-    ranked = heapq.nlargest(max(most, SAMPLED_ROLLOUTS), events, key=trouble.__getitem__)
+    ranked = sorted(events, key=trouble.__getitem__)[::-1]  # among equals, the newest first
     fitting = bisect_right(list(accumulate(map(events.__getitem__, ranked))), _DETAILED_EVENTS)
-    return _Survey(start, (end - start).total_seconds(), [*chosen, *ranked[: max(fitting, SAMPLED_ROLLOUTS)]])
+    return _Survey(start, (end - start).total_seconds(), [*chosen, *ranked[: max(fitting, _UNPACKED)]])
 
 
 def summarise(history: History, chosen: Sequence[str] = ()) -> dict[str, Any]:
-    """All that the page knows."""
+    """Gives all the data that the page shows."""
     present = history.present()  # before the reading, during which the job goes on
     survey = _survey(history, chosen)
     timeline, stories = Timeline(history.last, survey.start, survey.seconds), Stories(survey.rollouts)
@@ -113,6 +111,10 @@ def summarise(history: History, chosen: Sequence[str] = ()) -> dict[str, Any]:
     def place(at: datetime | None) -> dict[str, float] | None:
         return None if at is None else {"time": (at - survey.start).total_seconds()}
 
+    details = (
+        detail(story, survey.start, _ROWS_OF_A_CHOICE if story.rollout in chosen else _ROWS_OF_A_SAMPLE)
+        for story in told
+    )
     return {
         "run": history.run,
         "made": place(present.now if present else datetime.now(UTC)),
@@ -139,11 +141,14 @@ def summarise(history: History, chosen: Sequence[str] = ()) -> dict[str, Any]:
             for group in sorted(timeline.refusals.values(), key=lambda group: -group.count)
         ],
         "list": {"columns": COLUMNS, "rows": list(listed.rows(state))},
-        "rollouts": [
-            detail(story, survey.start, _ROWS_OF_A_CHOICE if story.rollout in chosen else _ROWS_OF_A_SAMPLE)
-            for story in told
-        ],
+        "rollouts": list(islice(details, len(chosen) + _UNPACKED)),
+        "bundles": list(map(_bundle, in_groups(details, _ROLLOUTS_A_BUNDLE))),
     }
+
+
+def _bundle(details: list[dict[str, Any]]) -> dict[str, Any]:
+    packed = gzip.compress(json.dumps(details, separators=(",", ":")).encode(), 6, mtime=0)
+    return {"names": [each["name"] for each in details], "gzip": b64encode(packed).decode()}
 
 
 def _undone(story: Story) -> int:

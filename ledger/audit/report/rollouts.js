@@ -3,12 +3,20 @@
 const PAGE_OF_ROLLOUTS = 100;
 const allRollouts = run.list.rows.map((row) => Object.fromEntries(run.list.columns.map((column, index) => [column, row[index]])));
 const details = new Map(run.rollouts.map((rollout) => [rollout.name, rollout]));
+const bundles = new Map(run.bundles.flatMap((bundle) => bundle.names.map((name) => [name, bundle])));
 const inNaturalOrder = new Intl.Collator("en", { numeric: true }).compare;
 const isRestart = (step) => step.type === "restore" || step.type === "join";
 let chosenRollout;
+let lastClicked;
 let sortedRollouts;
 
 const livesZoom = new Zoom("lives-zoom", () => spanOfKeys(chosenRollout), () => drawLives(livesZoom, chosenRollout));
+
+async function unpack(bundle) {
+  const bytes = Uint8Array.from(atob(bundle.gzip), (character) => character.charCodeAt(0));
+  const text = new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"));
+  for (const rollout of await new Response(text).json()) details.set(rollout.name, rollout);
+}
 
 function sortList() {
   const [, descending, column] = byId("order").value.match(/(-?)(.*)/);
@@ -22,7 +30,10 @@ function showList(most = PAGE_OF_ROLLOUTS) {
   const wanted = byId("search").value.trim().toLowerCase();
   const found = sortedRollouts.filter((each) => [each.name, each.shard, each.state].some((text) => text.toLowerCase().includes(wanted)));
   const link = (name) => Object.assign(html("button", { class: "link" }, name), {
-    onclick() {
+    async onclick() {
+      lastClicked = name;
+      if (!details.has(name) && bundles.has(name)) await unpack(bundles.get(name));
+      if (lastClicked !== name) return;
       showRollout(name);
       byId("rollout").focus({ preventScroll: true });
       byId("detail").scrollIntoView();

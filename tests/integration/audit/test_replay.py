@@ -12,6 +12,7 @@ from prefix_ledger.audit.admin import rebuild
 from prefix_ledger.audit.history.moments import Inquiry
 from prefix_ledger.audit.history.open_source import open_history
 from prefix_ledger.audit.history.replay import VIEWS, Moment
+from prefix_ledger.audit.history.story import Story
 from prefix_ledger.audit.report.page import summarise
 from prefix_ledger.audit.verify.verifier import verify
 from prefix_ledger.core.errors import SchemaMismatch, UnknownRun, UsageError
@@ -63,6 +64,9 @@ def test_random_runs_replay_verify_and_add_up(journal, url, sql, monkeypatch, re
             assert rebuild.rebuild(database, run).corrected == {}
         with open_history(run, url, None) as history:
             summary = summarise(history)
+            with monkeypatch.context() as patch:  # a story misses nothing while it is at rest
+                patch.setattr(Story, "is_at_rest", False)
+                assert summarise(history) | {"made": None} == summary | {"made": None}
         names = ("position", "recovered", "restarted", "lost", "reused", "rollouts_reused", "since_save")
         columns = "position, tokens_recovered, tokens_restarted, tokens_lost, coalesce(tokens_reused, 0)"
         columns += ", coalesce(rollouts_reused, 0), coalesce(tokens_since_save, 0)"

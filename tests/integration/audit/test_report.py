@@ -205,7 +205,7 @@ def test_a_run_of_one_event_and_one_of_many_shards(journal, url, browser, tmp_pa
         assert page.locator("#storage-title").text_content() == "Keys in the store"
 
 
-def test_every_rollout_is_listed_searched_and_sorted(journal, url, browser, tmp_path):
+def test_every_rollout_is_listed_searched_and_sorted(journal, url, browser, tmp_path, monkeypatch):
     c, names = Commands(), [f"r{number}" for number in range(600)]
     accepted(journal, c.start(), c.join(), *map(c.admit, names), *(c.begin(name, max_tokens=600) for name in names))
     accepted(journal, *(c.cut(name, name, tokens=number + 1) for number, name in enumerate(names)))
@@ -218,13 +218,18 @@ def test_every_rollout_is_listed_searched_and_sorted(journal, url, browser, tmp_
         assert listed.all_text_contents() == names
         page.select_option("#order", "-tokens")
         assert listed.all_text_contents()[:2] == ["r599", "r598"]
-        listed.first.click()
-        assert "--rollout NAME" in page.text_content("#steps")
         page.fill("#search", "DROPPED")
         assert cells(page, "list") == [["r7", "s0", "dropped", "8", "1", "0"]]
-        page.fill("#search", "r399")
-        listed.press("Enter")
-        assert [row[5] for row in cells(page, "steps")] == ["admit", "begin", "cut"]
+        for number in (0, 399, 599):
+            page.fill("#search", f"r{number}")
+            listed.press("Enter")
+            page.locator("#steps").get_by_text(f"tokens 0 to {number + 1},").wait_for()
+            assert [row[5] for row in cells(page, "steps")] == ["admit", "begin", "cut"]
+
+    monkeypatch.setattr("prefix_ledger.audit.report.page._DETAILED_EVENTS", 300)
+    with opened(browser, drawn(url, tmp_path / "run.html")) as page:
+        page.locator("#list button").first.click()
+        assert "--rollout NAME" in page.text_content("#steps")
 
 
 def test_a_long_rollout_keeps_its_crash_and_a_restart_is_explained(journal, url, browser, tmp_path):
