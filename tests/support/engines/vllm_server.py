@@ -1,11 +1,12 @@
 """The real vLLM on the CPU. It looks for its own address at the start, so it runs only in tests marked `isolated`."""
 
 import subprocess
+import tomllib
 import urllib.request
 from contextlib import ExitStack
 
 from tests.support.isolation import require_isolation
-from tests.support.processes import free_port, spawn, wait_until
+from tests.support.processes import ROOT, free_port, spawn, wait_until
 from tests.support.services.ray_cluster import kill_tree
 from tests.support.tools import tool
 
@@ -26,16 +27,33 @@ _OPTIONS = (
     "--host=127.0.0.1 --dtype=float32 --enforce-eager --max-model-len=1024 --max-num-seqs=16 --enable-scale-out "
     "--kv-cache-memory-bytes=1000000000 --gpu-memory-utilization=0.1 --distributed-executor-backend=uni"
 )
+# On a CPU this runner's kernels are interpreted, which is slow.
+_V2 = {"TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1"}
+
+
+def beside_vllm(folder):
+    """A folder for PYTHONPATH that installs our package with its entry points, and with none of its dependencies."""
+    if not folder.exists():
+        (record := folder / "prefix_ledger-0.dist-info").mkdir(parents=True)
+        (record / "METADATA").write_text("Name: prefix-ledger\nVersion: 0\n")
+        points = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["vllm.general_plugins"]
+        lines = (f"{name} = {target}\n" for name, target in points.items())
+        (record / "entry_points.txt").write_text("[vllm.general_plugins]\n" + "".join(lines))
+        (folder / "prefix_ledger").symlink_to(ROOT / "ledger")
+    return str(folder)
 
 
 class Vllm:
     """`with Vllm(model, log) as server` gives `server.url`. After `kill`, `start` brings it back at the same URL."""
 
-    def __init__(self, model, log, *options):
+    def __init__(self, model, log, *options, plugin=False, v2=False, env=None):
         require_isolation("vLLM")
         port = free_port()
         self.model, self.url, self._log = str(model), f"http://127.0.0.1:{port}", log
         self._command = [tool("vllm"), "serve", model, f"--port={port}", *_OPTIONS.split(), *options]
+        self._environment = _ENVIRONMENT | (_V2 if v2 else {}) | (env or {})
+        if plugin:
+            self._environment["PYTHONPATH"] = beside_vllm(log.parent / "beside-vllm")
         self._stack = ExitStack()
 
     def __enter__(self):
@@ -47,7 +65,7 @@ class Vllm:
 
     def start(self):
         output = self._stack.enter_context(self._log.open("a"))
-        process = spawn(*self._command, env=_ENVIRONMENT, stdout=output, stderr=subprocess.STDOUT)
+        process = spawn(*self._command, env=self._environment, stdout=output, stderr=subprocess.STDOUT)
         self._process = self._stack.enter_context(process)
         wait_until(lambda: self._process.poll() is not None or self._is_up(), timeout=900, interval=0.5)
         assert self._process.poll() is None, self._log.read_text()[-4000:]
