@@ -15,7 +15,6 @@ from prefix_ledger.errors import LedgerError
 if TYPE_CHECKING:
     from prefix_ledger.client.call import AsyncCall, Call
     from prefix_ledger.client.checkpoint import AsyncCheckpoint, Checkpoint
-    from prefix_ledger.client.job import AsyncJob, Job, open_async_job, open_job
     from prefix_ledger.client.ledger import AsyncLedger, Ledger
     from prefix_ledger.client.results import CallResult, CheckpointStatus, Contribution, Kept, Trajectory
     from prefix_ledger.client.rollout import AsyncRollout, CallRequest, Rollout
@@ -24,17 +23,24 @@ if TYPE_CHECKING:
     from prefix_ledger.client.sketch import sketch_weights
     from prefix_ledger.core.commands import Outcome
     from prefix_ledger.core.resume import Ending
+    from prefix_ledger.layer.episode import AsyncEpisode, Episode
+    from prefix_ledger.layer.job import AsyncJob, Job
+    from prefix_ledger.layer.opening import join_async_job, join_job, open_async_job, open_job
+    from prefix_ledger.layer.saves import Save, newest_save, read_save
+    from prefix_ledger.layer.worker import AsyncWorker, Invitation, Worker
     from prefix_ledger.runtime.retry import Retry
     from prefix_ledger.stores.payload import Span
 
 __all__ = [
     "AsyncCall",
     "AsyncCheckpoint",
+    "AsyncEpisode",
     "AsyncJob",
     "AsyncLedger",
     "AsyncRollout",
     "AsyncRun",
     "AsyncShard",
+    "AsyncWorker",
     "Call",
     "CallRequest",
     "CallResult",
@@ -42,6 +48,8 @@ __all__ = [
     "CheckpointStatus",
     "Contribution",
     "Ending",
+    "Episode",
+    "Invitation",
     "Job",
     "Kept",
     "Ledger",
@@ -50,22 +58,31 @@ __all__ = [
     "Retry",
     "Rollout",
     "Run",
+    "Save",
     "Shard",
     "Span",
     "Trajectory",
+    "Worker",
     "errors",
+    "join_async_job",
+    "join_job",
+    "newest_save",
     "open_async_job",
     "open_job",
+    "read_save",
     "sketch_weights",
 ]
 
-_HOMES = ("ledger", "run", "checkpoint", "shard", "rollout", "call", "results", "job", "sketch")
+_HOMES = (
+    *(f"client.{name}" for name in ("ledger", "run", "checkpoint", "shard", "rollout", "call", "results", "sketch")),
+    *(f"layer.{name}" for name in ("saves", "episode", "worker", "job", "opening")),
+)
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
         for home in _HOMES:
-            if (found := getattr(import_module(f"{__name__}.client.{home}"), name, None)) is not None:
+            if (found := getattr(import_module(f"{__name__}.{home}"), name, None)) is not None:
                 globals()[name] = found
                 return found
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

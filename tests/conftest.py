@@ -16,7 +16,7 @@ from prefix_ledger.postgres.embedded.server import Server
 from tests.support.isolation import is_marked
 from tests.support.processes import free_port, run_cli
 
-pytest_plugins = ["tests.support.isolation", "tests.support.job", "tests.support.learner"]
+pytest_plugins = ["tests.support.isolation", "tests.support.job", "tests.support.learner", "tests.support.outages"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

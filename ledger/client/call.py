@@ -164,11 +164,16 @@ class BaseCall(Generic[RolloutT]):
         complete = complete if isinstance(complete, Mapping) else arguments.as_json(complete)
         arguments.require("complete", complete, bool | Mapping, "True, False or the rollout's meta")
         ending = Ending(finish_reason, stop_reason, reasoning_tokens, meta)
+        rollout, shard = self.rollout, self.rollout._shard
         if complete is False:
-            yield from seal.seal(self._writer, [(self._state, ending)])
-        else:
-            completion = self.rollout._completion(None if complete is True else complete, None)
-            yield from seal.seal_and_complete(self._writer, self._state, ending, completion)
+            yield from shard._seal_each({self: ending})
+            return self.result
+        completion = rollout._completion(None if complete is True else complete, None)
+        if not (
+            yield from rollout._durably(lambda: seal.seal_and_complete(self._writer, self._state, ending, completion))
+        ):
+            shard._memory.seal(self._state, ending)
+            shard._memory.complete(rollout._state)
         return self.result
 
 

@@ -24,6 +24,7 @@ from prefix_ledger.core.commands import Command, Outcome
 from prefix_ledger.core.fields import MAX_NUMBER
 
 _log = logging.getLogger("prefix_ledger")
+_UNPROTECTED = "unprotected"  # in place of a batch's digest, so that no redo takes the batch for the same
 
 
 class _Rebuilt(NamedTuple):
@@ -34,13 +35,19 @@ class _Rebuilt(NamedTuple):
 
 
 class Learner:
-    """`writer` is the shard in this process, if it has one. Its calls tell which weights the job says that it has."""
+    """`writer` is the shard in this process, if it has one. Its calls tell which weights the job says that it has.
+
+    A trainer whose workers make the calls says so itself, in `stated_version`. One that `follows` is in such a worker,
+    and has to ask the ledger how far the trainer has come. `drift` is that of the last step which was compared.
+    """
 
     def __init__(
         self, run: RunLink, went_forward: bool, weights: WeightWatch | None = None, writer: ShardWriter | None = None
     ) -> None:
         self._run, self._weights, self._order = run, weights, RedoOrder(run)
-        self.writer = writer
+        self.writer, self.follows = writer, False
+        self.stated_version: int | None = None
+        self.drift: float | None = None
         self._is_redoing = went_forward
         self._ended: list[str] = []  # why, once it has. The lists that `batches` has given share this
         self._whole: dict[int, bool] = {}  # by position, for the batches that `batches` has looked at
@@ -51,7 +58,26 @@ class Learner:
     def _upcoming(self) -> Steps[StoredBatch | None]:
         if self._is_redoing and not self._order.is_read:
             yield from offload(self._order.read)
+        elif self.follows and self._order.upcoming:
+            yield from offload(self._order.follow)
         return self._order.upcoming
+
+    @property
+    def claimed_version(self) -> int | None:
+        """That of the newest weights which the job says that it has."""
+        claims = self.stated_version, self.writer.newest_version if self.writer else None
+        return max((version for version in claims if version is not None), default=None)
+
+    def next_batch(self) -> Steps[Batch | None]:
+        """The stored batch that is to be retired next. It need not be whole, since workers make what it lacks."""
+        if not self._is_redoing:
+            return None
+        yield from self._upcoming()
+        if stored := self._order.first_waiting():
+            return Batch(stored.outcome, self._order.still_waiting(stored))
+        if reason := (yield from self._passes_over_a_step()):
+            yield from self.end(reason)
+        return None
 
     def _before(self, batch: StoredBatch | None) -> Steps[_Rebuilt]:
         """A batch is retired before the weights that learned from it generate, so no earlier token is theirs."""
@@ -130,6 +156,18 @@ class Learner:
             self._steps_redone += 1
             yield from self._note_step_redone(evidence.get("drift"))
 
+    def retire_late(self, commands: list[Command], outcome: Outcome, version: int | None) -> Steps[None]:
+        """For a batch that ended during an outage. Nobody has compared its step, and no later redo can repeat it."""
+        if outcome == "trained":
+            yield from self.end_if_behind()
+            commands[0]["evidence"] = {"digest": _UNPROTECTED} | ({} if version is None else {"version": version})
+        yield from self._run.link.send(commands)
+        self._order.note_retired([command["rollout"] for command in commands])
+
+    def end_if_behind(self) -> Steps[None]:
+        if (yield from self._upcoming()):
+            yield from self.end("the job has gone on during an outage")
+
     def _are_current(self, commands: list[Command]) -> bool:
         """A `retire` that the ledger will refuse has taught the weights nothing that it knows of."""
         rows = self._run.redo_queries.contents([command["rollout"] for command in commands])
@@ -145,15 +183,15 @@ class Learner:
             for row in contents:  # the job cannot have learned from a result that it could not read
                 for call in self.writer.unreadable_results.pop(row.rollout, ()):
                     row.calls.pop(call, None)
-            if self.writer.newest_version is not None:
-                evidence["version"] = self.writer.newest_version
+        if self.claimed_version is not None:
+            evidence["version"] = self.claimed_version
         return {**evidence, "digest": redo.batch_digest(contents)}
 
     def _compare(self, evidence: dict[str, Any], stored: StoredBatch) -> Steps[str | None]:
         """Why this step is not the stored one, if it is not. The drift is added to the evidence."""
         drift = None
         if self._weights is not None and "sketch" in stored.evidence:
-            drift = evidence["drift"] = self._weights.drift(evidence["sketch"], stored)
+            drift = self.drift = evidence["drift"] = self._weights.drift(evidence["sketch"], stored)
         if stored.evidence.get("digest", evidence["digest"]) != evidence["digest"]:
             return f"the tokens or results in the batch of {stored.names[0]!r} are not those learned from before"
         if self._weights is not None and drift is not None:
@@ -169,7 +207,7 @@ class Learner:
     def _passes_over_a_step(self) -> Steps[str | None]:
         """For the first step after the stored ones. Stored tokens cannot be from weights that have learned from it."""
         is_first, self._has_gone_on = self._is_redoing and not self._has_gone_on, True
-        version = self.writer.newest_version if self.writer else None
+        version = self.claimed_version
         if not is_first or version is None:
             return None
         later = yield from offload(self._run.redo_queries.later_calls, version, MAX_NUMBER)
@@ -258,7 +296,7 @@ class Learner:
         stored = filter(None, [(yield from self._upcoming()), *self._order.batches_of(learned)])
         rebuilt = yield from self._before(min(stored, key=lambda batch: batch.position, default=None))
         if version is None:
-            claimed = self.writer.newest_version if self.writer else None
+            claimed = self.claimed_version
             version = rebuilt.version if claimed is None else min(rebuilt.version, claimed)
         command = self._run.command("end_redo", weight_version=version, reason=reason)
         if (yield from offload(self._run.redo_queries.later_calls, MAX_NUMBER, rebuilt.position)):

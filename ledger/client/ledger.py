@@ -88,7 +88,7 @@ class BaseLedger(Generic[RunT, ShardT]):
 
         A run that was first started with `redo` keeps a redo log, and a restart from the head goes forward: it keeps
         all later work, unless `forward=False`. `weight_version` chooses the checkpoint by the weights that the caller
-        has loaded. `weights`, `max_drift`, `fingerprint` and `keep_for` are as for `open_job`.
+        has loaded, unless a `label` does. `weights`, `max_drift`, `fingerprint` and `keep_for` are as for `open_job`.
         """
         arguments.require("store", store, str | os.PathLike | None, "a path or a URL")
         url = None if store is None else store_url(store)
@@ -99,14 +99,16 @@ class BaseLedger(Generic[RunT, ShardT]):
             "meta": arguments.as_json(meta),
         }
         start = validate({"op": "start", "run": run, **settings})
-        chosen = {"checkpoint": arguments.as_json(checkpoint), "label": label, "from_scratch": from_scratch}
+        chosen = {"checkpoint": arguments.as_json(checkpoint), "label": label}
         restore = validate({"op": "restore", "run": run, **chosen})
+        # From scratch, a label only names the first checkpoint.
+        restore |= validate({"op": "restore", "run": run, **chosen, "label": None, "from_scratch": from_scratch})
         for name, flag in {"redo": redo, "forward": forward}.items():
             arguments.require(name, flag, bool, "True or False")
         if weight_version is not None:
             weight_version = arguments.number("weight_version", weight_version)
-            if restore.keys() & {"checkpoint", "label"}:
-                raise UsageError("give at most one of checkpoint, label and weight_version")
+            if "checkpoint" in restore:
+                raise UsageError("give at most one of checkpoint and weight_version")
         limit, seconds_kept = arguments.drift_limit(max_drift), arguments.keep_for(keep_for)
         watch = None if weights is None else WeightWatch(weights, limit)
         found = yield from offload(find_run, self._link.database, run)
@@ -115,7 +117,8 @@ class BaseLedger(Generic[RunT, ShardT]):
             described = yield from offload(Fingerprint.of_the_code)
         else:
             described = Fingerprint() if fingerprint is None or fingerprint is False else Fingerprint.given(fingerprint)
-        asked = Restart(restore, redo, forward, described, weight_version, watch, seconds_kept)
+        choosing = None if "label" in restore else weight_version
+        asked = Restart(restore, redo, forward, described, choosing, watch, seconds_kept, weight_version or 0)
         link, restored = yield from start_or_restore(self._link, found, start, asked)
         record = yield from offload(get_run, self._link.database, run)
         handle = yield from offload(self._run_type, link, record, restored, watch)

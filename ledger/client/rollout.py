@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from prefix_ledger.client import arguments
 from prefix_ledger.client.call import AsyncCall, BaseCall, Call
+from prefix_ledger.client.in_memory import InMemory
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking
-from prefix_ledger.client.worker.operations import attempts, complete, find, once
+from prefix_ledger.client.worker.operations import attempts, complete, once
 from prefix_ledger.client.worker.operations.open_calls import Opening, open_calls
 from prefix_ledger.client.worker.state import CallState, RolloutState
-from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core.errors import UsageError
 from prefix_ledger.core.once_format import result_name
 from prefix_ledger.core.resume import FindEnding, OnMismatch, Policy, Terms
@@ -99,30 +99,68 @@ def request_calls(shard: BaseShard[Any, Any], requests: Sequence[CallRequest]) -
             with arguments.naming("call {} of {}".format(*shown)):
                 arguments.field("rollout", name)
                 checked.append(_checked(request))
-        found = yield from find.find(writer, dict.fromkeys(filter(None, names)), admit=False)
-        named = {state.name: handle_of(state, shard._rollout_type, shard) for state in found}
+        named = yield from shard._find(dict.fromkeys(filter(None, names)), admit=False)
         rollouts = [named[each.rollout] if isinstance(each.rollout, str) else each.rollout for each in requests]
-        openings = [opening_for(rollout._state) for opening_for, rollout in zip(checked, rollouts, strict=True)]
-        checked.clear()  # whole prompts, of which a call keeps only what is new
-        if shard._is_the_trainers:
-            yield from shard._learner.before_calls(openings)
-        calls = yield from open_calls(writer, openings, shard._learner)
-    for opening, call in zip(openings, calls, strict=True):
+        opened: dict[int, tuple[Opening, CallState]] = {}
+
+        def open_in_the_ledger(places: list[int]) -> Steps[None]:
+            openings = [checked[place](rollouts[place]._state) for place in places]
+            if shard._checks_the_redo:
+                yield from shard._learner.before_calls(openings)
+            calls = yield from open_calls(writer, openings, shard._learner)
+            opened.update(zip(places, zip(openings, calls, strict=True), strict=True))
+
+        for place in (yield from shard._durably(open_in_the_ledger, range(len(requests)), rollouts.__getitem__)):
+            opening = checked[place](rollouts[place]._state)
+            opened[place] = opening, shard._memory.open(opening)
+    for opening, call in opened.values():
         if opening.asked.unversioned:
             writer.has_unversioned_calls = True
         else:
             writer.note_version(opening.policy.weight_version)
         if call.stage == "running":
             call.weight_version = opening.policy.weight_version
-    return [handle_of(call, rollout._call_type, rollout) for call, rollout in zip(calls, rollouts, strict=True)]
+    return [handle_of(opened[place][1], rollout._call_type, rollout) for place, rollout in enumerate(rollouts)]
 
 
 def run_once(
-    writer: ShardWriter, name: str, rollouts: Sequence[RolloutT], function: Callable[[list[RolloutT]], Any]
+    shard: BaseShard[Any, Any], name: str, rollouts: Sequence[RolloutT], function: Callable[[list[RolloutT]], Any]
 ) -> Steps[list[Any]]:
-    handles = {rollout._state: rollout for rollout in rollouts}
-    held = [rollout._state for rollout in rollouts]
-    return (yield from once.once(writer, name, held, lambda missing: function([handles[h] for h in missing])))
+    computed: dict[RolloutT, Any] = {}  # so that an outage in the write does not run the function a second time
+    values: dict[RolloutT, Any] = {}
+
+    def note(new: list[RolloutT], given: Any) -> None:
+        arguments.require("what the function returns", given, Iterable, "a list with a value for each rollout")
+        if isinstance(given, str | bytes | Mapping) or len(given := list(given)) != len(new):
+            raise UsageError(f"the function must return a list with a value for each of {len(new)} rollouts")
+        computed.update(zip(new, given, strict=True))
+
+    def compute(missing: list[RolloutT]) -> Any:
+        new = [each for each in missing if each not in computed]
+        given: Any = function(new) if new else []
+
+        def noted(given: Any) -> list[Any]:
+            note(new, given)
+            return [computed[each] for each in missing]
+
+        async def later() -> list[Any]:
+            return noted(await given)
+
+        return later() if inspect.isawaitable(given) else noted(given)
+
+    def in_the_ledger(stored: list[RolloutT]) -> Steps[None]:
+        handles = {each._state: each for each in stored}
+        found = yield from once.once(
+            shard._writer, name, list(handles), lambda ones: compute([handles[each] for each in ones])
+        )
+        values.update(zip(handles.values(), found, strict=True))
+
+    if shard._memory.protection.is_lost:
+        values.update({each: result.value for each in rollouts if (result := each._state.results.get(name))})
+    waiting = [each for each in rollouts if each not in values]
+    if in_memory := (yield from shard._durably(in_the_ledger, waiting, lambda each: each, has_callbacks=True)):
+        values.update(zip(in_memory, (yield from shard._memory.once(name, in_memory, compute)), strict=True))
+    return [values[each] for each in rollouts]
 
 
 def _in_a_list(value: Any) -> Any:
@@ -161,6 +199,14 @@ class BaseRollout(Generic[CallT]):
     def done(self) -> bool:
         """Whether it is complete. `call` and `once` then give what is stored."""
         return self._state.completed
+
+    @property
+    def _is_in_memory(self) -> bool:
+        return isinstance(self._state, InMemory)
+
+    def _durably(self, operation: Callable[[], Steps[None]]) -> Steps[bool]:
+        """False if this rollout is in memory instead, as it is from when it meets an outage."""
+        return not (yield from self._shard._durably(lambda _: operation(), [self], lambda each: each))
 
     def _call(
         self,
@@ -212,11 +258,13 @@ class BaseRollout(Generic[CallT]):
         """
         if not callable(function):
             raise UsageError(f"once needs a function to call, not {type(function).__name__}")
-        return (yield from run_once(self._writer, name, [self], lambda _: _in_a_list(function())))[0]
+        return (yield from run_once(self._shard, name, [self], lambda _: _in_a_list(function())))[0]
 
     def _results(self) -> Steps[dict[str, Any]]:
         """What `once` has stored and would give now, by name."""
-        yield from once.load_results(self._writer, [self._state])
+        if self._state.completed or self._state.left:  # else the ledger has none that this attempt lacks
+            yield from self._durably(lambda: once.load_results(self._writer, [self._state]))
+        self._writer.require_usable()
         return {name: result.value for name, result in self._state.results.copy().items()}
 
     def _completion(self, meta: Mapping[str, Any] | None, calls: Iterable[str] | None) -> complete.Completion:
@@ -228,11 +276,11 @@ class BaseRollout(Generic[CallT]):
 
     def _suspend(self) -> Steps[None]:
         """Flushes, and lets go of the rollout's tokens in memory. `shard.rollout` then gives its next attempt."""
-        yield from attempts.suspend(self._writer, self._state)
+        yield from self._durably(lambda: attempts.suspend(self._writer, self._state))
 
     def _complete(self, meta: Mapping[str, Any] | None = None, *, calls: Iterable[str] | None = None) -> Steps[None]:
         """Hands the rollout to the trainer. Its trajectory is `calls`, by default all of them in order."""
-        yield from complete.complete(self._writer, [self._completion(meta, calls)])
+        yield from self._shard._complete_each({self: self._completion(meta, calls)})
 
 
 class Rollout(BaseRollout[Call]):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, Generic, TypeVar
@@ -180,10 +181,13 @@ class BaseRun(Generic[CheckpointT]):
         """
         yield from self._retire_attempts(attempts_of(rollouts), outcome, meta)
 
-    def _retire_attempts(self, attempts: Mapping[str, int | None], outcome: Outcome, meta: Meta | None) -> Steps[None]:
+    def _retirements(self, attempts: Mapping[str, int | None], outcome: Outcome, meta: Meta | None) -> list[Command]:
         batch = redo.batch_number(attempts) if self._has_redo_log else None
         fields = {"outcome": outcome, "batch": batch, "meta": arguments.as_json(meta)}
-        commands = _all_valid(self._link.command("retire", rollout=n, attempt=a, **fields) for n, a in attempts.items())
+        return _all_valid(self._link.command("retire", rollout=n, attempt=a, **fields) for n, a in attempts.items())
+
+    def _retire_attempts(self, attempts: Mapping[str, int | None], outcome: Outcome, meta: Meta | None) -> Steps[None]:
+        commands = self._retirements(attempts, outcome, meta)
         if self._has_redo_log and commands:
             yield from self._learner.retire(commands, outcome)
         else:
@@ -230,6 +234,12 @@ class BaseRun(Generic[CheckpointT]):
         """The open and the committed checkpoints, oldest first. No other's weights can be needed again."""
         rows = yield from offload(self._link.queries.retained_checkpoints)
         return [self._checkpoint_type._from_row(self._link, row) for row in rows]
+
+    def _release_checkpoints(self) -> Steps[None]:
+        """Gives up every committed checkpoint that is not pinned or in use, so that the collector can free its data."""
+        for checkpoint in (yield from self._checkpoints()):
+            with suppress(errors.CheckpointPinned, errors.CheckpointUnavailable, errors.CheckpointInUse):
+                yield from checkpoint._release()
 
     def _last_committed(self) -> Steps[CheckpointT | None]:
         """The newest checkpoint that was ever committed, even if released since. Its `meta` outlives its data."""
@@ -279,6 +289,7 @@ class Run(BaseRun[Checkpoint]):
     supersede = blocking(_Sync._supersede)
     prepare = blocking(_Sync._prepare)
     checkpoints = blocking(_Sync._checkpoints)
+    release_checkpoints = blocking(_Sync._release_checkpoints)
     last_committed = blocking(_Sync._last_committed)
     is_finished = blocking(_Sync._is_finished)
     reshard = blocking(_Sync._reshard)
@@ -297,6 +308,7 @@ class AsyncRun(BaseRun[AsyncCheckpoint]):
     supersede = awaitable(_Async._supersede)
     prepare = awaitable(_Async._prepare)
     checkpoints = awaitable(_Async._checkpoints)
+    release_checkpoints = awaitable(_Async._release_checkpoints)
     last_committed = awaitable(_Async._last_committed)
     is_finished = awaitable(_Async._is_finished)
     reshard = awaitable(_Async._reshard)

@@ -14,7 +14,9 @@ from weakref import finalize
 from prefix_ledger.client import arguments
 from prefix_ledger.client.call import AsyncCall, BaseCall, Call
 from prefix_ledger.client.checkpoint import BaseCheckpoint
+from prefix_ledger.client.in_memory import Memory
 from prefix_ledger.client.learner import Learner
+from prefix_ledger.client.protection import Protection
 from prefix_ledger.client.results import CallResult, Contribution
 from prefix_ledger.client.rollout import (
     AsyncRollout,
@@ -34,6 +36,7 @@ from prefix_ledger.client.worker.writer import ShardWriter
 from prefix_ledger.core import errors
 from prefix_ledger.core.resume import Ending
 
+T = TypeVar("T")
 RolloutT = TypeVar("RolloutT", bound=BaseRollout[Any])
 
 _log = logging.getLogger("prefix_ledger")
@@ -63,7 +66,9 @@ class BaseShard(Generic[RolloutT, CallT]):
         self.state, self.inherited = state, inherited
         self._watched_state: StateSource = None
         self._learner = Learner(writer.run, writer.went_forward, writer=writer)
-        self._is_the_trainers = False  # as in a job of one process, which then shares the trainer's `_learner`
+        # A job replaces these two. A shard that a program has joined by itself leaves the redo and outages to it.
+        self._checks_the_redo = False
+        self._memory = Memory(writer, Protection())
         finalize(self, writer.stop_after_a_flush).atexit = False  # its rollouts, calls and watcher keep it alive
 
     def __repr__(self) -> str:
@@ -84,6 +89,9 @@ class BaseShard(Generic[RolloutT, CallT]):
         """Whether to stop generating and call `drain`: a notice has come, or the trainer's last checkpoint."""
         due = self._writer.poller.due
         return self._writer.preempted or (due is not None and due.last)
+
+    def watch(self, state: StateSource = None, *, drains: bool = False) -> None:
+        raise NotImplementedError
 
     def flush_on_sigterm(self) -> None:
         """Makes SIGTERM a preemption notice: the shard flushes at once, and `draining` turns true.
@@ -119,16 +127,51 @@ class BaseShard(Generic[RolloutT, CallT]):
         leaves out the attempts that an earlier call has given.
         """
         if names is None:
-            under_way = yield from find.under_way(self._writer, only_new)
+            memory = self._memory
+            stored = yield from memory.protection.attempt(find.under_way(self._writer, only_new), None)
+            under_way = memory.under_way() if stored is None else [memory.rollouts.get(r.name, r) for r in stored]
             return [handle_of(each, self._rollout_type, self) for each in under_way]
         listed, metas = arguments.names(names), {}
         for name in listed:
             with arguments.naming(f"rollout {arguments.shown(name)}"):
                 arguments.field("rollout", name)
                 metas[name] = arguments.field("meta", names[name]) if isinstance(names, Mapping) else None
-        found = yield from find.find(self._writer, metas, admit=True)
-        handles = {each.name: handle_of(each, self._rollout_type, self) for each in found}
+        handles = yield from self._find(metas, admit=True)
         return [handles[name] for name in listed]
+
+    def _find(self, metas: Mapping[str, Any], *, admit: bool) -> Steps[dict[str, RolloutT]]:
+        memory = self._memory
+        stored = {name: meta for name, meta in metas.items() if name not in memory.rollouts}
+        states = (
+            (yield from memory.protection.attempt(find.find(self._writer, stored, admit=admit), ())) if stored else ()
+        )
+        found = {each.name: each for each in states}
+        return {
+            name: handle_of(found.get(name) or memory.find(name, meta), self._rollout_type, self)
+            for name, meta in metas.items()
+        }
+
+    def _durably(
+        self,
+        operation: Callable[[list[T]], Steps[None]],
+        items: Iterable[T],
+        rollout_of: Callable[[T], BaseRollout[Any]],
+        *,
+        has_callbacks: bool = False,
+    ) -> Steps[list[T]]:
+        """Runs the operation on the items whose rollouts are in the ledger, and gives the others.
+
+        In an outage that is all of them. The caller then does the same for those in memory.
+        """
+        listed, memory = list(items), self._memory
+        stored = [each for each in listed if not rollout_of(each)._is_in_memory]
+        # With nothing to do, an operation still raises if the shard is fenced.
+        if (stored or not listed) and not (
+            yield from memory.protection.succeeds(operation(stored), has_callbacks=has_callbacks)
+        ):
+            for each in stored:
+                memory.take_over(rollout_of(each))
+        return [each for each in listed if rollout_of(each)._is_in_memory] if memory.protection.was_ever_lost else []
 
     def _own(self, handles: Iterable[BaseCall[Any] | BaseRollout[Any]], kind: type, what: str) -> None:
         for place, handle in enumerate(handles):
@@ -157,15 +200,24 @@ class BaseShard(Generic[RolloutT, CallT]):
         self._own(listed, BaseRollout, "rollout")
         if not callable(function):
             raise errors.UsageError(f"once needs a function to call, not {type(function).__name__}")
-        return (yield from run_once(self._writer, name, listed, function))
+        return (yield from run_once(self, name, listed, function))
 
     def _seal(self, endings: Mapping[CallT, str | Ending]) -> Steps[list[CallResult]]:
         """`call.seal` for many calls, each with its finish reason or `Ending`, in one pack and one transaction."""
         arguments.require("endings", endings, Mapping, "a mapping from call to finish reason")
         self._own(endings, BaseCall, "call")
-        pairs = [(call._state, end if isinstance(end, Ending) else Ending(end)) for call, end in endings.items()]
-        yield from seal.seal(self._writer, pairs)
+        yield from self._seal_each(
+            {call: end if isinstance(end, Ending) else Ending(end) for call, end in endings.items()}
+        )
         return [call.result for call in endings]
+
+    def _seal_each(self, endings: Mapping[Any, Ending]) -> Steps[None]:
+        def in_the_ledger(calls: list[BaseCall[Any]]) -> Steps[None]:
+            return seal.seal(self._writer, [(call._state, endings[call]) for call in calls])
+
+        waiting = [call for call in endings if not (self._memory.protection.is_lost and call.done)]
+        for call in (yield from self._durably(in_the_ledger, waiting, lambda call: call.rollout)):
+            self._memory.seal(call._state, endings[call])
 
     def _complete(self, rollouts: Sequence[RolloutT] | Mapping[RolloutT, Mapping[str, Any] | None]) -> Steps[None]:
         """`rollout.complete` for many rollouts, in one transaction. A mapping gives each its `meta`."""
@@ -173,11 +225,23 @@ class BaseShard(Generic[RolloutT, CallT]):
         listed = list(rollouts)
         self._own(listed, BaseRollout, "rollout")
         metas = rollouts if isinstance(rollouts, Mapping) else dict.fromkeys(listed)
-        yield from complete.complete(self._writer, [each._completion(meta, None) for each, meta in metas.items()])
+        yield from self._complete_each({each: each._completion(meta, None) for each, meta in metas.items()})
+
+    def _complete_each(self, completions: Mapping[Any, complete.Completion]) -> Steps[None]:
+        def in_the_ledger(rollouts: list[BaseRollout[Any]]) -> Steps[None]:
+            return complete.complete(self._writer, [completions[each] for each in rollouts])
+
+        waiting = [each for each in completions if not (self._memory.protection.is_lost and each.done)]
+        for each in (yield from self._durably(in_the_ledger, waiting, lambda each: each)):
+            self._memory.complete(each._state)
 
     def _flush(self) -> Steps[None]:
         """Cuts every running call now, and returns once that is durable."""
-        yield from wait(self._writer.submit_flush())
+
+        def flush() -> Steps[None]:
+            yield from wait(self._writer.submit_flush())
+
+        yield from self._memory.protection.succeeds(flush())
 
     def _contribute(self, checkpoint: int | BaseCheckpoint[Any], *, state: StateSource = None) -> Steps[Contribution]:
         """Cuts every running call and sends this shard's fragment, with its own state as bytes or from a callback.
@@ -207,7 +271,10 @@ class BaseShard(Generic[RolloutT, CallT]):
 
     def _close(self, timeout: float = math.inf) -> Steps[None]:
         """Flushes what it can within `timeout` seconds, and stops the shard's background work."""
-        yield from close_shard(self._writer, arguments.timeout(timeout))
+        protection = self._memory.protection
+        timeout = min(arguments.timeout(timeout), protection.seconds_to_close())
+        protection.stop()
+        yield from close_shard(self._writer, timeout)
 
     def _exit(self, *exception: object) -> Steps[None]:
         yield from leaving(exception[0], self._close())

@@ -84,25 +84,36 @@ def _bounded(step: Step, deadline: float = math.inf) -> _Bounded:
     return _Bounded(step.step, min(step.deadline, deadline)) if isinstance(step, _Bounded) else _Bounded(step, deadline)
 
 
-def within(seconds: float, steps: Steps[T]) -> Steps[T]:
-    """Raises `OutOfTime` if the steps still wait after so long. What they have set going may yet take effect."""
-    deadline = time.monotonic() + seconds
+def within(seconds: float, steps: Steps[T], *, but_callbacks: bool = False) -> Steps[T]:
+    """Raises `OutOfTime` if the steps still wait after so long. What they have set going may yet take effect.
+
+    With `but_callbacks` the clock stands still while a function of the user's runs, or is awaited.
+    """
+    deadline, own = time.monotonic() + seconds, set[float]()
+    resume: Callable[[], Step] = steps.__next__
     try:
-        step = next(steps)
         while True:
+            resumed = time.monotonic()
+            step = resume()
             try:
-                result = yield _bounded(step, deadline)
+                if but_callbacks and inspect.isawaitable(step):
+                    resume = functools.partial(steps.send, (yield step))
+                    deadline += time.monotonic() - resumed
+                else:
+                    deadline += (time.monotonic() - resumed) * but_callbacks
+                    own.add(deadline)
+                    resume = functools.partial(steps.send, (yield _bounded(step, deadline)))
             except BaseException as error:
-                step = steps.throw(error)
-            else:
-                step = steps.send(result)
+                resume = functools.partial(steps.throw, error)
     except StopIteration as end:
         value: T = end.value
         return value
     except _Expired as expired:
-        if expired.deadline != deadline:
+        if expired.deadline not in own:
             raise
         raise OutOfTime from None
+    finally:
+        del resume  # an error and this frame would hold each other
 
 
 def all_of(*closings: Steps[None]) -> Steps[None]:

@@ -75,6 +75,13 @@ class WrongWeights(UsageError):
     )
 
 
+class Departed(LedgerError):
+    """An agent has not gone the way that is stored of its rollout, and cannot go on from there."""
+
+    code = "departed"
+    advice = "Supersede the rollout without carry, and run the agent again."
+
+
 class HistoryRewound(LedgerError):
     """The database has lost events that were once committed."""
 

@@ -27,8 +27,8 @@ from prefix_ledger.gateway.metrics import Metrics
 from prefix_ledger.gateway.notes import Note, Notes
 from prefix_ledger.gateway.service import Service
 from prefix_ledger.gateway.settings import Settings
-from prefix_ledger.gc import Collector, collect
-from prefix_ledger.gc.background import watching
+from prefix_ledger.gc import collect
+from prefix_ledger.gc.background import collecting
 
 _TOKEN_VARIABLE = "PREFIX_LEDGER_SERVE_TOKEN"
 _RUN_VARIABLE = "PREFIX_LEDGER_SERVE_RUN"  # by which a client's hook knows that it is under the gateway
@@ -77,7 +77,7 @@ async def _serve(settings: Settings, listener: socket.socket, token: str, note: 
         await service.start()
         address = _base_url(listener)
         notes = Notes(service, address, note)
-        with Collector(settings.url) as collector, watching(collector, settings.run, _COLLECT_SECONDS):
+        with collecting(settings.url, settings.run, _COLLECT_SECONDS, last_pass=False):
             async with _listening(service, listener, token):
                 notes.start()
                 clearing = asyncio.create_task(_clear_expired_runs(ledger, settings.url, find, note))

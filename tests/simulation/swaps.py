@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 from greenlet import getcurrent
 
-from prefix_ledger import client, gc
+from prefix_ledger import client, gc, layer
 from prefix_ledger.client import link
 from prefix_ledger.client.worker import signals
 from prefix_ledger.postgres.database import Database
@@ -33,7 +33,7 @@ from tests.simulation.parts.transport import SimulatedDatabase, SimulatedJournal
 
 @functools.cache
 def _modules():
-    names = [each.name for at in (client, gc) for each in pkgutil.walk_packages(at.__path__, f"{at.__name__}.")]
+    names = [each.name for at in (client, gc, layer) for each in pkgutil.walk_packages(at.__path__, f"{at.__name__}.")]
     return [batching, retry, threads, run_folder, *map(importlib.import_module, names)]
 
 

@@ -19,12 +19,13 @@ MAY_IMPORT = {
     "ledger/postgres": {"core", "migrations", "runtime"},
     "ledger/stores": {"core", "runtime"},
     "ledger/client": BELOW | {"gc"},
+    "ledger/layer": {"client", "core", "engines", "gc", "runtime"},
     "ledger/audit": BELOW,
     "gc": BELOW,
     "ledger/engines": {"core", "runtime"},
     "ledger/jobs": PUBLIC_API | {"engines", "gc", "runtime"},
     "ledger/gateway": PUBLIC_API | {"engines", "gc", "runtime"},
-    "ledger/integrations": PUBLIC_API | {"gc", "jobs", "runtime"},
+    "ledger/integrations": PUBLIC_API | {"layer", "gc", "jobs", "runtime"},
 }
 # By the name of a folder.
 EXCEPTIONS = {

@@ -110,7 +110,7 @@ def _first_checkpoint(run: RunLink, shards: list[str], asked: Restart) -> Steps[
     """
     if not asked.wants_first_checkpoint:
         return None
-    version, evidence = asked.weight_version or 0, asked.weights and {"sketch": asked.weights.loaded}
+    version, evidence = asked.first_version, asked.weights and {"sketch": asked.weights.loaded}
     prepare = run.command("prepare", weight_version=version, label=asked.restore.get("label"), evidence=evidence)
     _, prepared = yield from run.link.send([run.command("reshard", shards=[STAND_IN]), prepare])
     number: int = prepared["checkpoint"]

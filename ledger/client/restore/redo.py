@@ -93,6 +93,19 @@ class RedoOrder:
         self._trained = deque(batch for batch in batches if batch.outcome == "trained")
         return batches
 
+    def follow(self) -> None:
+        """Passes over the trained batches that another process has retired since `read`."""
+        trained = list(self._trained or ())
+        waiting = self._run.redo_queries.waiting([batch.names[0] for batch in trained])
+        self._trained = deque(batch for batch in trained if batch.names[0] in waiting)
+
+    def first_waiting(self) -> StoredBatch | None:
+        """The oldest batch that is yet to be retired again, be it trained or dropped."""
+        return next(iter(self._waiting.values()), None)
+
+    def still_waiting(self, batch: StoredBatch) -> list[str]:
+        return [name for name in batch.names if name in self._waiting]
+
     @property
     def is_read(self) -> bool:
         return self._trained is not None

@@ -12,8 +12,7 @@ from itertools import count
 
 from prefix_ledger import Ledger, Run, errors
 from prefix_ledger.engines import Tokenizer, open_tokenizer
-from prefix_ledger.gc import Collector
-from prefix_ledger.gc.background import watching
+from prefix_ledger.gc.background import collecting
 from prefix_ledger.jobs.generate import parquet_out
 from prefix_ledger.jobs.generate.inputs import Inputs
 from prefix_ledger.jobs.generate.launch import Launch
@@ -95,7 +94,7 @@ def generate(
             out.verify(receipt, whole=receipt.lines == total)
         if receipt.lines == total:
             if earlier is not None:
-                with _collecting(job, url, earlier.name, note):
+                with collecting(url, earlier.name) if job.collect else nullcontext():
                     wind_up(earlier)
             outcome = Outcome.of(job, names[0], earlier.store if earlier else None, "already_finished", total, receipt)
             parquet_out.publish(job, note)
@@ -113,7 +112,7 @@ def generate(
             out.verify(_receipt_after_fencing(run, saved, plan))
         note(_opening(run, out.receipt, total))
 
-        stack.enter_context(_collecting(job, url, run.name, note))
+        stack.enter_context(collecting(url, run.name) if job.collect else nullcontext())
         pool = stack.enter_context(closing(pool or ProcessPool(url)))
         supervisor = Supervisor(job, plan, run, pool, prompts, note)
         launch = Launch(
@@ -237,24 +236,6 @@ def _opening(run: Run, receipt: Receipt, total: int) -> str:
         return f"Run {run.name}: generating {total:,} results"
     reused = f", and reusing {run.kept.tokens:,} tokens of {run.kept.rollouts:,} more" * bool(run.kept.tokens)
     return f"Run {run.name}: continuing past {receipt.lines:,} of {total:,} results{reused}"
-
-
-@contextmanager
-def _collecting(job: Job, url: str | None, run: str, note: Note) -> Iterator[None]:
-    """Deletes what the run no longer needs, beside the block and once more after it. A failure costs only space."""
-    problems: list[str] = []
-    if not job.collect:
-        yield
-        return
-    with Collector(url) as collector:
-        with watching(collector, run):
-            yield
-        try:
-            problems += [each.message for report in collector.collect(run) for each in report.problems.values()]
-        except errors.LedgerError as error:
-            problems.append(str(error))
-    if problems:
-        note(f"The run's store was not emptied ({problems[0].rstrip('.')}). To do that: prefix-ledger gc {run}")
 
 
 def wind_up(run: Run) -> None:

@@ -28,6 +28,7 @@ SELECT o.rollout, o.attempt, o.completed IS NOT NULL AS complete, (SELECT data -
     ) AS ends) AS calls
 FROM ledger_state.rollouts AS o WHERE o.run = :run AND {_NAMED}
 """
+_WAITING = f"SELECT rollout FROM ledger_state.rollouts AS o WHERE run = :run AND {_NAMED} AND redo_position IS NOT NULL"
 _NEWEST_VERSION = f"""
 SELECT coalesce(greatest(
     (SELECT weight_version FROM ledger_state.checkpoints WHERE run = r.id AND checkpoint = r.head),
@@ -100,6 +101,11 @@ _PREPARATION = """
 SELECT e.position, e.data -> 'evidence' AS evidence FROM ledger_state.checkpoints AS c, ledger_state.events AS e
 WHERE c.run = :run AND c.checkpoint = :checkpoint AND e.run = :run AND e.position = c.prepared
 """
+_HAS_SAVED = """
+SELECT EXISTS (SELECT FROM ledger_state.checkpoints AS c WHERE c.run = :run AND c.weight_version = :version
+    AND NOT EXISTS (SELECT FROM ledger_state.fragments
+        WHERE run = c.run AND checkpoint = c.checkpoint AND position IS NULL))
+"""
 _ABORTED_SAVE = """
 SELECT c.checkpoint, c.launch, c.prepared, c.weight_version, c.label, c.meta
 FROM ledger_state.runs AS r JOIN ledger_state.checkpoints AS c ON c.run = r.id AND c.checkpoint > coalesce(r.head, 0)
@@ -121,6 +127,10 @@ class RedoQueries(RunQueries):
     def contents(self, names: Collection[str]) -> Rows:
         """Of each live one: its attempt, how it was completed, and the digest at the end of each call and result."""
         return self._rows(_CONTENTS, names=list(names))
+
+    def waiting(self, names: Collection[str]) -> set[str]:
+        """Those of these that came back from the redo log, and are yet to be retired again."""
+        return {name for (name,) in self._rows(_WAITING, names=list(names))}
 
     def newest_version_before(self, position: int) -> int:
         """Of the head, and of the live payloads that were recorded before this position."""
@@ -161,6 +171,10 @@ class RedoQueries(RunQueries):
     def preparation(self, checkpoint: int) -> Any:
         """The position and the evidence of its `prepare`."""
         return self._own_row(_PREPARATION, checkpoint=checkpoint)
+
+    def has_heard_of(self, version: int) -> bool:
+        """Whether a checkpoint of this version ever had all its fragments, as it has before its weights are saved."""
+        return bool(self._rows(_HAS_SAVED, version=version)[0][0])
 
     def aborted_save(self, version: int) -> Any:
         """The newest checkpoint of this version that lacked only its commit, and that the redo log can rebuild."""

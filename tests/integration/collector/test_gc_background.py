@@ -12,4 +12,4 @@ def test_an_error_in_the_last_collection_does_not_fail_a_job_that_has_succeeded(
     job.start()
     with collecting(url, "job"):
         monkeypatch.setattr(Collector, "collect", unreachable)
-    assert "left for `prefix-ledger gc` to collect: the server has gone" in caplog.text
+    assert "not emptied (the server has gone). To do that: prefix-ledger gc job" in caplog.text

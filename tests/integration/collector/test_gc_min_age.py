@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from prefix_ledger.gc import Collector, announcer, collect
-from prefix_ledger.gc.background import watching
+from prefix_ledger.gc.background import collecting
 from tests.support.jobs.collected_job import jobs
 from tests.support.operations import login, operate, select, tuples
 from tests.support.processes import wait_until
@@ -63,7 +63,7 @@ def test_it_holds_for_a_run_that_starts_long_after_the_operators_last_pass(url, 
     with operator(url, interval=DAY, run=run):
         let_pass(url, DAY)
         job = start()
-        with Collector(url) as own, watching(own, "r", 0.01):
+        with collecting(url, "r", 0.01, last_pass=False):
             wait_until(lambda: tuples(url, "SELECT 1 FROM ledger.collectors"))
         assert (jobs_own_pass(url), job.stored()) == (KEPT, {"young"})
 

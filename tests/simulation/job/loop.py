@@ -60,6 +60,7 @@ class Loop:
                 keep=self._plan.keep,
                 flush_seconds=self._random.choice([0.05, 0.2, 1, 10]),
                 collect=False,
+                required=True,
             )
         except errors.WrongWeights as error:
             self._judge.weights_refused(error, are_whole=self._weights == saved)

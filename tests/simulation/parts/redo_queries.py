@@ -64,6 +64,14 @@ class RedoQueries(Queries):
         ]
 
     @round_trip
+    def waiting(self, names):
+        return {each.rollout for each in self._rollouts() if each.redo_position and each.rollout in names}
+
+    @round_trip
+    def has_heard_of(self, version):
+        return any(c.weight_version == version and not c.missing_shards() for c in self._state.checkpoints.values())
+
+    @round_trip
     def contents(self, names):
         return [
             Contents(

@@ -49,7 +49,7 @@ def once(
         _log.warning("the stored result %r of %d rollouts is damaged, so it is computed again", name, len(damaged))
         for rollout in damaged:
             writer.unreadable_results.setdefault(rollout.name, set()).add(call_name(name))
-        yield from writer.do(_reopen, damaged, gated=True)
+        yield from reopen(writer, damaged, "a result is damaged")
     if missing := [each for each in dict.fromkeys(rollouts) if each not in known]:
         known.update((yield from _compute(writer, name, missing, compute)))
         for rollout in missing:
@@ -60,8 +60,13 @@ def once(
     return [known[rollout].value for rollout in rollouts]
 
 
-def _reopen(sender: Sender, rollouts: list[RolloutState]) -> None:
-    attempts.start_next(sender, (rollout for rollout in rollouts if rollout.completed), "a result is damaged")
+def reopen(writer: ShardWriter, rollouts: list[RolloutState], reason: str) -> Steps[None]:
+    """Lets those that are complete take another result."""
+
+    def start_next(sender: Sender, listed: list[RolloutState]) -> None:
+        attempts.start_next(sender, (rollout for rollout in listed if rollout.completed), reason)
+
+    yield from writer.do(start_next, rollouts, gated=True)
 
 
 def _compute(
@@ -77,9 +82,6 @@ def _compute(
     values = compute(rollouts)
     if inspect.isawaitable(values):
         values = yield values
-    arguments.require("what the function returns", values, Iterable, "a list with a value for each rollout")
-    if isinstance(values, str | bytes | Mapping) or len(values := list(values)) != len(rollouts):
-        raise errors.UsageError(f"the function must return a list with a value for each of {len(rollouts)} rollouts")
     writes = []
     for rollout, value, earlier, before, identities in zip(rollouts, values, calls, asked, bound, strict=True):
         inner = _sealed(rollout, (call for call in rollout.asked_calls() if call not in before))

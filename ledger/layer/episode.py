@@ -1,0 +1,208 @@
+"""One run of an agent's loop over a rollout. It numbers the turns and tools, so that a second run finds the first's."""
+
+from __future__ import annotations
+
+import inspect
+import json
+import math
+import random
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from itertools import count
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from prefix_ledger.client.call import AsyncCall, Call
+from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, CallT, Rollout
+from prefix_ledger.client.sync_async import Steps, awaitable, blocking
+from prefix_ledger.client.worker.operations import once
+from prefix_ledger.core import errors
+from prefix_ledger.layer import identity
+from prefix_ledger.layer.randomness import own_randomness, seed_of
+from prefix_ledger.runtime.threads import hears_signals
+
+if TYPE_CHECKING:
+    from prefix_ledger.layer.worker import BaseWorker
+
+RolloutT = TypeVar("RolloutT", bound=BaseRollout[Any])
+
+SLOW_SECONDS = 1.0  # a reward that takes less is called again after a crash, which is right whatever it depends on
+OF_THE_ENGINE = (errors.EngineUnreachable, errors.EngineFault)  # these cost one rollout, as they would without us
+_NOT_AS_STORED = (errors.AdmissionMismatch, errors.TokenCountMismatch, errors.WeightsRegressed, errors.PayloadError)
+
+
+def encode(value: object) -> bytes:
+    """JSON that may hold NaN, with arrays and tensors as lists. A pickle would let the store run code here."""
+    return json.dumps(value, default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each)).encode()
+
+
+class BaseEpisode(Generic[RolloutT, CallT]):
+    """An agent's loop may swallow an exception and carry on. So the ledger's first is raised again by all that follows.
+
+    `answers` names the result in which the answers of the tools that have a state are stored.
+    """
+
+    def __init__(
+        self, rollout: RolloutT, worker: BaseWorker[Any, Any, Any, Any], replayed_at: int | None = None
+    ) -> None:
+        self.rollout, self.name, self.answers = rollout, rollout.name, "answers"
+        self._worker, self._replayed_at = worker, replayed_at
+        self._asked: Counter[str] = Counter()
+        self._answers: dict[str, Any] = {}
+        self._has_skipped_a_tool = False
+        self._failure: errors.LedgerError | None = None
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def next_name(self, kind: str) -> str:
+        """`turn-0`, `turn-1` and so on. Each kind counts by itself."""
+        self._asked[kind] += 1
+        return f"{kind}-{self._asked[kind] - 1}"
+
+    @contextmanager
+    def guarded(self) -> Iterator[None]:
+        """Keeps a ledger's error that the block raises. Put it around whatever else uses the rollout or its calls."""
+        if self._failure is not None:
+            raise self._failure
+        try:
+            yield
+            if self._has_skipped_a_tool and not self.rollout.done:
+                raise errors.Departed(f"rollout {self.name!r} has to go on, and a tool lacks the state for that")
+        except OF_THE_ENGINE:
+            raise
+        except errors.LedgerError as error:
+            self._failure = self._failure or error
+            raise
+
+    def _call(
+        self, prompt_ids: Any, sampling: Mapping[str, Any] | None = None, *, max_tokens: int, **options: Any
+    ) -> Steps[CallT]:
+        """The next turn's call, under the worker's weights. The options are those of `rollout.call`.
+
+        What is stored of it under another prompt or other settings is generated again.
+        """
+        options = {"weight_version": self._worker.weight_version, "on_mismatch": "restart", **options}
+        if is_replay := self._replayed_at is not None and self.rollout.done:
+            # The worker need not have the weights that made it, and so must not generate any of it.
+            version = max(options["weight_version"], self._replayed_at)
+            options |= {"weight_version": version, "on_mismatch": "fail"}
+        with self.guarded():
+            try:
+                name = self.next_name("turn")
+                call: CallT = yield from self.rollout._call(
+                    name, prompt_ids, sampling, max_tokens=max_tokens, **options
+                )
+            except _NOT_AS_STORED as error:
+                if not is_replay:
+                    raise
+                raise errors.Departed(f"rollout {self.name!r} is not as it was stored ({error.code})") from None
+            if is_replay and not call.done:
+                raise errors.Departed(f"rollout {self.name!r} cannot be read during an outage")
+            return call
+
+    def _once(self, name: str, function: Callable[[], Any]) -> Steps[Any]:
+        """`rollout.once` for a function that gives JSON, arrays or tensors. It has random numbers of its own."""
+
+        def encoded() -> Any:
+            value = self._run(name, function)
+
+            async def later() -> bytes:
+                return encode(await value)
+
+            return later() if inspect.isawaitable(value) else encode(value)
+
+        with self.guarded():
+            return json.loads((yield from self.rollout._once(name, encoded)))
+
+    def _run(self, name: str, function: Callable[[], Any]) -> Any:
+        """Only on the main thread can the generators be put back without undoing another thread's draws."""
+        is_own = hears_signals() and not inspect.iscoroutinefunction(function)
+        with own_randomness(seed_of(self.name, name, random.getstate())) if is_own else nullcontext():
+            return function()
+
+    def _value_of(self, name: str, function: Callable[[], Any]) -> Steps[Any]:
+        """As it would come back from the store, so that the first run sees exactly what a later one will."""
+        value = self._run(name, function)
+        return json.loads(encode((yield value) if inspect.isawaitable(value) else value))
+
+    def _tool(self, function: Callable[[], Any], *, has_state: bool = False) -> Steps[Any]:
+        """The next tool's answer, which is stored as soon as it is given.
+
+        A tool that `has_state`, such as a sandbox, has to see every call again for the rollout to go on. So it runs
+        again until the rollout is complete. If it then answers differently, the turn after it starts afresh.
+        """
+        name = self.next_name("tool")
+        if not has_state:
+            return (yield from self._once(name, function))
+        with self.guarded():
+            if not self.rollout.done:
+                return self._answers.setdefault(name, (yield from self._value_of(name, function)))
+            self._has_skipped_a_tool = True
+            stored = json.loads((yield from self.rollout._results()).get(self.answers, b"{}"))
+            if name not in stored:
+                raise errors.Departed(f"rollout {self.name!r} was complete without this call of a tool")
+            return stored[name]
+
+    def _reward(self, function: Callable[..., Any], /, *inputs: Any, **named: Any) -> Steps[Any]:
+        """What the function gives for these inputs.
+
+        A quick function is called again after a crash. A slow one is not, unless its code, what it holds or its inputs
+        have changed, it has a state, or it gave None or NaN. Another value than before ends the redo.
+        """
+        name, known_as = self.next_name("reward"), getattr(function, "__code__", type(function))
+        with self.guarded():
+            results = yield from self.rollout._results()
+            # A result cannot be replaced, so a new value is stored behind the old one. Only the last counts.
+            revision = next(number for number in count() if f"{name}.{number}" not in results)
+            last = json.loads(results[f"{name}.{revision - 1}"]) if revision else {}
+            is_quick = known_as in self._worker._quick_rewards and not last.get("of")
+            before = None if is_quick else identity.of_function(function)
+            asked = before and identity.digest(before, inputs, named)
+            if asked and last.get("of") == asked:
+                return last["value"]
+            started = time.monotonic()
+            value = yield from self._value_of(name, lambda: function(*inputs, **named))
+            is_slow = time.monotonic() - started >= SLOW_SECONDS
+            (self._worker._quick_rewards.discard if is_slow else self._worker._quick_rewards.add)(known_as)
+            if revision and encode(last["value"]) == encode(value):
+                return value
+            is_missing = value is None or (isinstance(value, float) and math.isnan(value))
+            is_kept = is_slow and not is_missing and before == identity.of_function(function)
+            rollout = self.rollout
+            if rollout.done:
+                yield from rollout._durably(
+                    lambda: once.reopen(rollout._writer, [rollout._state], "a reward has changed")
+                )
+                self._has_skipped_a_tool = False  # a reward is all that is left to do
+            stored = encode({"of": asked if is_kept else None, "value": value})
+            yield from rollout._once(f"{name}.{revision}", lambda: stored)
+            return value
+
+    def _complete(self, meta: Mapping[str, Any] | None = None) -> Steps[None]:
+        """Hands the rollout to the trainer. It is safe to repeat."""
+        with self.guarded():
+            if self._answers:
+                yield from self.rollout._once(self.answers, lambda: encode(self._answers))
+            yield from self.rollout._complete(meta)
+
+
+_Sync = BaseEpisode[Rollout, Call]
+_Async = BaseEpisode[AsyncRollout, AsyncCall]
+
+
+class Episode(BaseEpisode[Rollout, Call]):
+    call = blocking(_Sync._call)
+    once = blocking(_Sync._once)
+    tool = blocking(_Sync._tool)
+    reward = blocking(_Sync._reward)
+    complete = blocking(_Sync._complete)
+
+
+class AsyncEpisode(BaseEpisode[AsyncRollout, AsyncCall]):
+    call = awaitable(_Async._call)
+    once = awaitable(_Async._once)
+    tool = awaitable(_Async._tool)
+    reward = awaitable(_Async._reward)
+    complete = awaitable(_Async._complete)

@@ -1,0 +1,44 @@
+"""Taking the real database or store away from a job, and giving it back."""
+
+from contextlib import contextmanager
+
+import psycopg
+import pytest
+
+from prefix_ledger.client import protection
+
+PATIENCE = 2.0
+
+
+@contextmanager
+def database_away(server, name):
+    with psycopg.connect(server.url("postgres"), autocommit=True) as admin:
+        admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS false")
+        admin.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = %s", [name])
+        try:
+            yield
+        finally:
+            admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
+
+
+@contextmanager
+def store_away(store):
+    unmounted = store.rename(store.with_name("unmounted"))
+    try:
+        yield
+    finally:
+        unmounted.rename(store)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    monkeypatch.setattr(protection, "PATIENCE_SECONDS", PATIENCE)
+    monkeypatch.setattr(protection, "_SECONDS_BETWEEN_LOOKS", 0.05)
+
+
+@pytest.fixture(params=["database", "store"])
+def outage(request, impatient, postgres_server, database, tmp_path):
+    """Gives a block in which one of the two is away. The store must be `store` in the test's folder."""
+    if request.param == "database":
+        return lambda: database_away(postgres_server, database)
+    return lambda: store_away(tmp_path / "store")
