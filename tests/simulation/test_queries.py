@@ -75,6 +75,7 @@ def _redo_questions(state):
     yield from (("preparation", {"checkpoint": number}) for number in list(state.checkpoints)[-2:])
     for version in {each.weight_version for each in state.checkpoints.values()}:
         yield "aborted_save", {"version": version}
+        yield "has_heard_of", {"version": version}
 
 
 def _collector_questions(state):
