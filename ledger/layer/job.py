@@ -129,7 +129,11 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
         start = partial(
             ledger._start_or_restore,
             *(name, shards, store),
-            keep=keep, keep_for=keep_for, meta=meta, fingerprint=fingerprint, max_drift=max_drift,
+            keep=keep,
+            keep_for=keep_for,
+            meta=meta,
+            fingerprint=fingerprint,
+            max_drift=max_drift,
             redo=True,
             label=label,
             weight_version=weight_version,

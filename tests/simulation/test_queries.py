@@ -58,7 +58,7 @@ def _job_questions(state):
 def _redo_questions(state):
     names = [*state.rollouts, *state.retired, "unknown"]
     yield from ((name, {}) for name in ("undone_retirements", "complete_rollouts", "count_unsaved"))
-    yield from ((name, {"names": names}) for name in ("contents", "order_before_restarts"))
+    yield from ((name, {"names": names}) for name in ("contents", "waiting", "order_before_restarts"))
     yield from (("emptied", {"but": but}) for but in ([], names[::2]))
     recorded = sorted(key.recorded for call in _calls(state) for key in call.keys)
     retired = sorted(filter(None, (each.redo_position for each in state.rollouts.values())))
