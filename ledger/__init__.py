@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from prefix_ledger.client.sketch import sketch_weights
     from prefix_ledger.core.commands import Outcome
     from prefix_ledger.core.resume import Ending
-    from prefix_ledger.layer.episode import AsyncEpisode, Episode
+    from prefix_ledger.layer.episode import AsyncEpisode, Episode, RemoteReward
     from prefix_ledger.layer.job import AsyncJob, Job
     from prefix_ledger.layer.opening import join_async_job, join_job, open_async_job, open_job
     from prefix_ledger.layer.saves import Save, newest_save, read_save
@@ -55,6 +55,7 @@ __all__ = [
     "Ledger",
     "LedgerError",
     "Outcome",
+    "RemoteReward",
     "Retry",
     "Rollout",
     "Run",

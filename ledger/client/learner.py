@@ -79,6 +79,14 @@ class Learner:
             yield from self.end(reason)
         return None
 
+    def was_dropped(self, name: str) -> Steps[bool]:
+        """Whether the redo has yet to drop this rollout again. Only for such a rollout is the ledger asked."""
+        if not self._order.is_read:
+            yield from self._upcoming()
+        if not any(batch.outcome == "dropped" for batch in self._order.batches_of([name])):
+            return False
+        return name in (yield from offload(self._run.redo_queries.waiting, [name]))
+
     def _before(self, batch: StoredBatch | None) -> Steps[_Rebuilt]:
         """A batch is retired before the weights that learned from it generate, so no earlier token is theirs."""
         position = MAX_NUMBER if batch is None else batch.position

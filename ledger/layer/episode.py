@@ -10,6 +10,8 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -35,6 +37,19 @@ _NOT_AS_STORED = (errors.AdmissionMismatch, errors.TokenCountMismatch, errors.We
 def encode(value: object) -> bytes:
     """JSON that may hold NaN, with arrays and tensors as lists. A pickle would let the store run code here."""
     return json.dumps(value, default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each)).encode()
+
+
+@dataclass(frozen=True)
+class RemoteReward:
+    """For `episode.reward`, a function that only asks another process, so that its own code says nothing.
+
+    `identity()` gives that of the real function, or None if it is unknown or has a state. The reward counts as quick
+    only if `calls_in_a_batch` calls of it together would.
+    """
+
+    function: Callable[..., Any]
+    identity: Callable[[], str | None]
+    calls_in_a_batch: int = 1
 
 
 class BaseEpisode(Generic[RolloutT, CallT]):
@@ -145,31 +160,34 @@ class BaseEpisode(Generic[RolloutT, CallT]):
                 raise errors.Departed(f"rollout {self.name!r} was complete without this call of a tool")
             return stored[name]
 
-    def _reward(self, function: Callable[..., Any], /, *inputs: Any, **named: Any) -> Steps[Any]:
+    def _reward(self, function: Callable[..., Any] | RemoteReward, /, *inputs: Any, **named: Any) -> Steps[Any]:
         """What the function gives for these inputs.
 
         A quick function is called again after a crash. A slow one is not, unless its code, what it holds or its inputs
         have changed, it has a state, or it gave None or NaN. Another value than before ends the redo.
         """
         name, known_as = self.next_name("reward"), getattr(function, "__code__", type(function))
+        is_remote = isinstance(function, RemoteReward)
+        if not isinstance(function, RemoteReward):
+            function = RemoteReward(function, partial(identity.of_function, function))
         with self.guarded():
             results = yield from self.rollout._results()
             # A result cannot be replaced, so a new value is stored behind the old one. Only the last counts.
             revision = next(number for number in count() if f"{name}.{number}" not in results)
             last = json.loads(results[f"{name}.{revision - 1}"]) if revision else {}
-            is_quick = known_as in self._worker._quick_rewards and not last.get("of")
-            before = None if is_quick else identity.of_function(function)
+            is_quick = not is_remote and known_as in self._worker._quick_rewards and not last.get("of")
+            before = None if is_quick else function.identity()
             asked = before and identity.digest(before, inputs, named)
             if asked and last.get("of") == asked:
                 return last["value"]
             started = time.monotonic()
-            value = yield from self._value_of(name, lambda: function(*inputs, **named))
-            is_slow = time.monotonic() - started >= SLOW_SECONDS
+            value = yield from self._value_of(name, lambda: function.function(*inputs, **named))
+            is_slow = (time.monotonic() - started) * function.calls_in_a_batch >= SLOW_SECONDS
             (self._worker._quick_rewards.discard if is_slow else self._worker._quick_rewards.add)(known_as)
             if revision and encode(last["value"]) == encode(value):
                 return value
             is_missing = value is None or (isinstance(value, float) and math.isnan(value))
-            is_kept = is_slow and not is_missing and before == identity.of_function(function)
+            is_kept = is_slow and not is_missing and before == function.identity()
             rollout = self.rollout
             if rollout.done:
                 yield from rollout._durably(

@@ -188,6 +188,13 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
             protection.catch_up_with(learner.end_if_behind)  # or the workers would wait for batches that never come
         return batch
 
+    def _end_redo(self, reason: str) -> Steps[None]:
+        """Gives up the recorded batches that are left, and the tokens of their weights. Waiting workers then go on."""
+        arguments.require("reason", reason, str, "text")
+        learner = self.run._learner
+        if (yield from self._next_batch()) and not (yield from self._protection.succeeds(learner.end(reason))):
+            self._protection.catch_up_with(learner.end_if_behind)
+
     def _retire(
         self,
         rollouts: RolloutT | Trajectory | str | Iterable[RolloutT | Trajectory | str],
@@ -334,6 +341,7 @@ _Async = BaseJob[AsyncRun, AsyncShard, AsyncRollout, AsyncEpisode]
 
 class Job(BaseJob[Run, Shard, Rollout, Episode], Worker):
     next_batch = blocking(_Sync._next_batch)
+    end_redo = blocking(_Sync._end_redo)
     retire = blocking(_Sync._retire)
     begin_checkpoint = blocking(_Sync._begin_checkpoint)
     end_checkpoint = blocking(_Sync._end_checkpoint)
@@ -361,6 +369,7 @@ class Job(BaseJob[Run, Shard, Rollout, Episode], Worker):
 
 class AsyncJob(BaseJob[AsyncRun, AsyncShard, AsyncRollout, AsyncEpisode], AsyncWorker):
     next_batch = awaitable(_Async._next_batch)
+    end_redo = awaitable(_Async._end_redo)
     retire = awaitable(_Async._retire)
     begin_checkpoint = awaitable(_Async._begin_checkpoint)
     end_checkpoint = awaitable(_Async._end_checkpoint)

@@ -216,6 +216,11 @@ class BaseWorker(Generic[RunT, ShardT, RolloutT, EpisodeT]):
         yield from episode._complete()
         return result
 
+    def _was_dropped(self, name: str) -> Steps[bool]:
+        """Whether the trainer dropped this rollout before the crash, and has yet to drop it again in its redo."""
+        arguments.require("name", name, str, "text")
+        return (yield from self._protection.attempt(self.run._learner.was_dropped(name), False))
+
     def _apply(self, commands: Iterable[Mapping[str, Any]]) -> Steps[list[dict[str, Any]]]:
         """Sends commands of the protocol on this launch's rollouts. In an outage they go later, and get no answers."""
         listed = [{"run": self.run.name, "launch": self.run.launch, **command} for command in commands]
@@ -258,6 +263,7 @@ class Worker(BaseWorker[Run, Shard, Rollout, Episode]):
     rollouts = blocking(_Sync._rollouts)
     episodes = blocking(_Sync._episodes)
     play = blocking(_Sync._play)
+    was_dropped = blocking(_Sync._was_dropped)
     apply = blocking(_Sync._apply)
     flush = blocking(_Sync._flush)
 
@@ -282,6 +288,7 @@ class AsyncWorker(BaseWorker[AsyncRun, AsyncShard, AsyncRollout, AsyncEpisode]):
     rollouts = awaitable(_Async._rollouts)
     episodes = awaitable(_Async._episodes)
     play = awaitable(_Async._play)
+    was_dropped = awaitable(_Async._was_dropped)
     apply = awaitable(_Async._apply)
     flush = awaitable(_Async._flush)
 

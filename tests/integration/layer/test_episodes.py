@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from prefix_ledger import errors, join_job
+from prefix_ledger import RemoteReward, errors, join_job
 from prefix_ledger.layer import episode as episodes
 from tests.support.job import PROMPT, generate
 
@@ -101,6 +101,29 @@ def test_a_slow_reward_is_not_kept_if_it_has_a_state_or_gave_none(learner, slow,
     assert play(learner, lambda episode: episode.reward(judge)) is None
     (tmp_path / "answer").write_text("good")
     assert play(learner, lambda episode: episode.reward(judge)) == "good"
+
+
+def test_a_remote_reward_goes_by_the_identity_given_and_is_slow_if_its_batch_is(learner):
+    def score(known_as, calls_in_a_batch=10**9):
+        reward = RemoteReward(time.time, lambda: known_as, calls_in_a_batch)
+        return play(learner, lambda episode: episode.reward(reward))
+
+    first = score("one")
+    assert score("one") == first
+    assert len({first, score("two"), score(None), score(None), score("quick", 1), score("quick", 1)}) == 6
+
+
+def test_a_worker_knows_what_was_dropped_until_the_trainer_ends_the_redo(learner):
+    with learner.open() as job:
+        for step, outcome in enumerate(("dropped", "trained")):
+            learner.rollout(job, step)
+            job.retire(str(step), outcome)
+    options = {"shard": None, "workers": ["one"], "timed_batches": True}
+    with learner.open(**options) as job, join_job(job.invitation, "one") as worker:
+        assert [worker.was_dropped(name) for name in "012"] == [True, False, False]
+        job.end_redo("the test asked for that")
+        assert job.next_batch() is None and not worker.was_dropped("0")
+        assert worker.play("2", turn) == [1]
 
 
 def test_work_that_is_skipped_does_not_move_the_trainers_generator(learner):
