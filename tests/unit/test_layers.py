@@ -19,7 +19,7 @@ MAY_IMPORT = {
     "ledger/postgres": {"core", "migrations", "runtime"},
     "ledger/stores": {"core", "runtime"},
     "ledger/client": BELOW | {"gc"},
-    "ledger/layer": {"client", "core", "engines", "gc", "runtime"},
+    "ledger/layer": {"client", "core", "engines", "gc", "postgres", "runtime"},
     "ledger/audit": BELOW,
     "gc": BELOW,
     "ledger/engines": {"core", "runtime"},
