@@ -1,7 +1,6 @@
 """A real PostgreSQL for each test process, and a database of its own for each test."""
 
 import itertools
-import secrets
 import shutil
 import signal
 from contextlib import contextmanager
@@ -12,9 +11,9 @@ from hypothesis import HealthCheck, settings
 from pytest_postgresql.janitor import DatabaseJanitor
 
 from prefix_ledger.postgres import embedded
-from prefix_ledger.postgres.embedded.server import Server
 from tests.support.isolation import is_marked
-from tests.support.processes import free_port, run_cli
+from tests.support.processes import run_cli
+from tests.support.services.servers import TcpServer
 
 pytest_plugins = ["tests.support.isolation", "tests.support.job", "tests.support.learner", "tests.support.outages"]
 
@@ -87,12 +86,7 @@ def ledger_home(tmp_path_factory):
 @pytest.fixture(scope="session")
 def postgres_server(tmp_path_factory):
     """Shared by every test in this process, so a test that stops a server starts its own."""
-    server = Server(
-        tmp_path_factory.mktemp("postgres"),
-        tcp_port=free_port(),
-        password=secrets.token_hex(12),
-        settings={"fsync": "off", "full_page_writes": "off"},
-    )
+    server = TcpServer(tmp_path_factory.mktemp("postgres"), settings={"fsync": "off", "full_page_writes": "off"})
     try:
         server.start()
         yield server

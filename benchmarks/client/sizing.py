@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import multiprocessing
-import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,9 +14,8 @@ from benchmarks.client.flushing import lock_share
 from benchmarks.harness import SERVER_SETTINGS, Bench, report, table_bytes, timed
 from prefix_ledger import CallRequest, Ledger
 from prefix_ledger.postgres import schema
-from prefix_ledger.postgres.embedded.server import Server
-from tests.support.processes import free_port
 from tests.support.services.pgbouncer import pgbouncer
+from tests.support.services.servers import TcpServer
 
 _PROCESSES = 4
 _CUTS = "SELECT count(*) FROM ledger.events WHERE op = 'cut' AND code IS NULL"
@@ -47,7 +45,7 @@ def _generate(url: str, shards: dict[str, int], poll_seconds: float, ready: Any,
 def _behind_pgbouncer(bench: Bench) -> Iterator[tuple[str, str]]:
     """The direct URL and the pooler's. It needs a server with TCP, so this one is its own."""
     settings = SERVER_SETTINGS | {"shared_buffers": bench.size("2GB", "32MB")}
-    server = Server(bench.new_folder(), tcp_port=free_port(), password=secrets.token_hex(12), settings=settings)
+    server = TcpServer(bench.new_folder(), settings=settings)
     server.start()
     try:
         schema.migrate(server.url())

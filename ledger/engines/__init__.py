@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from prefix_ledger.core.errors import UsageError
-from prefix_ledger.engines.extras import require
 from prefix_ledger.engines.interface import Engine, Output, Request
 from prefix_ledger.engines.noise import noise_seed
 from prefix_ledger.engines.synthetic import SyntheticEngine, SyntheticTokenizer
 from prefix_ledger.engines.tokenizer import Tokenizer
+from prefix_ledger.runtime.extras import require
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase

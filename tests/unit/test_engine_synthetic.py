@@ -148,7 +148,7 @@ def test_a_bad_choice_of_engine_is_refused(model, options):
 
 @pytest.mark.parametrize(("endpoint", "extra"), [(None, "transformers"), ("never-reached", "served")])
 def test_a_missing_library_names_its_extra(monkeypatch, endpoint, extra):
-    monkeypatch.setattr("prefix_ledger.engines.extras.find_spec", lambda _: None)
+    monkeypatch.setattr("prefix_ledger.runtime.extras.find_spec", lambda _: None)
     with pytest.raises(UsageError, match=f"extra `{extra}`"):
         open_engine("some/model", endpoint)
 

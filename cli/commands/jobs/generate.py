@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from dataclasses import asdict
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +12,7 @@ import typer
 from prefix_ledger.cli.options import AsJson, Endpoint, ServerKind, ServerWait, Url
 from prefix_ledger.cli.output import note, progress, say, say_json
 from prefix_ledger.core.errors import UsageError
+from prefix_ledger.runtime.extras import require
 
 if TYPE_CHECKING:
     from prefix_ledger.jobs.generate.lifecycle import Outcome
@@ -155,8 +155,7 @@ def _json_object(flag: str, given: str | None) -> dict[str, Any] | None:
 
 
 def _ray_pool(address: str, url: str | None) -> ShardPool:
-    if find_spec("ray") is None:
-        raise UsageError("--ray needs the extra `ray`: pip install '.[ray]' in prefix-ledger's folder")
+    require("ray", "ray", by="--ray")
     from prefix_ledger.integrations.ray.pool import RayPool
 
     return RayPool(address, url)

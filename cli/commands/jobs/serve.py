@@ -75,7 +75,7 @@ def serve(
     url: Url = None,
 ) -> None:
     """Make an OpenAI or Anthropic client crash-safe. After a kill, it gets its saved answers, even in mid-call."""
-    from prefix_ledger.engines.extras import require
+    from prefix_ledger.runtime.extras import require
 
     if bool(endpoint) == bool(model):
         raise UsageError("Give either --endpoint, for an inference server, or --model, for an engine in this process.")
@@ -83,7 +83,7 @@ def serve(
         raise UsageError("--server-wait must be 0 or more seconds, and --keep-for more than 0.")
     if fresh and reopen:
         raise UsageError("--fresh discards the saved answers and --reopen keeps them, so give only one.")
-    require("serve", "aiohttp", "orjson", "starlette", "uvicorn", "uvloop")
+    require("serve", "aiohttp", "orjson", "starlette", "uvicorn", "uvloop", by="serve")
     from prefix_ledger.gateway import program
     from prefix_ledger.gateway.settings import Settings
 

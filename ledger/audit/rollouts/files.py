@@ -6,7 +6,6 @@ import base64
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator
-from importlib.util import find_spec
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any
@@ -14,6 +13,7 @@ from typing import IO, Any
 from prefix_ledger.audit.admin.export_format import compressing
 from prefix_ledger.audit.rollouts.contents import Row
 from prefix_ledger.core.errors import UsageError
+from prefix_ledger.runtime.extras import require
 from prefix_ledger.runtime.groups import in_groups
 from prefix_ledger.runtime.whole_files import holds_something, written_whole
 
@@ -26,8 +26,7 @@ _BYTES_A_GROUP = 32 * 2**20
 def check_destination(path: Path) -> None:
     """An earlier file is never replaced: the store may no longer have what that holds."""
     if path.name.lower().endswith(".parquet"):
-        if find_spec("pyarrow") is None:
-            raise UsageError("Parquet needs the extra `parquet`: pip install '.[parquet]' in prefix-ledger's folder")
+        require("parquet", "pyarrow", by="Parquet")
     elif not path.name.lower().endswith(_JSON_LINES):
         raise UsageError(f"the name of {path} must end in .parquet, {', '.join(_JSON_LINES)}")
     if holds_something(path):

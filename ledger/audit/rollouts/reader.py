@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from importlib.util import find_spec
 from numbers import Integral
 
 from prefix_ledger.audit.live.public_views import require_storable
@@ -18,6 +17,7 @@ from prefix_ledger.postgres.queries import stored_rollouts
 from prefix_ledger.postgres.queries.archives import require_not_archived
 from prefix_ledger.postgres.queries.runs import get_run
 from prefix_ledger.postgres.queries.stored_rollouts import StoredRollout
+from prefix_ledger.runtime.extras import require
 from prefix_ledger.runtime.groups import in_groups
 from prefix_ledger.stores import chains
 from prefix_ledger.stores.registry import open_store
@@ -107,8 +107,7 @@ def _rows(run: str, url: str | None, wanted: _Filter, on_damage: OnDamage) -> It
 
 
 def _of_a_gateway() -> Callable[[Row], list[Row]]:
-    if find_spec("orjson") is None:
-        raise UsageError("a gateway's run needs the extra `serve`: pip install '.[serve]' in prefix-ledger's folder")
+    require("serve", "orjson", by="Reading a gateway's run")
     from prefix_ledger.gateway.exchange import with_exchange
     from prefix_ledger.gateway.shelf import is_sample
 

@@ -13,12 +13,12 @@ from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
 from prefix_ledger.core.errors import EngineFault, UsageError
-from prefix_ledger.engines.extras import require
 from prefix_ledger.engines.interface import Progress
 from prefix_ledger.engines.noise import mix
 from prefix_ledger.engines.servers import witness
 from prefix_ledger.engines.servers.endpoint import Endpoint, StreamInterrupted
 from prefix_ledger.engines.tokenizer import Chat, Tokenizer
+from prefix_ledger.runtime.extras import require
 
 Card = Mapping[str, Any]
 """An entry of /v1/models."""

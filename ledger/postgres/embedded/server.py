@@ -14,8 +14,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
 
-import psycopg
-from psycopg import pq, sql
+from psycopg import pq
 
 from prefix_ledger.core.errors import DatabaseUnreachable, UsageError
 from prefix_ledger.postgres.embedded import binaries, permissions
@@ -28,6 +27,7 @@ _USABLE_SOCKET_FOLDER = re.compile(r"[A-Za-z0-9_./-]{1,83}")
 _INITDB_OPTIONS = ("--encoding=UTF8", "--locale=C", "--auth-local=trust", "--auth-host=scram-sha-256")
 _SETTINGS = {
     # The socket is in the data folder, whose mode is all that guards it.
+    "listen_addresses": "",
     "unix_socket_directories": ".",
     "unix_socket_permissions": "0700",
     "fsync": "on",
@@ -39,30 +39,16 @@ _SETTINGS = {
 
 
 class Server:
-    """A server that outlives its caller. Any number of processes may manage the same folder at once.
-
-    With `tcp_port` it also listens on the loopback address, where it asks for `password`.
-    """
+    """A server that outlives its caller. Any number of processes may manage the same folder at once."""
 
     user = "postgres"
+    port = 5432  # only a part of its socket's name, unless the settings have it listen on an address
 
-    def __init__(
-        self,
-        folder: Path,
-        *,
-        tcp_port: int | None = None,
-        password: str | None = None,
-        settings: Mapping[str, str] | None = None,
-    ) -> None:
-        if tcp_port and not password:
-            raise UsageError("a server on a TCP port needs a password")
+    def __init__(self, folder: Path, *, settings: Mapping[str, str] | None = None) -> None:
         self.folder = Path(folder).absolute()
         self.data = self.folder / "data"
         self.log = self.folder / "server.log"
-        self.port = tcp_port or 5432
-        self.password = password
-        listening = {"listen_addresses": "127.0.0.1" if tcp_port else "", "port": str(self.port)}
-        self.settings = {**_SETTINGS, **listening, **(settings or {})}
+        self.settings = {**_SETTINGS, "port": str(self.port), **(settings or {})}
         # Every process of the server inherits a lock on this file. Unlike a pid file, that cannot go stale.
         self._alive = self.folder / "alive.lock"
         self._place = self.folder / "place"
@@ -77,9 +63,6 @@ class Server:
 
     def url(self, database: str = "postgres") -> str:
         return f"postgresql://{self.user}@/{quote(database)}?host={self.host}&port={self.port}"
-
-    def tcp_url(self, database: str = "postgres") -> str:
-        return f"postgresql://{self.user}:{quote(self.password or '', safe='')}@127.0.0.1:{self.port}/{quote(database)}"
 
     def programs(self) -> Path:
         """The folder of PostgreSQL's programs, of the major version that made the data."""
@@ -115,7 +98,6 @@ class Server:
                 self._wait(self._settled, "start")
                 if self._ping() != pq.Ping.OK:
                     raise self._failure("did not start")
-                self._set_password()
 
     def stop(self) -> bool:
         """Shuts down cleanly, ending open connections. False if it was not running."""
@@ -124,10 +106,6 @@ class Server:
     def kill(self) -> bool:
         """Crashes the server: nothing is flushed, and the next start has to recover."""
         return self._end(signal.SIGQUIT)
-
-    def restart(self) -> None:
-        self.stop()
-        self.start()
 
     def _end(self, how: signal.Signals) -> bool:
         with self._reporting("stop"):
@@ -223,15 +201,6 @@ class Server:
                 start_new_session=detached,
                 **binaries.process_options(),
             ).returncode
-
-    def _set_password(self) -> None:
-        if self.password is None:
-            return
-        # A standby is read-only, and has its primary's password.
-        with psycopg.connect(self.url(), autocommit=True) as session, suppress(psycopg.errors.ReadOnlySqlTransaction):
-            verifier = session.pgconn.encrypt_password(self.password.encode(), self.user.encode()).decode()
-            session.execute("SET synchronous_commit = local")
-            session.execute(sql.SQL("ALTER ROLE CURRENT_USER PASSWORD {}").format(verifier))
 
     def _wait(self, condition: Callable[[], bool], action: str) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS

@@ -14,7 +14,8 @@ import pytest
 from prefix_ledger.core.errors import DatabaseUnreachable, UsageError
 from prefix_ledger.postgres.embedded import binaries, conda
 from prefix_ledger.postgres.embedded.server import Server
-from tests.support.processes import free_port, run, spawn
+from tests.support.processes import run, spawn
+from tests.support.services.servers import TcpServer
 from tests.support.tools import tool
 
 QUICK = {"fsync": "off"}
@@ -28,7 +29,7 @@ def execute(url, statement):
 
 @pytest.fixture(scope="module")
 def shared_server(tmp_path_factory):
-    server = Server(tmp_path_factory.mktemp("server"), tcp_port=free_port(), password="p@ss/w:rd'%", settings=QUICK)
+    server = TcpServer(tmp_path_factory.mktemp("server"), password="p@ss/w:rd'%", settings=QUICK)
     yield server
     server.kill()
     shutil.rmtree(server.data, ignore_errors=True)
@@ -84,8 +85,6 @@ def test_tcp_asks_for_the_password(server):
     assert execute(server.tcp_url(), "SELECT host(inet_server_addr())") == "127.0.0.1"
     with pytest.raises(psycopg.OperationalError, match="password"):
         psycopg.connect(server.tcp_url(), password="another")
-    with pytest.raises(UsageError, match="password"):
-        Server(server.folder, tcp_port=server.port)
 
 
 def test_a_failed_start_shows_the_reason(server):
@@ -95,7 +94,7 @@ def test_a_failed_start_shows_the_reason(server):
 
 
 def test_a_base_backup_runs_as_a_standby(server, tmp_path):
-    standby = Server(tmp_path, tcp_port=free_port(), password=server.password, settings=QUICK)
+    standby = TcpServer(tmp_path, password=server.password, settings=QUICK)
     backup = [server.programs() / "pg_basebackup", "-d", server.url(), "-D", standby.data, "-RN", "--checkpoint=fast"]
     subprocess.run(backup, check=True, capture_output=True)
     try:
@@ -176,7 +175,8 @@ def test_it_fetches_programs_and_stays_with_their_version(no_postgresql, open_fo
     try:
         server.start()
         monkeypatch.setattr(binaries, "_installed", lambda: [tool("postgresql-15").parent])
-        server.restart()
+        server.stop()
+        server.start()
         assert execute(server.url(), "SHOW server_version").startswith(f"{binaries.NEWEST}.")
     finally:
         os.umask(umask)

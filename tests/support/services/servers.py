@@ -1,9 +1,11 @@
 """PostgreSQL servers of a test's own, to kill, freeze and replace."""
 
 import os
+import secrets
 import shutil
 import signal
 from contextlib import contextmanager, suppress
+from urllib.parse import quote
 
 import psycopg
 
@@ -11,10 +13,33 @@ from prefix_ledger.postgres.embedded.server import Server
 from tests.support.processes import free_port, run
 
 
+class TcpServer(Server):
+    """It also listens on a free port of the loopback address, where it asks for `password`."""
+
+    def __init__(self, folder, password=None, settings=None):
+        self.port, self.password = free_port(), password or secrets.token_hex(12)
+        super().__init__(folder, settings={"listen_addresses": "127.0.0.1", **(settings or {})})
+
+    def tcp_url(self, database="postgres"):
+        return f"postgresql://{self.user}:{quote(self.password, safe='')}@127.0.0.1:{self.port}/{quote(database)}"
+
+    def start(self):
+        super().start()
+        # A standby is read-only, and has its primary's password.
+        with psycopg.connect(self.url(), autocommit=True) as session, suppress(psycopg.errors.ReadOnlySqlTransaction):
+            verifier = session.pgconn.encrypt_password(self.password.encode(), self.user.encode()).decode()
+            session.execute("SET synchronous_commit = local")
+            session.execute(psycopg.sql.SQL("ALTER ROLE CURRENT_USER PASSWORD {}").format(verifier))
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+
 @contextmanager
 def own_server(folder, *, standby_of=None, **settings):
     """Without fsync, since no test cuts the power: what a killed process wrote is still there."""
-    server = Server(folder, tcp_port=free_port(), password="secret", settings={"fsync": "off", **settings})
+    server = TcpServer(folder, password="secret", settings={"fsync": "off", **settings})
     try:
         if standby_of:
             folder.mkdir(0o700)

@@ -5,17 +5,16 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
 from typing import IO, Any
 
 from prefix_ledger.errors import UsageError
+from prefix_ledger.runtime.extras import require
 
 SUFFIXES = (".parquet", ".pq")
 
 
 def require_pyarrow() -> None:
-    if find_spec("pyarrow") is None:
-        raise UsageError("Parquet needs the extra `parquet`: pip install '.[parquet]' in prefix-ledger's folder")
+    require("parquet", "pyarrow", by="Parquet")
 
 
 @contextmanager
