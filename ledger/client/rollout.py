@@ -201,8 +201,9 @@ class BaseRollout(Generic[CallT]):
         return self._state.completed
 
     @property
-    def _is_in_memory(self) -> bool:
-        return isinstance(self._state, InMemory)
+    def protected(self) -> bool:
+        """False once it has met an outage, from when it goes on in memory alone."""
+        return not isinstance(self._state, InMemory)
 
     def _durably(self, operation: Callable[[], Steps[None]]) -> Steps[bool]:
         """False if this rollout is in memory instead, as it is from when it meets an outage."""

@@ -164,14 +164,14 @@ class BaseShard(Generic[RolloutT, CallT]):
         In an outage that is all of them. The caller then does the same for those in memory.
         """
         listed, memory = list(items), self._memory
-        stored = [each for each in listed if not rollout_of(each)._is_in_memory]
+        stored = [each for each in listed if rollout_of(each).protected]
         # With nothing to do, an operation still raises if the shard is fenced.
         if (stored or not listed) and not (
             yield from memory.protection.succeeds(operation(stored), has_callbacks=has_callbacks)
         ):
             for each in stored:
                 memory.take_over(rollout_of(each))
-        return [each for each in listed if rollout_of(each)._is_in_memory] if memory.protection.was_ever_lost else []
+        return [each for each in listed if not rollout_of(each).protected] if memory.protection.was_ever_lost else []
 
     def _own(self, handles: Iterable[BaseCall[Any] | BaseRollout[Any]], kind: type, what: str) -> None:
         for place, handle in enumerate(handles):

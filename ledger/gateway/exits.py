@@ -9,10 +9,9 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterable
-from contextlib import suppress
 from enum import IntEnum
 
-from prefix_ledger import AsyncLedger, AsyncRun, errors
+from prefix_ledger import AsyncLedger
 from prefix_ledger.gateway.records import Records, numbers_in
 from prefix_ledger.gateway.settings import Settings
 
@@ -64,11 +63,5 @@ async def finish_if_expired(ledger: AsyncLedger, name: str, marker: str) -> bool
     if "serve" not in (run.meta or {}) or run.launch != launch or len(run.shards) > 1:
         return False
     await run.finish()
-    await release_checkpoints(run)
+    await run.release_checkpoints()
     return True
-
-
-async def release_checkpoints(run: AsyncRun) -> None:
-    for checkpoint in await run.checkpoints():
-        with suppress(errors.CheckpointPinned):
-            await checkpoint.release()

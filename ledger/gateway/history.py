@@ -50,9 +50,7 @@ class History:
         turns, seen = [conversation.messages_of(request)], set()
         while before and (name := self._name(api_key, before)) not in seen:
             seen.add(name)
-            try:
-                (trajectory,) = await self._records.run.read(name)
-            except (errors.UnknownRollout, errors.RolloutRetired, errors.UsageError, errors.PayloadError):
+            if (trajectory := await self._records.read(name)) is None:
                 return None
             turn = orjson.loads(zlib.decompress(storage.get(trajectory.results, "turn") or b""))
             turns.append(turn["items"])

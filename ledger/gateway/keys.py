@@ -69,9 +69,6 @@ class Keys:
         return retired + 1
 
     async def _on_another_gateway(self, name: str) -> Elsewhere:
-        try:
-            (trajectory,) = await self._records.run.read(name)
-        except errors.UsageError:
-            message = "This Idempotency-Key is unfinished on another gateway."
-            raise HttpError(409, "idempotency_key_in_use", message) from None
+        if (trajectory := await self._records.read(name)) is None:
+            raise HttpError(409, "idempotency_key_in_use", "This Idempotency-Key is unfinished on another gateway.")
         return Elsewhere(trajectory)

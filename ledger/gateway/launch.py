@@ -14,12 +14,13 @@ import time
 from collections.abc import Iterable
 from functools import partial
 
-from prefix_ledger import AsyncRollout
+from prefix_ledger import AsyncRollout, errors
 from prefix_ledger.engines.servers import witness
 from prefix_ledger.gateway import conversation
 from prefix_ledger.gateway.asking import Asking
 from prefix_ledger.gateway.backends.base import Backend
 from prefix_ledger.gateway.causes import Causes
+from prefix_ledger.gateway.doubt import Doubt
 from prefix_ledger.gateway.history import History
 from prefix_ledger.gateway.keys import Keys, other_body
 from prefix_ledger.gateway.metrics import Metrics
@@ -31,6 +32,8 @@ from prefix_ledger.gateway.shelf import GIVEN_UP, KEYED, Saved, Shelf, group_of
 from prefix_ledger.gateway.stock import take_stock
 from prefix_ledger.gateway.tape import Tape
 from prefix_ledger.gateway.weights import Weights
+
+OUTAGES = (errors.DatabaseUnreachable, errors.StoreUnreachable)  # raised only with --required
 
 
 class Launch:
@@ -48,15 +51,25 @@ class Launch:
         self._closed: dict[Sample, float] = {}  # streams that the command has closed, or has died in, and when
         self._left: dict[str, float] = {}  # later turns that no request waits for any more, and since when
         self._saved_at = 0.0
+        self._doubt = Doubt(settings.home / "unprotected" / records.digest(self.shard.name))
+        self._outage: BaseException | None = None
 
     async def load(self, replay: Replay | None = None) -> None:
         live = await self.run.live()
         self.weights = Weights(self.records, self.shelf, live)
         replay = replay or (self._settings.trainers_replay if self.weights.has_trainer else self._settings.replay)
-        for saved in await take_stock(self.records, live, self.history, replay):
+        for saved in await take_stock(self.records, live, self.history, replay, self._doubt.exists):
             self.shelf.put(saved)
         await self.weights.load()
         self._causes = Causes(self.offered())
+
+    def check(self) -> None:
+        """Raises if this gateway is fenced, or requires a ledger that has gone away."""
+        self.shard.checkpoint_due  # noqa: B018 (it raises once the shard is fenced)
+        if self._outage:
+            raise self._outage
+        if self.records.worker.protected:
+            self._doubt.set(False)
 
     def offered(self) -> list[Saved]:
         return [each for each in self.shelf if not each.is_withheld or each.meta.get("repeatable")]
@@ -127,13 +140,15 @@ class Launch:
 
     async def deliver(self, asking: Asking, samples: list[Sample], answers: list[Answer], asked_at: float) -> None:
         """Returns once it is durable that these are not to be given again in this launch."""
-        if any(sample.is_first_asked for sample in samples):
+        if any(sample.is_first_asked or (sample.rollout and not sample.rollout.protected) for sample in samples):
             await self.weights.note_departure()
         if isinstance(answers[0], Tape):
             await self.history.keep(asking.caller.api_key, asking.whole, answers[0])
         await self.drop_closed_streams(before=asked_at)  # the command has asked since, and is waiting, so it lives
         unkeyed = [sample for sample in samples if not sample.name.startswith(KEYED)]
         await self.records.retire([sample.name for sample in unkeyed], "trained")
+        if not self.records.worker.protected:
+            self._doubt.set(True)
         for sample in unkeyed:
             sample.is_gone = True
         self.last_delivered = [sample.name for sample in unkeyed]
@@ -178,8 +193,9 @@ class Launch:
             await self.drop_closed_streams(before=math.nextafter(min(self._closed.values()), math.inf))
 
     def _forget(self, sample: Sample) -> None:
-        if not sample.task.cancelled():
-            sample.task.exception()  # its client has had it, or has left
+        error = None if sample.task.cancelled() else sample.task.exception()  # its client has had it, or has left
+        if isinstance(error, OUTAGES):
+            self._outage = error
         rollout, is_newest = sample.rollout, self._samples.get(sample.name) is sample
         if is_newest:
             del self._samples[sample.name]
@@ -207,10 +223,12 @@ class Launch:
             [each.name for each in self.shelf if not each.is_keyed and each.version < version], "dropped"
         )
 
-    async def save(self, version: int) -> int:
-        """The trainer's checkpoint. Gives its number."""
-        came_back = [name for _, names in await self.run.redo() for name in names]
-        whole = {*await self.run.completed(), *came_back, *(each.name for each in self.shelf if each.was_delivered)}
+    async def save(self, version: int) -> int | None:
+        """The trainer's checkpoint. Gives its number, unless it fell in an outage."""
+        attempt = self.records.worker.attempt
+        came_back = [name for _, names in await attempt(self.run.redo, []) for name in names]
+        whole = {*await attempt(self.run.completed, []), *came_back}
+        whole |= {each.name for each in self.shelf if each.was_delivered}
         whole -= {each.name for each in self.shelf if self.weights.came_forward(each) and each.version >= version}
         await self._retire(
             [name for name in whole if name.startswith(KEYED) and not self._is_attached(name)], "trained"
@@ -236,7 +254,7 @@ class Launch:
             sample.pause()
         if self._samples:
             await asyncio.wait([sample.task for sample in self._samples.values()])
-        await self.shard.close()
+        await self.records.worker.close()
 
 
 def _summary(answer: Answer) -> Json:

@@ -13,6 +13,8 @@ class Metrics:
         self.tokens = self._counter("tokens", "Tokens by where they came from: generated or reused.", "source")
         self.restarts = self._counter("restarts", "Unfinished answers that had to be generated from their start.")
         self.engine_failures = self._counter("engine_failures", "Requests to an engine that broke off.")
+        meaning = "1 while answers are being saved, and 0 in an outage of the database or the store."
+        self.protected = Gauge("prefix_ledger_serve_protected", meaning, registry=self.registry)
         self.running = Gauge("prefix_ledger_serve_running", "Choices being answered now.", registry=self.registry)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:

@@ -7,18 +7,22 @@ as the samples that it is about: a rollback gives up both, and going forward kee
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from prefix_ledger import AsyncLedger, AsyncRun, AsyncShard, errors
+from prefix_ledger import AsyncWorker, Trajectory, errors
 from prefix_ledger.gateway import requests
 from prefix_ledger.gateway.requests import HttpError, Json
 
+_log = logging.getLogger("prefix_ledger")
 _COMMIT_SECONDS = 30.0
 _ABANDONED_SECONDS = _COMMIT_SECONDS + 10  # by when a living gateway has committed its checkpoint, or aborted it
 _POLL_SECONDS = 0.05
+# Another gateway of the run has done the same, or the rollout was only ever in memory.
+_DONE_ALREADY = ("rollout_exists", "rollout_retired", "unknown_rollout", "stale_attempt")
 
 
 def numbers_in(name: str) -> list[int]:
@@ -26,9 +30,11 @@ def numbers_in(name: str) -> list[int]:
 
 
 class Records:
-    def __init__(self, ledger: AsyncLedger, run: AsyncRun, shard: AsyncShard) -> None:
-        self._ledger, self.run, self.shard = ledger, run, shard
-        self._salt: str = (run.meta or {})["serve"]["salt"]
+    """In an outage, what it writes goes out later, and what it reads is as if the ledger had nothing."""
+
+    def __init__(self, worker: AsyncWorker) -> None:
+        self.worker, self.run, self.shard = worker, worker.run, worker.shard
+        self._salt: str = (self.run.meta or {})["serve"]["salt"]
 
     def digest(self, *parts: Any) -> str:
         """Salted, so that the log does not confirm a guess at a prompt or a key."""
@@ -46,29 +52,43 @@ class Records:
         await self.retire(attempts, "dropped")
 
     async def _apply(self, commands: list[Json]) -> None:
-        common = {"run": self.run.name, "launch": self.run.launch}
-        for answer in await self._ledger.apply([common | each for each in commands]) if commands else ():
-            if not answer["ok"] and answer["code"] not in ("rollout_retired", "unknown_rollout", "stale_attempt"):
+        for answer in await self.worker.apply(commands):
+            if not answer["ok"] and answer["code"] not in _DONE_ALREADY:
                 raise HttpError(503, answer["code"], answer["message"])
 
     async def mark(self, name: str, meta: Json | None = None) -> None:
-        with suppress(errors.RolloutExists, errors.RolloutRetired):  # another gateway of the run has said the same
-            await self.run.admit(name, self.shard.name, meta=meta)
+        await self._apply([{"op": "admit", "rollout": name, "shard": self.shard.name, "meta": meta}])
+
+    async def read(self, name: str) -> Trajectory | None:
+        """None unless the ledger has it complete and undamaged."""
+        with suppress(errors.UnknownRollout, errors.RolloutRetired, errors.UsageError, errors.PayloadError):
+            return next(iter(await self.worker.attempt(lambda: self.run.read(name), [])), None)
+        return None
 
     async def fate(self, name: str) -> str:
         """`live`, `retired` or `unknown`. Asking writes no event."""
         try:
-            await self.run.read(name)
+            return "live" if await self.worker.attempt(lambda: self.run.read(name), None) else "unknown"
         except errors.RolloutRetired:
             return "retired"
         except errors.UnknownRollout:
             return "unknown"
         except (errors.UsageError, errors.PayloadError):
-            pass
-        return "live"
+            return "live"
 
-    async def checkpoint(self, version: int, meta: Json | None = None) -> int:
-        """Gives its number. One that another gateway has open is waited for."""
+    async def checkpoint(self, version: int, meta: Json | None = None) -> int | None:
+        """Gives its number, or None if it fell in an outage of this gateway's or another's."""
+        try:
+            if self.worker.protected:
+                return await self.worker.attempt(lambda: self._checkpoint(version, meta), None)
+        except errors.MissingFragments as error:
+            if self.worker.invitation.required:
+                raise
+            _log.warning("The save of weight version %d is not recorded: %s", version, error)
+        return None
+
+    async def _checkpoint(self, version: int, meta: Json | None) -> int:
+        """One that another gateway has open is waited for."""
         awaited, since = None, 0.0
         while True:
             other = await self._open_checkpoint()

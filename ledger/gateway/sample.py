@@ -97,9 +97,10 @@ class Sample:
         try:
             answer = await self._stored() or await self._generated()
             if answer and self.rollout and self._shows_versions:
-                sealed = [self._call.result] if self._call and self._call.done else None
-                calls = sealed or (await self._home.records.run.read(self.rollout.name))[0].calls
-                _add_versions(answer, calls)
+                if self._call and self._call.done:
+                    _add_versions(answer, [self._call.result])
+                elif stored := await self._home.records.read(self.rollout.name):
+                    _add_versions(answer, stored.calls)
             return answer
         except Elsewhere as found:
             answer = self._replayed(storage.get(found.trajectory.results, "answer") or b"")

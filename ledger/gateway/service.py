@@ -12,11 +12,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from prefix_ledger import AsyncLedger, AsyncRun, errors
+from prefix_ledger import AsyncLedger, AsyncRun, Invitation, errors, join_async_job
 from prefix_ledger.gateway import exits
 from prefix_ledger.gateway.backends.base import Backend
 from prefix_ledger.gateway.exits import Closure
-from prefix_ledger.gateway.launch import Launch
+from prefix_ledger.gateway.launch import OUTAGES, Launch
 from prefix_ledger.gateway.metrics import Metrics
 from prefix_ledger.gateway.records import Records
 from prefix_ledger.gateway.requests import HttpError
@@ -56,7 +56,7 @@ class Service:
             run = await self._next_launch([])
         elif settings.fresh or await run.is_finished() or exits.starts_afresh(live, run.launch, settings):
             run = await self._next_launch(run.shards, from_scratch=True)
-            await exits.release_checkpoints(run)
+            await run.release_checkpoints()
         elif settings.command or exits.has_ended(live, run.launch):
             run = await self._next_launch(run.shards, forward=True)
         await self._join(run)
@@ -70,9 +70,9 @@ class Service:
         name = self.settings.shard
         if name not in run.shards:
             await run.reshard([*run.shards, name])
-        shard = await self._ledger.join(run.name, name, launch=run.launch, flush_seconds="auto")
-        shard.watch()
-        self.launch = Launch(Records(self._ledger, run, shard), self.settings, self.backend, self.metrics)
+        worker = await join_async_job(Invitation(run.name, run.launch, self.settings.url, self.settings.required), name)
+        self.metrics.protected.set_function(lambda: worker.protected)
+        self.launch = Launch(Records(worker), self.settings, self.backend, self.metrics)
         await self.launch.load(None if weight_version is None else self.settings.trainers_replay)
         if weight_version is not None:
             await self.launch.set_weights(weight_version)
@@ -84,7 +84,9 @@ class Service:
         held = [each.weight_version for each in await old.checkpoints() if "expired_at" not in (each.meta or {})]
         # The trainer may have died between saving weights and saying so, even before it had given them to the server.
         was_not_told = bool(held) and told is not None and held[-1] < version <= told + 1 and version not in held
-        if held and version not in held and not was_not_told:
+        if held and version > max(held) and not (was_not_told or self.settings.required):
+            _log.warning("No save of weight version %d was recorded, so the trainer starts from it afresh.", version)
+        elif held and version not in held and not was_not_told:
             message = f"No checkpoint has weight version {version}. The versions held are {sorted(set(held))}."
             raise HttpError(409, "checkpoint_unavailable", message)
         await self.close()
@@ -107,7 +109,7 @@ class Service:
                 try:
                     if not self._is_open.is_set():
                         await self._follow()
-                    self.launch.shard.checkpoint_due  # noqa: B018 (it raises once the shard is fenced)
+                    self.launch.check()
                     if is_command_at_work():
                         await self.launch.drop_closed_streams(before=time.monotonic() - _DYING_SECONDS)
                     is_due = self.settings.expires_while_serving and time.time() - expired_at >= seconds
@@ -121,12 +123,14 @@ class Service:
                 except errors.Fenced:
                     raise
                 except (errors.Unreachable, errors.Refusal, HttpError) as error:
+                    if self.settings.required and isinstance(error, OUTAGES):
+                        raise
                     _log.warning("%s", error)
 
     async def _last_expiry(self) -> float:
         """From the ledger, or a gateway that is restarted every day would never get to it."""
         run = self.launch.run
-        last = await run.last_committed()
+        last = await self.launch.records.worker.attempt(run.last_committed, None)
         started = (run.meta or {})["serve"].get("started") if not self.settings.command else None
         return float(((last and last.meta) or {}).get("expired_at") or started or time.time())
 

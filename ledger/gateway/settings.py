@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 Replay = Literal["unfinished", "all", "undelivered"]
@@ -26,6 +27,8 @@ class Settings:
     keep_for: float | None
     server_wait: float
     max_requests: int
+    required: bool
+    home: Path  # PREFIX_LEDGER_HOME
 
     @property
     def trainers_replay(self) -> Replay:

@@ -17,8 +17,13 @@ _UNDELIVERED = "undelivered."
 _AT_ONCE = 4096
 
 
-async def take_stock(records: Records, live: list[str], history: History, replay: Replay) -> list[Saved]:
-    """`live` has the rollouts of all the run's gateways. What is of no more use is retired."""
+async def take_stock(
+    records: Records, live: list[str], history: History, replay: Replay, is_in_doubt: bool
+) -> list[Saved]:
+    """`live` has the rollouts of all the run's gateways. What is of no more use is retired.
+
+    `is_in_doubt` says that the last gateway died in an outage, and so may have delivered any of them.
+    """
     run = records.run
     came_back = {name: outcome for outcome, names in await run.redo() for name in names}
     own = await run.live(records.shard.name)
@@ -36,6 +41,9 @@ async def take_stock(records: Records, live: list[str], history: History, replay
     saved = {name: each for name, each in saved.items() if name not in unwanted}
 
     await _find_the_delivered(records, saved, rollouts, came_back)
+    if is_in_doubt:
+        unwanted |= {name for name, each in saved.items() if not (each.was_delivered or each.is_keyed)}
+        saved = {name: each for name, each in saved.items() if name not in unwanted}
     given_up = {name: (rollout.meta or {})["sample"] for name, rollout in rollouts.items() if name.startswith(GIVEN_UP)}
     await records.retire([name for name, sample in given_up.items() if sample not in saved], "dropped")
     if replay == "unfinished":

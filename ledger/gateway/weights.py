@@ -60,7 +60,8 @@ class Weights:
             passed = (each for each in self._shelf if self.version <= each.version < version)
             if any(each.was_delivered and self.came_forward(each) for each in passed):
                 await self.note_departure()
-            await self._end_redo_if_departed(await records.run.live(), version)
+            own = [] if self._departed_at is None else [f"{_DEPARTED}{launch}.{self._departed_at}"]
+            await self._end_redo_if_departed([*own, *await records.worker.attempt(records.run.live, [])], version)
         await records.mark(f"{_WEIGHTS}{launch}.{version}")
         if is_step:
             await records.retire([f"{_WEIGHTS}{launch}.{self.version}"], "dropped")
@@ -79,4 +80,5 @@ class Weights:
             for each in left:
                 self._shelf.take(each.name)
             await self._records.erase({each.name: each.attempt for each in left})
-            await self._records.run.end_redo(rebuilt, "the trainer has asked for other answers than before")
+            reason = "the trainer has asked for other answers than before"
+            await self._records.worker.attempt(lambda: self._records.run.end_redo(rebuilt, reason), None)

@@ -227,6 +227,7 @@ class BaseWorker(Generic[RunT, ShardT, RolloutT, EpisodeT]):
         protection = self._protection
         if not listed:
             return []
+        self.shard._memory.let_go(each["rollout"] for each in listed if each["op"] == "retire")
         answers = (yield from protection.attempt(self._ledger._apply(listed), [])) if protection.is_up_to_date else []
         if not answers:
             self._unsent += listed

@@ -1,5 +1,6 @@
 """Taking the real database or store away from a job, and giving it back."""
 
+import sys
 from contextlib import contextmanager
 
 import psycopg
@@ -8,6 +9,14 @@ import pytest
 from prefix_ledger.client import protection
 
 PATIENCE = 2.0
+# The command line, with the waits of an outage cut to that.
+IMPATIENT_PROGRAM = (
+    sys.executable,
+    "-c",
+    "from prefix_ledger import Retry; from prefix_ledger.cli.main import main\n"
+    "from prefix_ledger.client import protection\n"
+    f"protection.Retry, protection._SECONDS_BETWEEN_LOOKS = lambda timeout=0: Retry({PATIENCE}), 0.05; main()",
+)
 
 
 @contextmanager

@@ -72,6 +72,9 @@ def serve(
         float, typer.Option(metavar="SECONDS", help="How long to wait for a server that is away.")
     ] = 600,
     max_requests: Annotated[int, typer.Option(min=1, help="Choices at once. More get HTTP 429.")] = 8192,
+    required: Annotated[
+        bool, typer.Option("--required", help="Stop if the database or the store goes away, and do not serve on.")
+    ] = False,
     url: Url = None,
 ) -> None:
     """Make an OpenAI or Anthropic client crash-safe. After a kill, it gets its saved answers, even in mid-call."""
@@ -86,6 +89,7 @@ def serve(
     require("serve", "aiohttp", "orjson", "starlette", "uvicorn", "uvloop", by="serve")
     from prefix_ledger.gateway import program
     from prefix_ledger.gateway.settings import Settings
+    from prefix_ledger.postgres.embedded import home
 
     settings = Settings(
         run=run,
@@ -103,6 +107,8 @@ def serve(
         keep_for=keep_for,
         server_wait=server_wait,
         max_requests=max_requests,
+        required=required,
+        home=home(),
     )
     logging.getLogger("prefix_ledger").addHandler(_Notes(logging.WARNING))
     raise typer.Exit(program.serve(settings, lambda text: note(f"prefix-ledger: {text}"), partial(_rollouts, url)))

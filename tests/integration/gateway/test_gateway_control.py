@@ -150,7 +150,7 @@ def test_a_wrong_control_request_changes_nothing(gateway):
     tell(gateway, "saved", 3)
     for path, body, status in [
         ("weights", {"weight_version": 2}, 409),
-        ("restart", {"weight_version": 9}, 409),
+        ("restart", {"weight_version": 1}, 409),
         ("weights", {"weight_version": "4"}, 400),
         ("restart", {"weight_version": 3, "forwards": True}, 400),
         ("saved", {}, 400),

@@ -9,16 +9,17 @@ from contextlib import ExitStack
 import httpx
 import psycopg
 
-from tests.support.processes import free_port, kill_group, spawn_cli, wait_until
+from tests.support.processes import PROGRAM, free_port, kill_group, spawn, wait_until
 
 
 class Gateway:
     """`with Gateway(...) as gateway` starts it. After `kill`, `start` brings it back on the same port."""
 
-    def __init__(self, url, folder, *options, run="job", env=None, starts=True):
+    def __init__(self, url, folder, *options, run="job", env=None, starts=True, program=(PROGRAM,)):
         port = free_port()
         self.url, self.database, self.log = f"http://127.0.0.1:{port}", url, folder / f"gateway-{port}.log"
-        self._arguments = ["serve", "--run", run, "--port", port, "--url", url, "--store", folder / "store", *options]
+        place = ["--run", run, "--port", port, "--url", url, "--store", folder / "store"]
+        self._arguments = [*program, "serve", *place, *options]
         self._env, self._stack, self._starts = env, ExitStack(), starts
         self.http = httpx.Client(base_url=self.url, timeout=120, limits=httpx.Limits(max_keepalive_connections=0))
 
@@ -32,7 +33,7 @@ class Gateway:
 
     def start(self, *more):
         output = self._stack.enter_context(self.log.open("w"))
-        command = spawn_cli(*self._arguments, *more, env=self._env, stdout=output, stderr=subprocess.STDOUT)
+        command = spawn(*self._arguments, *more, env=self._env, stdout=output, stderr=subprocess.STDOUT)
         self.process = self._stack.enter_context(command)
         wait_until(lambda: self.process.poll() is not None or "Serving run" in self.log.read_text())
         assert self.process.poll() is None, self.log.read_text()
