@@ -69,7 +69,7 @@ class PackReader:
         return results
 
     def _plan(self, wanted: Mapping[str, Wanted], results: dict[str, bytes | PayloadError]) -> Iterator[_Stretch]:
-        """What to read. Keys that cannot be found go straight into `results`."""
+        """Gives the ranges to read. A key that cannot be found gets its error in `results` at once."""
         for pack, index in self._cached_indexes(wanted):
             keys = wanted[pack]
             if isinstance(index, PayloadError):

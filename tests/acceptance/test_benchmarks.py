@@ -16,6 +16,8 @@ from benchmarks.__main__ import MODULES
 from benchmarks.protocol import collecting
 from benchmarks.traffic import Traffic
 from prefix_ledger.client.sketch import MAX_DRIFT
+from prefix_ledger.postgres.embedded import binaries
+from tests.support.isolation import isolated
 from tests.support.processes import ROOT, run
 
 NAMES = [name for name in MODULES if name != "sealing"]
@@ -38,11 +40,16 @@ FIGURES = {
 
 @pytest.fixture(scope="module")
 def figures():
-    """By benchmark, and then by what was measured."""
-    result = run(sys.executable, "-m", "benchmarks", "--tiny", *NAMES, cwd=ROOT, timeout=580)
-    assert result.returncode == 0, result.stderr
-    found = {name: {} for name in NAMES}
-    for row in result.stdout.splitlines()[2:]:
+    """By benchmark, and then by what was measured. Those that run TRL get no network, and the others need a model."""
+    binaries.find()  # which may have to download PostgreSQL
+    command = [sys.executable, "-m", "benchmarks", "--tiny"]
+    with_trl = [name for name in NAMES if name.startswith("grpo_")]
+    found, rows = {name: {} for name in NAMES}, []
+    for each in (isolated(*command, *with_trl), [*command, *(name for name in NAMES if name not in with_trl)]):
+        result = run(*each, cwd=ROOT, timeout=580)
+        assert result.returncode == 0, result.stderr
+        rows += result.stdout.splitlines()[2:]
+    for row in rows:
         name, what, median = row.strip("| ").split(" | ")[:3]
         found[name][what] = float(median.split()[0].replace(",", ""))
     return found

@@ -201,7 +201,7 @@ class Story:
             self._note(event, f"{len(moved)} of its keys", None)
 
     def _branch(self) -> Iterator[int]:
-        """The steps that stand, back to the rollout's first admission."""
+        """Gives the steps that no rollback has undone, from the latest back to the rollout's first admission."""
         index = self._tip
         while index is not None:
             yield index

@@ -115,17 +115,17 @@ def _redo_log(views: RunViews, found: Row) -> Row:
 
 
 def storage(views: RunViews) -> list[Row]:
-    """What is still in the store."""
+    """Gives the keys and bytes that are still in the store, by their state and what holds them."""
     return views.rows(_STORAGE)
 
 
 def collectors(views: RunViews) -> list[Row]:
-    """The latest pass from each host, newest first."""
+    """Gives the latest pass from each host, newest first."""
     return [{**row, "alive": row["age"] < COLLECTOR_SILENCE} for row in views.rows(_COLLECTORS)]
 
 
 def backlog(stored: list[Row]) -> int:
-    """How many keys a collector could condemn now."""
+    """Counts the keys that a collector could condemn now. Those that a hold or `keep_for` keeps are left out."""
     return sum(row["keys"] for row in stored if row["state"] == "collectable" and row["holder"] is None)
 
 

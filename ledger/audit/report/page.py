@@ -49,7 +49,7 @@ class _Survey:
 
 
 def write_report(history: History, file: str | os.PathLike[str], rollouts: Sequence[str] = ()) -> int:
-    """Gives the page's size. It replaces an earlier page, but no other kind of file."""
+    """Writes the page and returns its size. It replaces an earlier page, but no other kind of file."""
     path = Path(file)
     _require_replaceable(path)
     with written_whole(path, lambda _: _require_replaceable(path)) as draft:

@@ -24,7 +24,7 @@ _BYTES_A_GROUP = 32 * 2**20
 
 
 def check_destination(path: Path) -> None:
-    """An earlier file is never replaced: the store may no longer have what that holds."""
+    """Refuses a name of no known format, or one that is taken, since the store may no longer have that file's rows."""
     if path.name.lower().endswith(".parquet"):
         require("parquet", "pyarrow", by="Parquet")
     elif not path.name.lower().endswith(_JSON_LINES):
@@ -34,7 +34,7 @@ def check_destination(path: Path) -> None:
 
 
 def write_rows(rows: Iterator[Row], path: Path) -> bool:
-    """False, and no file, if there are no rows."""
+    """Writes the file whole. If there are no rows, it makes no file and returns False."""
     first = next(rows, None)
     if first is None:
         return False

@@ -76,7 +76,7 @@ def check_history(database: Database, run: RunRecord) -> None:
 
 
 def _groups(state: RunState, custody: Custody) -> Iterator[tuple[list[str], list[_Version]]]:
-    """The keys that are checked together: one shard state, or all of one rollout's."""
+    """Gives the keys in the groups that must be checked together: one shard's state, or all of one rollout's."""
     for saved in custody.saved.values():
         yield from (([key], []) for key in saved.states)
     retired = {entry.rollout: entry for entry in state.redo_log()}
@@ -158,7 +158,7 @@ class _Checker:
                 )
 
     def _excused(self, key: Key, error: PayloadError, rows: Mapping[str, Key], complete: bool) -> bool:
-        """Whether the trouble is the row's base: one that is itself bad, or that a rollout under way restarted."""
+        """Says whether the fault lies in the call that this row's prompt builds on, which is bad or was restarted."""
         prompt = self._payloads[key.key].prompt
         if prompt is None or prompt.base is None:
             return False

@@ -40,7 +40,7 @@ class Receipt(NamedTuple):
     skipped: int = 0
 
     def after(self, line: Line) -> Receipt:
-        """The digest is the caller's to move on."""
+        """Counts one more line. The caller has the running digest, and so must update `sha256` itself."""
         sizes = self.lines + 1, self.tokens + line.tokens, self.bytes + len(line.data)
         reason = line.finish_reason
         return Receipt(*sizes, self.sha256, self.failed + (reason == "error"), self.skipped + (reason == "skipped"))
@@ -120,7 +120,7 @@ class OutFile:
             os.fsync(descriptor)
 
     def set_aside(self) -> Path:
-        """Under a new name, so that a mistaken --restart loses no result and a late writer harms no new one."""
+        """Renames the file, so that a mistaken --restart loses no result and a late writer harms no new one."""
         with explained(UsageError, self._path):
             return set_aside(self._path)
 

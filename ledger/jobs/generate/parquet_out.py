@@ -37,7 +37,7 @@ _ROW_GROUP_BYTES = 2**23  # of lines
 
 
 def as_line(fields: dict[str, Any]) -> bytes:
-    """Without what a table cannot tell apart: the order of columns, a null from no field, and 2.0 from 2."""
+    """Encodes a result in the one form that a table gives back: columns in order, no nulls, and 2.0 as 2."""
     own = {name: fields[name] for name in _OWN_COLUMNS if name in fields}
     kept = {name: fields[name] for name in sorted(fields) if name not in own and fields[name] is not None}
     return json.dumps(own | _whole({"id": own.get("id"), **kept})).encode() + b"\n"
@@ -53,7 +53,7 @@ def _whole(value: Any) -> Any:
 
 @contextmanager
 def working_file(job: Job, note: Callable[[str], None]) -> Iterator[Job]:
-    """The job, with the file of lines as its `out` if OUT is to be Parquet."""
+    """Gives the job to run. If OUT is to be Parquet, that job writes JSON Lines to a file beside it."""
     if _OTHER_FORMAT.fullmatch(suffix := job.out.suffix.lower()) and not size_of(job.out):
         raise UsageError(f"the results cannot be a {suffix} file. Give -o a name that ends with .jsonl or .parquet")
     if suffix not in parquet_rows.SUFFIXES:
@@ -79,7 +79,7 @@ def working_file(job: Job, note: Callable[[str], None]) -> Iterator[Job]:
 
 
 def publish(job: Job, note: Callable[[str], None]) -> None:
-    """Once the file of lines is whole."""
+    """Turns the finished file of lines into the Parquet file, and removes it."""
     if job.parquet is None:
         return
     table = Path(os.path.realpath(job.parquet))
@@ -110,7 +110,7 @@ def _lines_of(table: Path) -> Iterator[bytes]:
 
 
 def _bytes_held(table: Path, lines: Path) -> int | None:
-    """How much of the beginning of `lines` the table has, or None if it has anything else."""
+    """Counts the leading bytes of `lines` that the table holds. Gives None if the table has anything else."""
     with suppress(UsageError, FileNotFoundError), lines.open("rb") as file:
         if all(file.read(len(line)) == line for line in _lines_of(table)):
             return file.tell()
@@ -122,7 +122,7 @@ def _has_just(table: Path, lines: Path) -> bool:
 
 
 def _write_table(lines: Path, file: IO[bytes]) -> None:
-    """In two passes, because a column's type depends on all its values."""
+    """Reads the lines twice, because a column's type depends on all its values."""
     import pyarrow
     import pyarrow.parquet
 

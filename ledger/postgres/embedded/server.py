@@ -222,7 +222,7 @@ class Server:
 
 
 def _this_place() -> str:
-    """Equal for two processes that can signal each other by id, where Linux can tell."""
+    """Gives a text that two processes share if they can signal each other by id. Outside Linux it is empty."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
     except OSError:

@@ -259,7 +259,7 @@ class CollectionQueries:
         return int(self._rows(_COUNT_YOUNG, horizon=horizon)[0][0])
 
     def count_kept(self, horizon: int, kept_after: int) -> int:
-        """Those that only `kept_after` keeps from `collectable`."""
+        """Counts the keys that `collectable` would give, had they not been retired after `kept_after`."""
         return int(self._rows(_COUNT_KEPT, horizon=horizon, kept_after=kept_after)[0][0])
 
     def undeleted(self, after: str, limit: int) -> list[Undeleted]:
@@ -282,11 +282,11 @@ class CollectionQueries:
         return found
 
     def untracked_packs(self, packs: Collection[str]) -> list[str]:
-        """Those that the ledger does not expect the store to have."""
+        """Gives the packs that the ledger does not expect the store to have."""
         return [pack for (pack,) in self._for_each(_UNTRACKED_PACKS, packs)]
 
     def untracked_keys(self, keys: Collection[str]) -> dict[str, bool]:
-        """Likewise, each with whether it is recorded as deleted."""
+        """Gives the keys that the ledger does not expect the store to have, and whether each was deleted."""
         return {row[0]: row[1] for row in self._for_each(_UNTRACKED_KEYS, keys)}
 
     def usage(self, keep_for: float = 0) -> Usage:
