@@ -3,6 +3,7 @@
 # make test PEERS=1   all the tests: the slow ones too, and those with the real torch, Ray, SeaweedFS and the rest
 # make test-newest    the core tests on the newest Python and PostgreSQL
 # make test-gym       the NeMo Gym adapter, on the same Python, with the real Gym
+# make test-vllm      the vLLM plug-in in the real vLLM, on both of its model runners
 # make test-verl      the verl plug-in, in an environment of its own, with the real verl on Ray
 # make test-old-trl   the TRL plug-in on the oldest TRL that it supports
 # make test-clients   the gateway under Inspect, verifiers and three agent libraries, on the real vLLM
@@ -40,7 +41,7 @@ PYTEST = $(if $(POSTGRESQL),PREFIX_LEDGER_PG_BIN="$$PWD/.tools/postgresql-$(POST
 	PATH="$$(cd $(BIN) && pwd):$$PATH" OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: bench drill test test-newest soak test-gym test-verl test-old-trl test-clients lint schema newest peers tools
+.PHONY: bench drill test test-newest soak test-gym test-vllm test-verl test-old-trl test-clients lint schema newest peers tools
 .NOTPARALLEL:
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -70,6 +71,10 @@ test-gym: newest
 	$(MAKE) test VENV=.venv-newest POSTGRESQL=18 PEERS= TESTS=tests/integration/gym
 	.venv-newest/bin/python -m benchmarks --tiny sealing
 
+test-vllm: $(VENV)/.peers tools
+	$(FETCH) triton
+	$(MAKE) test PEERS= MARKS=isolated WORKERS=0 TESTS="$(wildcard tests/integration/vllm/*.py)"
+
 test-verl:
 	$(MAKE) .venv-verl/.verl VENV=.venv-verl
 	$(MAKE) test VENV=.venv-verl PEERS= MARKS=isolated WORKERS=0 TESTS=$(VERL_TESTS)
@@ -84,7 +89,7 @@ test-clients: $(VENV)/.peers tools
 	$(FETCH) agents verifiers
 	$(MAKE) test PEERS= MARKS=isolated WORKERS=0 TESTS=tests/integration/gateway/soak_clients.py
 
-soak: $(VENV)/.test newest test-old-trl test-verl test-clients
+soak: $(VENV)/.test newest test-vllm test-old-trl test-verl test-clients
 	$(BIN)/python -m tests.simulation --seed $(SEED) --steps $(STEPS) $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $(SEED) --crash-everywhere $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $$(($(SEED) + 1)) --crash-everywhere $(ARGS)

@@ -21,6 +21,8 @@ FROM_CONDA_FORGE = {
 POSTGRESQL = {"postgresql-15": 15, "postgresql-18": 18}
 # vLLM's makers publish no CPU wheel, so this is a community build. It gets an environment of its own, in .tools/vllm.
 VLLM = "0.32.0"
+# For vLLM's V2 runner, in `make test-vllm` alone. It goes in .tools/triton.
+TRITON = "3.7.1"
 # Clients of the gateway, for `make test-clients` alone. These two need different versions of `openai`.
 CLIENTS = {
     "agents": ["inspect-ai==0.3.299", "openai-agents==0.30.0", "pydantic-ai-slim[openai]==2.85.0", "anthropic==2.25.0"],
@@ -62,6 +64,16 @@ def _install_vllm(folder):
     (record / "METADATA").write_text(f"Name: vllm\nVersion: {VLLM}+cpu\n")
 
 
+def _install_triton(folder):
+    if (record := folder / f"vllm-{VLLM}.dist-info").exists():
+        return
+    install = [sys.executable, "-m", "pip", "install", "-q", "--no-compile", "--no-deps", "--target", folder]
+    subprocess.run([*install, f"triton=={TRITON}"], check=True)
+    # vLLM turns Triton off if its own version ends in +cpu, so this record hides the other.
+    record.mkdir()
+    (record / "METADATA").write_text(f"Name: vllm\nVersion: {VLLM}\n")
+
+
 def _install_clients(folder, packages):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
     install = [sys.executable, "-m", "uv", "pip", "install", "-q", "--python", folder / "bin/python"]
@@ -69,6 +81,9 @@ def _install_clients(folder, packages):
 
 
 def fetch(name):
+    if name == "triton":
+        _install_triton((TOOLS / name).resolve())
+        return
     if name in POSTGRESQL:
         prefix = binaries.fetch(POSTGRESQL[name]).parent
         TOOLS.mkdir(exist_ok=True)

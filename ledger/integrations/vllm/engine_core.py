@@ -51,8 +51,8 @@ def advance_grammar(grammars: Any, sent: Any, request: Any, saved: list[int]) ->
             copy = Request.from_engine_core_request(sent, None)
             copy.structured_output_request.grammar = grammar = compiled.result()
             for position, token in enumerate(saved):
-                # Accepting a token that is not valid would write it to the log.
-                is_valid = grammars.validate_tokens(copy, [token])
+                # The releases that have this method write a token to their log if they fail to accept it.
+                is_valid = not hasattr(grammars, "validate_tokens") or grammars.validate_tokens(copy, [token])
                 copy.append_output_token_ids(token)
                 if not is_valid or not grammars.accept_tokens(copy, [token]):
                     raise RejectedByGrammar(f"The grammar rejects the saved token at position {position}.")

@@ -30,7 +30,6 @@ SIGNATURES = {
     "vllm.v1.request:Request.from_engine_core_request": "request block_hasher",
     "vllm.v1.request:Request.append_output_token_ids": "self token_ids",
     "vllm.v1.structured_output:StructuredOutputManager.grammar_init": "self request",
-    "vllm.v1.structured_output:StructuredOutputManager.validate_tokens": "self request spec_tokens",
     "vllm.v1.structured_output:StructuredOutputManager.accept_tokens": "self request new_token_ids",
     "vllm.v1.structured_output.request:StructuredOutputRequest": "params _grammar reasoning_ended",
 }

@@ -8,13 +8,12 @@ from contextlib import ExitStack
 from tests.support.isolation import require_isolation
 from tests.support.processes import ROOT, free_port, spawn, wait_until
 from tests.support.services.ray_cluster import kill_tree
-from tests.support.tools import tool
+from tests.support.tools import TOOLS, tool
 
 _ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
     "PYTHONDONTWRITEBYTECODE": None,  # or each start takes minutes
-    "PYTHONPATH": None,
     "TORCHDYNAMO_DISABLE": "1",  # the first request for log-probabilities would wait 20 s for a compiler
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -29,6 +28,7 @@ _OPTIONS = (
 )
 # On a CPU this runner's kernels are interpreted, which is slow.
 _V2 = {"TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1"}
+_V2 |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}  # or vLLM wants a driver for Triton
 
 
 def beside_vllm(folder):
@@ -52,8 +52,8 @@ class Vllm:
         self.model, self.url, self._log = str(model), f"http://127.0.0.1:{port}", log
         self._command = [tool("vllm"), "serve", model, f"--port={port}", *_OPTIONS.split(), *options]
         self._environment = _ENVIRONMENT | (_V2 if v2 else {}) | (env or {})
-        if plugin:
-            self._environment["PYTHONPATH"] = beside_vllm(log.parent / "beside-vllm")
+        folders = [beside_vllm(log.parent / "beside-vllm")] if plugin else []
+        self._environment["PYTHONPATH"] = ":".join(folders + [str(TOOLS / "triton")] * v2) or None
         self._stack = ExitStack()
 
     def __enter__(self):

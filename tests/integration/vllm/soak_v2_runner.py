@@ -1,4 +1,4 @@
-"""The plug-in with vLLM's V2 runner, which GPUs use. Its kernels are interpreted here, so the answers are few."""
+"""The plug-in on the V2 runner, which GPUs use. It needs Triton's interpreter, which `make test-vllm` fetches."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from tests.support.engines.scripted_model import write_scripted_model
 from tests.support.engines.vllm_plugin import OPTIONS, REQUESTS, ask, check_cuts, http, words
 from tests.support.engines.vllm_server import Vllm
 
-pytestmark = [pytest.mark.isolated, pytest.mark.slow]
+pytestmark = pytest.mark.isolated
 
 
 @pytest.fixture(scope="module")
@@ -22,9 +22,10 @@ def test_a_seed_resumes_exactly_at_every_token(vllm):
     assert check_cuts(vllm, *words(seed=7, **drawn)).ids != ask(vllm, *words(seed=8, **drawn)).ids
 
 
-@pytest.mark.parametrize("name", ["grammar_regex", "presence_penalty", "bad_words"])
-def test_the_samplers_state_is_the_unbroken_answers(vllm, name):
-    check_cuts(vllm, *REQUESTS[name], step=4)
+@pytest.mark.parametrize("name", REQUESTS)
+def test_a_stream_that_is_cut_goes_on_as_vllms_own(vllm, name):
+    route, body = REQUESTS[name]
+    check_cuts(vllm, route, body | {"stream": True}, step=5)
 
 
 def test_a_thinking_budget_counts_the_saved_tokens(vllm):
