@@ -13,14 +13,7 @@ from prefix_ledger.postgres.database import resolve_url
 
 
 def _run_migrations(connection: Connection | None) -> None:
-    context.configure(
-        connection=connection,
-        dialect_name="postgresql",
-        target_metadata=tables.metadata,
-        version_table_schema=tables.SCHEMA,
-        include_schemas=True,
-        include_name=lambda name, kind, _: kind != "schema" or name == tables.SCHEMA,
-    )
+    context.configure(connection=connection, dialect_name="postgresql", version_table_schema=tables.SCHEMA)
     with context.begin_transaction():
         if connection is None:
             context.execute(f"CREATE SCHEMA IF NOT EXISTS {tables.SCHEMA}")

@@ -1,4 +1,4 @@
-"""The private tables' columns, for queries. `migrations/schema.sql` has the whole schema, with its indexes.
+"""The private tables that are queried or projected through SQLAlchemy. `migrations/schema.sql` has them all.
 
 A projection's columns, after `run`, are the fields of its class in `core.state`, in order.
 """
@@ -70,15 +70,6 @@ runs = Table(
     Column("forwarded_at", _NUMBER),
 )
 
-writers = Table(
-    "writers",
-    metadata,
-    _key("id", _NUMBER),
-    _required("role", _TEXT),
-    _required("host", _TEXT),
-    _required("pid", Integer()),
-)
-
 # A run's position is its last event's. A counter in `runs` would pile up row versions behind any long audit query.
 events = _of_a_run(
     "events",
@@ -98,17 +89,6 @@ events = _of_a_run(
     Column("cut_digest", LargeBinary()),
     Column("cut_nth", SmallInteger()),
     *(Column(f"cut_{name}", Integer()) for name in ("attempt", "offset", "tokens", "bytes", "weights")),
-)
-
-flushes = _of_a_run(
-    "flushes",
-    _required("cuts", Integer()),
-    _key("position", _NUMBER),
-    Column("incarnation", _NUMBER),
-    _required("first_member", _NUMBER),
-    _required("pack", _NAME),
-    Column("first_id", _NAME),
-    Column("last_id", _NAME),
 )
 
 shards = _of_a_run(
@@ -197,16 +177,6 @@ tombstones = _of_a_run(
     Column("died", _NUMBER),
 )
 
-# A shorter form of many tombstones. The view `all_tombstones` has the rows of both tables.
-chunk_tombstones = _of_a_run(
-    "chunk_tombstones",
-    _key("rollout", _NAME),
-    _required("ground", _TEXT),
-    _key("condemned", _NUMBER),
-    _key("died", _NUMBER),
-    _required("recorded", _NUMBERS),
-)
-
 # Sets of keys, as in `core.key_sets`. With these a deleted pack costs one row, and no tombstone is ever rewritten.
 undeleted = _of_a_run("undeleted", _key("stem", _NAME), _required("bitmap", LargeBinary()))
 deletions = _of_a_run("deletions", _key("stem", _NAME), _key("position", _NUMBER), _required("bitmap", LargeBinary()))
@@ -250,8 +220,7 @@ captures = _of_a_run(
 
 holds = _of_a_run("holds", _key("name", _NAME), _required("position", _NUMBER))
 
-# These two are observations, not projections: no event gives them, and no rule reads them.
-contacts = _of_a_run("contacts", _key("shard", _NAME), _required("at", _TIME))  # when each shard was last heard from
+# An observation, not a projection: no event gives it, and no rule reads it.
 marked_stores = _of_a_run("marked_stores")  # runs whose folder is known to bear their mark
 
 # An observation too: each host's latest pass of the collector.
@@ -272,22 +241,4 @@ min_ages = Table(
     _key("seconds", Double()),
     _required("host", _TEXT),
     _required("lapses", _TIME),
-)
-
-# Records that go only with their run. The first lets `rebuild` make a lost row of `runs` again.
-identities = _of_a_run(
-    "identities",
-    Column("name", _NAME, nullable=False, unique=True),
-    _required("uid", Uuid(as_uuid=False)),
-    _required("imported", _FLAG),
-)
-archives = _of_a_run(
-    "archives",
-    _required("at", _TIME),
-    _required("role", _TEXT),
-    _required("host", _TEXT),
-    _required("file", _TEXT),
-    _required("events", _NUMBER),
-    _required("hash", _TEXT),
-    Column("erasing", _TEXT),  # the transaction that may delete the run's events
 )

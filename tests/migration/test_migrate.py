@@ -7,8 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.runtime.migration import MigrationContext
 
 from prefix_ledger.core.errors import SchemaMismatch, UsageError
 from prefix_ledger.postgres import schema, tables
@@ -50,16 +48,9 @@ def test_of_concurrent_migrations_one_does_the_work(empty_url):
     ]
 
 
-def test_the_migrated_schema_is_the_declared_one(url, sql):
-    options = {
-        "version_table_schema": tables.SCHEMA,
-        "include_schemas": True,
-        "include_name": lambda name, kind, _: kind != "index" and (kind != "schema" or name == tables.SCHEMA),
-    }
+def test_the_declared_tables_are_the_migrated_ones(url, sql):
     engine = create_engine(url)
     with engine.connect() as connection:
-        assert compare_metadata(MigrationContext.configure(connection, opts=options), tables.metadata) == []
-        # Alembic compares neither the order of columns, nor collations and keys.
         tables.metadata.create_all(_into_another_schema(connection))
         connection.commit()
     engine.dispose()
@@ -87,7 +78,7 @@ def _into_another_schema(connection):
 
 def _shape(sql, name):
     query = """
-    SELECT table_name::text, concat_ws(' ', ordinal_position, column_name, udt_name, collation_name)
+    SELECT table_name::text, concat_ws(' ', ordinal_position, column_name, udt_name, collation_name, is_nullable)
     FROM information_schema.columns WHERE table_schema = %(name)s
     UNION ALL
     SELECT tablename::text, replace(indexdef, %(name)s || '.', '') FROM pg_indexes

@@ -7,7 +7,6 @@ import pytest
 
 from prefix_ledger import errors
 from prefix_ledger.core import errors as core_errors
-from prefix_ledger.postgres.tables import metadata
 from tests.support.processes import ROOT
 
 PUBLIC_API = {"", "errors"}
@@ -82,4 +81,5 @@ def test_the_architecture_page_has_these_layers_and_every_table():
     names = {row[0].strip(" `"): [set(re.findall(r"`(\w+)`", cell)) for cell in row] for row in rows}
     assert {folder: names[folder][2] for folder in MAY_IMPORT} == {f: may - PUBLIC_API for f, may in MAY_IMPORT.items()}
     assert {files.split("/")[1]: row[1] for files, row in names.items() if files.endswith("*")} == EXCEPTIONS
-    assert [table.name for table in metadata.tables.values() if f"`{table.name}`" not in page] == []
+    tables = re.findall(r"CREATE TABLE ledger_state\.(\w+)", (ROOT / "migrations/schema.sql").read_text())
+    assert [table for table in tables if f"`{table}`" not in page] == ["alembic_version"]

@@ -5,9 +5,11 @@ from __future__ import annotations
 import base64
 import json
 import math
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import IO, Any
 
 from prefix_ledger.audit.admin.export_format import compressing
@@ -21,6 +23,7 @@ _JSON_LINES = tuple(f".jsonl{packing}" for packing in ("", ".gz", ".zst", ".xz",
 # Rows are turned into Arrow's compact form a few at a time, and written in larger groups, which read faster.
 _VALUES_A_BATCH = 2**18
 _BYTES_A_GROUP = 32 * 2**20
+_BYTES_SAMPLED = 2**20  # every reader of JSON Lines looks at least this far for the columns' types
 
 
 def check_destination(path: Path) -> None:
@@ -44,8 +47,7 @@ def write_rows(rows: Iterator[Row], path: Path) -> bool:
             _write_parquet(flat, list(first), draft)
         else:
             with compressing(draft, path.suffix.lower()) as lines:
-                for row in flat:
-                    lines.write(json_line(row).encode())
+                _write_lines(flat, lines, path.parent)
     return True
 
 
@@ -74,6 +76,27 @@ def json_line(row: Row) -> str:
     if not math.isfinite(sum(row["logprobs"])):  # JSON has no such numbers
         row = {**row, "logprobs": [each if math.isfinite(each) else None for each in row["logprobs"]]}
     return as_json(row) + "\n"
+
+
+def _write_lines(rows: Iterable[Row], file: IO[bytes], scratch: Path) -> None:
+    """Keeps the order, except that a row moves to the top if it is the first to show a column's type, and comes late.
+
+    Readers guess the types from the first rows. Where a column is null in all of those, `datasets` fails, and DuckDB
+    takes it for null in every row and says nothing.
+    """
+    typed: set[str] = set()
+    with TemporaryFile(dir=scratch) as others:
+        for row in rows:
+            shown = [name for name in row.keys() - typed if _shows_its_type(row[name])]
+            typed.update(shown)
+            is_late = shown and others.tell() > _BYTES_SAMPLED
+            (file if is_late else others).write(json_line(row).encode())
+        others.seek(0)
+        shutil.copyfileobj(others, file)
+
+
+def _shows_its_type(value: Any) -> bool:
+    return any(map(_shows_its_type, value)) if isinstance(value, list) else value is not None
 
 
 def _write_parquet(rows: Iterable[Row], columns: list[str], file: IO[bytes]) -> None:

@@ -18,7 +18,6 @@ from prefix_ledger.gc import collect
 from prefix_ledger.gc.deleter import Deleter
 from prefix_ledger.postgres import schema
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.tables import metadata
 from prefix_ledger.stores.directory import DirectoryStore
 from prefix_ledger.stores.registry import located
 from tests.support.commands import Commands
@@ -56,8 +55,9 @@ def files(folder):
 
 
 def rows(url):
-    tables = [table for table in metadata.tables.values() if table.name != "writers"]
-    return {table.name: count for table in tables if (count := tuples(url, f"SELECT count(*) FROM {table}")[0][0])}
+    listed = tuples(url, "SELECT tablename FROM pg_tables WHERE schemaname = 'ledger_state'")
+    tables = {name for (name,) in listed} - {"writers", "alembic_version"}
+    return {name: count for name in tables if (count := tuples(url, f"SELECT count(*) FROM ledger_state.{name}")[0][0])}
 
 
 def refused(url, store, *arguments, exit_code=1):

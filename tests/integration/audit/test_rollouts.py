@@ -10,6 +10,7 @@ import pytest
 
 from prefix_ledger import Ledger, open_job
 from prefix_ledger.audit import read_rollouts
+from prefix_ledger.audit.rollouts.files import write_rows
 from prefix_ledger.engines import open_tokenizer
 from prefix_ledger.errors import PayloadCorrupt, PayloadMissing, UsageError
 from prefix_ledger.gc import collect
@@ -148,6 +149,22 @@ def test_other_tools_load_the_file(url, running, tmp_path, name, kind):
     assert duckdb.sql(f"SELECT sum(len(token_ids)), avg((results ->> 'reward')::double) FROM '{file}'").fetchall() == [
         (12, 0.5)
     ]
+
+
+@pytest.mark.peers
+def test_a_column_that_is_empty_for_long_is_not_lost_in_json_lines(tmp_path):
+    import datasets
+    import duckdb
+
+    def row(number):
+        late = {"batch": 7, "token_ids": [5], "logprobs": [-1.0], "weight_versions": [3]}
+        early = {"batch": None, "token_ids": [], "logprobs": [], "weight_versions": [None]}
+        return {"rollout": f"{number:0400}", **(late if number >= 29_998 else early), "results": {}, "meta": {}}
+
+    write_rows(map(row, range(30_000)), path := tmp_path / "rows.jsonl")
+    columns = "count(DISTINCT rollout), count(*), sum(batch), sum(token_ids[1] + weight_versions[1])"
+    assert duckdb.sql(f"SELECT {columns} FROM '{path}'").fetchall() == [(30_000, 30_000, 14, 16)]
+    assert datasets.Dataset.from_json(str(path), cache_dir=tmp_path / "cache")[-1]["batch"] == 7
 
 
 def test_a_mistake_is_named_and_leaves_no_file(url, running, tmp_path, monkeypatch):
