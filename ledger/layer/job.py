@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator
@@ -20,7 +19,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from prefix_ledger.client import arguments
-from prefix_ledger.client.checkpoint import DEFAULT_TIMEOUT, AsyncCheckpoint, BaseCheckpoint, Checkpoint
+from prefix_ledger.client.checkpoint import AsyncCheckpoint, BaseCheckpoint, Checkpoint
 from prefix_ledger.client.ledger import BaseLedger
 from prefix_ledger.client.restore.redo import Batch
 from prefix_ledger.client.results import Trajectory
@@ -29,11 +28,12 @@ from prefix_ledger.client.run import AsyncRun, Run, attempts_of
 from prefix_ledger.client.shard import AsyncShard, Shard
 from prefix_ledger.client.sketch import MAX_DRIFT, Weights
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking, offload, wait
-from prefix_ledger.client.worker.operations import end_redo, upkeep
+from prefix_ledger.client.worker.operations import upkeep
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import DEFAULT_KEEP, Outcome
 from prefix_ledger.gc.background import BackgroundCollector
 from prefix_ledger.layer import saves
+from prefix_ledger.layer.checkpoints import Checkpoints
 from prefix_ledger.layer.episode import AsyncEpisode, Episode
 from prefix_ledger.layer.fallback import start_or_fall_back
 from prefix_ledger.layer.saves import Save
@@ -52,7 +52,6 @@ from prefix_ledger.layer.worker import (
 )
 
 _log = logging.getLogger("prefix_ledger")
-_NOT_RECORDED = 0  # the number of a checkpoint that the ledger does not have
 
 
 class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
@@ -65,9 +64,9 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
         if shard is not None:
             run._learner.writer, shard._learner = shard._writer, run._learner
         self._has_workers = shard is None or len(run.shards) > 1
-        self._saved_version = 0 if run.restored is None else run.restored.weight_version
+        self._checkpoints = Checkpoints(run, shard, self._protection, invitation.required)
         self._saved_in, self._drawn, self._pending = saved.folder, saved.drawn, dict.fromkeys(saved.pending)
-        self._has_a_gap = self._finished = False
+        self._finished = False
         self._collector: BackgroundCollector | None = None
 
     @classmethod
@@ -161,7 +160,7 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
     @property
     def protected(self) -> bool:
         """False in an outage. If a step or a save fell in it, nothing can rebuild the weights until the next save."""
-        return self._protection.is_up_to_date and not self._has_a_gap
+        return self._protection.is_up_to_date and not self._checkpoints.has_a_gap
 
     def metrics(self) -> dict[str, float]:
         """For the trainer's log: `protected` as 1 or 0, and the `drift` of the last step that a redo has compared."""
@@ -180,8 +179,22 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
         """The names that are drawn and not retired. After a restart these are the rollouts to start first."""
         return list(self._pending)
 
-    def _next_batch(self) -> Steps[Batch | None]:
-        """`(outcome, names)` of the recorded batch that is to be retired next, or None once the job has caught up."""
+    def _next_batch(self, size: int | None = None) -> Steps[Batch | None]:
+        """`(outcome, names)` of the recorded batch that is to be retired next, or None once the job has caught up.
+
+        The redo ends at a trained batch of another `size`, and at one with a name that `draw` has yet to give.
+        """
+        if (batch := (yield from self._recorded_batch())) is None:
+            return None
+        if batch.outcome == "trained" and size not in (None, len(batch.names)):
+            yield from self._end_redo(f"a recorded batch has {len(batch.names)} rollouts, and the job now takes {size}")
+        elif self._drawn and not self._pending.keys() >= set(batch.names):
+            yield from self._end_redo("a recorded batch has rollouts that the job has not drawn")
+        else:
+            return batch
+        return None
+
+    def _recorded_batch(self) -> Steps[Batch | None]:
         learner, protection = self.run._learner, self._protection
         batch = (yield from protection.attempt(learner.next_batch(), None)) if protection.is_up_to_date else None
         if batch is None and not protection.is_up_to_date:
@@ -192,7 +205,7 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
         """Gives up the recorded batches that are left, and the tokens of their weights. Waiting workers then go on."""
         arguments.require("reason", reason, str, "text")
         learner = self.run._learner
-        if (yield from self._next_batch()) and not (yield from self._protection.succeeds(learner.end(reason))):
+        if (yield from self._recorded_batch()) and not (yield from self._protection.succeeds(learner.end(reason))):
             self._protection.catch_up_with(learner.end_if_behind)
 
     def _retire(
@@ -215,7 +228,7 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
         if not (
             protection.is_up_to_date and (yield from protection.succeeds(self._retire_now(attempts, outcome, meta)))
         ):
-            self._has_a_gap |= outcome == "trained"
+            self._checkpoints.has_a_gap |= outcome == "trained"
             protection.catch_up_with(partial(self._retire_late, list(attempts), outcome, meta, learner.claimed_version))
             protection.raise_if_fenced()
         for name in attempts:
@@ -259,53 +272,11 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
         self, weight_version: int, *, label: str | None = None, meta: Meta | None = None
     ) -> Steps[Any]:
         """The first half of `checkpoint`, for a save that ends later. In an outage its `number` is 0."""
-        version, protection = arguments.number("weight_version", weight_version), self._protection
-        if version < self._saved_version + (label is None):
-            raise errors.UsageError(
-                f"a checkpoint needs a weight version above {self._saved_version}, which is saved already. The work "
-                "since then is safe without one"
-            )
-        preparing = self._prepare(version, label, meta)
-        checkpoint = (yield from protection.attempt(preparing, None)) if protection.is_up_to_date else None
-        if checkpoint is not None and self._has_workers:
-            checkpoint = yield from protection.attempt(self._gather(checkpoint), None, seconds=math.inf)
-        return checkpoint or self.run._checkpoint_type(self.run._link, _NOT_RECORDED, version, label, meta)
-
-    def _prepare(self, version: int, label: str | None, meta: Meta | None) -> Steps[Any]:
-        for left_open in (yield from offload(self.run._link.queries.retained_checkpoints)):
-            if left_open.state == "open":
-                yield from self.run._link.send("abort", checkpoint=left_open.checkpoint)
-        if self.run.launch > 1 and not self._has_workers:  # nothing shows which of them a worker has just asked for
-            yield from self.shard._writer.do(end_redo.withdraw_emptied, [])
-        checkpoint = yield from self.run._prepare(version, label=label, meta=meta)
-        if self._shard is not None:
-            yield from self._shard._contribute(checkpoint)
-        return checkpoint
-
-    @property
-    def _patience(self) -> float:
-        return DEFAULT_TIMEOUT if self.invitation.required else self.run._link.link.retry.timeout
-
-    def _gather(self, checkpoint: BaseCheckpoint[Any]) -> Steps[Any]:
-        """With all its fragments, the next launch can commit the checkpoint if a kill prevents only that."""
-        if missing := (yield from checkpoint._wait(self._patience)).missing:
-            yield from checkpoint._abort()
-            late = f"checkpoint {checkpoint.number} has had nothing from {', '.join(missing)} for {self._patience:g} s"
-            if self.invitation.required:
-                raise errors.MissingFragments(late, {"checkpoint": checkpoint.number, "shards": missing})
-            _log.warning("run %s saves without the ledger, because %s", self.run.name, late)
-            return None
-        return checkpoint
+        return (yield from self._checkpoints.begin(weight_version, label, meta))
 
     def _end_checkpoint(self, checkpoint: BaseCheckpoint[Any]) -> Steps[None]:
         """The second half of `checkpoint`. Call it once the weights are durable."""
-        committing = checkpoint._commit(self._patience)
-        is_recorded = checkpoint.number != _NOT_RECORDED
-        if is_recorded:  # `commit` bounds its own waits, and saving a store that is memory may take longer
-            is_recorded = (yield from self._protection.attempt(committing, None, seconds=math.inf)) is not None
-        if is_recorded and self._has_a_gap:
-            _log.warning("run %s is protected again from weight version %d", self.run.name, checkpoint.weight_version)
-        self._saved_version, self._has_a_gap = checkpoint.weight_version, not is_recorded
+        yield from self._checkpoints.end(checkpoint)
 
     def _begin_save(self, folder: Path, weight_version: int | None) -> Steps[Any]:
         version = self.weight_version if weight_version is None else weight_version

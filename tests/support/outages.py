@@ -9,14 +9,13 @@ import pytest
 from prefix_ledger.client import protection
 
 PATIENCE = 2.0
-# The command line, with the waits of an outage cut to that.
-IMPATIENT_PROGRAM = (
-    sys.executable,
-    "-c",
-    "from prefix_ledger import Retry; from prefix_ledger.cli.main import main\n"
-    "from prefix_ledger.client import protection\n"
-    f"protection.Retry, protection._SECONDS_BETWEEN_LOOKS = lambda timeout=0: Retry({PATIENCE}), 0.05; main()",
-)
+# For another process, code that cuts the waits of an outage to that.
+IMPATIENCE = f"""
+from prefix_ledger import Retry
+from prefix_ledger.client import protection
+protection.Retry, protection._SECONDS_BETWEEN_LOOKS = lambda timeout=0: Retry({PATIENCE}), 0.05
+"""
+IMPATIENT_PROGRAM = (sys.executable, "-c", f"{IMPATIENCE}from prefix_ledger.cli.main import main; main()")
 
 
 @contextmanager
