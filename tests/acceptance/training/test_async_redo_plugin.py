@@ -17,11 +17,17 @@ SELECT rollout, call FROM ledger.events WHERE type IN ('cut', 'seal') AND call L
 GROUP BY rollout, call, coalesce(data ->> 'offset', data ->> 'prefix_tokens') HAVING count(*) > 1
 """
 ENDINGS = "SELECT data ->> 'weight_version' FROM ledger.events WHERE type = 'end_redo'"
+# Both processes run FIRST. As a variable it is no part of the code, which must be the same in each launch.
+SCRIPT = """
+import os, plugin
+exec(os.environ["FIRST"])
+if __name__ == "__main__":
+    plugin.DurableTrainer(plugin.parse()).main()
+"""
 # The trainer kills its whole process group inside its second save, once the older weights are gone.
-DIES_IN_A_SAVE = f"""
-import async_trainer, os
-stock = async_trainer.Trainer.save
-async_trainer.Trainer.save = lambda self, folder: (stock(self, folder), self.step == {2 * SAVE_EVERY} and os.killpg(0, 9))
+DIES_IN_A_SAVE = """
+stock = plugin.Trainer.save
+plugin.Trainer.save = lambda self, folder: (stock(self, folder), self.step == 16 and os.killpg(0, 9))
 """
 
 
@@ -41,22 +47,13 @@ class Launch:
 
 @pytest.fixture
 def start(url, tmp_path):
+    (script := tmp_path / "train.py").write_text(SCRIPT)
+
     @contextmanager
     def launch(*flags, first=""):
-        program = f"import runpy, sys; sys.path.insert(0, 'examples')\n{first}\nrunpy.run_path('examples/plugin.py', None, '__main__')"
-        options = [
-            "--out",
-            tmp_path / "toy",
-            "--steps",
-            STEPS,
-            "--save-every",
-            SAVE_EVERY,
-            "--max-staleness",
-            4,
-            *flags,
-        ]
-        env = {"PREFIX_LEDGER_URL": url}
-        with spawn(sys.executable, "-c", program, *options, env=env, cwd=ROOT, stdout=subprocess.PIPE) as process:
+        options = ["--out", tmp_path / "toy", "--steps", STEPS, "--save-every", SAVE_EVERY, "--max-staleness", 4]
+        env = {"PREFIX_LEDGER_URL": url, "PYTHONPATH": ROOT / "examples", "FIRST": first}
+        with spawn(sys.executable, script, *options, *flags, env=env, stdout=subprocess.PIPE) as process:
             yield Launch(process)
 
     return launch
