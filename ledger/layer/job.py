@@ -235,7 +235,7 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
             self._pending.pop(name, None)
         if self._shard is not None:
             self._shard._memory.let_go(attempts)
-        if new_version is not None or (outcome == "trained" and attempts):
+        if new_version is not None or (outcome == "trained" and attempts and not callable(self._version)):
             self._version = self.weight_version + 1 if new_version is None else new_version
         if learner.stated_version is not None:
             learner.stated_version = self.weight_version

@@ -10,14 +10,15 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from itertools import count
 
-from prefix_ledger import Ledger, Run, errors
+import prefix_ledger
+from prefix_ledger import Ledger, Run, errors, open_job
 from prefix_ledger.engines import Tokenizer, open_tokenizer
 from prefix_ledger.gc.background import collecting
 from prefix_ledger.jobs.generate import parquet_out
 from prefix_ledger.jobs.generate.inputs import Inputs
-from prefix_ledger.jobs.generate.launch import Launch
 from prefix_ledger.jobs.generate.lines import Lines, count_cut_off
 from prefix_ledger.jobs.generate.out_file import OutFile, Receipt, size_of
+from prefix_ledger.jobs.generate.pipeline import Pipeline
 from prefix_ledger.jobs.generate.plan import Plan, saved_by
 from prefix_ledger.jobs.generate.progress import Status
 from prefix_ledger.jobs.generate.settings import Job
@@ -107,15 +108,15 @@ def generate(
         if takes_over:
             out.drop_what_follows()
         with nullcontext() if earlier is None else _without_trainers_warnings():
-            run = _open_run(ledger, job, names, plan.as_meta(receipt), from_scratch=discards and earlier is not None)
+            opened = _open(url, job, names, plan.as_meta(receipt), from_scratch=discards and earlier is not None)
+        run = stack.enter_context(opened).run
         if not discards:  # again, because a rival may have started the run, or committed, before it was fenced
             out.verify(_receipt_after_fencing(run, saved, plan))
         note(_opening(run, out.receipt, total))
 
-        stack.enter_context(collecting(url, run.name) if job.collect else nullcontext())
         pool = stack.enter_context(closing(pool or ProcessPool(url)))
         supervisor = Supervisor(job, plan, run, pool, prompts, note)
-        launch = Launch(
+        pipeline = Pipeline(
             job,
             plan,
             run,
@@ -126,9 +127,11 @@ def generate(
             progress,
         )
         with _noting_signals(signals), _explaining_a_fence(run.name):
-            if finished := launch.run(stop=lambda: bool(signals)):
+            if finished := pipeline.run(stop=lambda: bool(signals)):
                 pool.close()
-                wind_up(run)
+                with suppress(errors.StaleLaunch):  # a rival has found the job whole, and done the same
+                    opened.finish()
+                    run.release_checkpoints()
         outcome = replace(
             Outcome.of(job, run.name, run.store, "finished" if finished else "stopped", total, out.receipt),
             tokens_generated=supervisor.tokens,
@@ -198,10 +201,24 @@ def _tokenizer(job: Job, saved: Plan | None, signals: list[int], note: Note) -> 
     return tokenizer
 
 
-def _open_run(ledger: Ledger, job: Job, names: list[str], meta: dict[str, object], *, from_scratch: bool) -> Run:
-    def attempt(name: str) -> Run:
-        return ledger.start_or_restore(
-            name, job.shard_names, job.store, meta=meta, redo=True, fingerprint=False, from_scratch=from_scratch
+def _open(
+    url: str | None, job: Job, names: list[str], meta: dict[str, object], *, from_scratch: bool
+) -> prefix_ledger.Job:
+    """OUT is written from the ledger, so this job cannot go on without it. No weights learn from it."""
+
+    def attempt(name: str) -> prefix_ledger.Job:
+        return open_job(
+            name,
+            weight_version=None,
+            fingerprint=False,
+            required=True,
+            shard=None,
+            workers=job.shard_names,
+            url=url,
+            store=job.store,
+            meta=meta,
+            collect=job.collect,
+            from_scratch=from_scratch,
         )
 
     for name in names[:-1]:
@@ -243,9 +260,7 @@ def wind_up(run: Run) -> None:
     with suppress(errors.StaleLaunch):  # a rival is doing the same
         if not run.is_finished():
             run.finish()
-        for checkpoint in run.checkpoints():
-            with suppress(errors.CheckpointPinned, errors.CheckpointUnavailable):
-                checkpoint.release()
+        run.release_checkpoints()
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from prefix_ledger import Call, CallRequest, Ending, Ledger, Retry, Rollout, Shard, errors
+from prefix_ledger import Call, CallRequest, Ending, Invitation, Retry, Rollout, Shard, errors, join_job
 from prefix_ledger.engines import Engine, Output, Request, noise_seed, open_engine
 from prefix_ledger.engines.servers import witness
 from prefix_ledger.engines.tokenizer import stop_at_end
@@ -59,9 +59,11 @@ def work(
     """Generates until the job's last checkpoint. The last thing told is `Failed` or `Ended`."""
     tell = _in_turn(tell)
     try:
-        with patiently(lambda: Ledger.connect(url, poll_seconds=_POLL_SECONDS)) as ledger:
-            shard = patiently(lambda: ledger.join(orders.run, orders.shard, launch=orders.launch, flush_seconds="auto"))
-            shard.watch()  # already, so that loading a model holds up no checkpoint
+        invitation = Invitation(orders.run, orders.launch, url, required=True, poll_seconds=_POLL_SECONDS)
+        with patiently(
+            lambda: join_job(invitation, orders.shard)
+        ) as worker:  # first, or loading would hold up a checkpoint
+            shard = worker.shard
             with make_engine(orders, lambda cause: tell(Waiting(cause))) as engine:
                 if engine.identity != orders.model_identity:
                     raise errors.UsageError(f"the model was {orders.model_identity}, and is now {engine.identity}")

@@ -1,4 +1,4 @@
-"""One launch of a `generate` job: admit, checkpoint, write what the checkpoint holds, retire it, and again."""
+"""The rounds of a `generate` job: admit, checkpoint, write what the checkpoint holds, retire it, and again."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _WINDOW_PER_SLOT = 32  # so that a call 32 times as long as the others leaves no
 _READ_AT_ONCE = 256
 
 
-class Launch:
+class Pipeline:
     """Every place from the end of OUT up to `_admitted` has a live rollout."""
 
     def __init__(
