@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from prefix_ledger.jobs.generate import launch
+from prefix_ledger.jobs.generate import pipeline
 from prefix_ledger.jobs.generate.lifecycle import generate
 from prefix_ledger.jobs.generate.meter import METER_VARIABLE, Meter
 from prefix_ledger.jobs.generate.settings import Job
@@ -106,11 +106,11 @@ def test_a_frozen_shard_is_replaced(meter, sql, url, tmp_path, monkeypatch):
         if meter.at_limit and not frozen and value(sql, "SELECT open_checkpoint FROM ledger.runs") is None:
             frozen.append(value(sql, "SELECT pid FROM ledger.shards"))
             os.kill(frozen[0], signal.SIGSTOP)
-            monkeypatch.setattr(launch, "CHECKPOINT_SECONDS", 0.2)
+            monkeypatch.setattr(pipeline, "CHECKPOINT_SECONDS", 0.2)
             meter.allow(None)
 
     def be_patient_again(text):
-        monkeypatch.setattr(launch, "CHECKPOINT_SECONDS", 180)
+        monkeypatch.setattr(pipeline, "CHECKPOINT_SECONDS", 180)
 
     prompts, out = write_prompts(tmp_path / "p.jsonl", COUNT), tmp_path / "out.jsonl"
     job = Job(prompts, out, "synthetic", max_tokens=64, checkpoint_every=0.5)

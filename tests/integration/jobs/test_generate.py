@@ -6,7 +6,7 @@ import pytest
 
 from prefix_ledger import Checkpoint, LedgerError, Run, errors
 from prefix_ledger.gc import collect
-from prefix_ledger.jobs.generate import launch
+from prefix_ledger.jobs.generate import pipeline
 from prefix_ledger.jobs.generate.lifecycle import generate
 from prefix_ledger.jobs.generate.out_file import OutFile
 from prefix_ledger.jobs.generate.settings import Job
@@ -25,8 +25,8 @@ class Crash(BaseException):
 @pytest.fixture
 def job(tmp_path, monkeypatch):
     """Four rollouts live at once, so that there are several rounds of checkpoint, write and retire."""
-    monkeypatch.setattr(launch, "_LEAST_WINDOW", 4)
-    monkeypatch.setattr(launch, "_WINDOW_PER_SLOT", 0)
+    monkeypatch.setattr(pipeline, "_LEAST_WINDOW", 4)
+    monkeypatch.setattr(pipeline, "_WINDOW_PER_SLOT", 0)
     prompts = write_prompts(tmp_path / "prompts.jsonl", COUNT)
     return Job(prompts, tmp_path / "résultats" / "out 1.jsonl", "synthetic", store=str(tmp_path), max_tokens=TOKENS)
 
@@ -126,7 +126,7 @@ def test_what_was_written_after_the_last_checkpoint_is_retired_again_in_the_same
     job, run, crash, monkeypatch, caplog
 ):
     crash(job, Run, "retire", after=True)
-    monkeypatch.setattr(launch, "_READ_AT_ONCE", 1)
+    monkeypatch.setattr(pipeline, "_READ_AT_ONCE", 1)
     run(job)
     assert (read_results(job.out), "ends its redo" in caplog.text) == (EXPECTED, False)
 
