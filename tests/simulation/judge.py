@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 
 from prefix_ledger.client.sketch import MAX_DRIFT
+from prefix_ledger.client.sync_async import OutOfTime
 from prefix_ledger.core.errors import LedgerError, PayloadError
 from prefix_ledger.core.once_format import result_name
 from prefix_ledger.stores.pack import decode_index, member_keys, split_key
@@ -34,12 +35,12 @@ class Judge(logging.Handler):
         self._objects, self.oracle = objects, Oracle()
         self._unbroken = functools.cache(model.unbroken)
         self._loses_nothing, self._durable, self._tool_results = loses_nothing, Counter(), {}
-        self.seen = Counter()
+        self.seen, self._reached = Counter(), {}
         self.saving_state = set()  # the launch, shard and incarnation of each that is between its state and fragment
 
     def handle(self, record):
         error = sys.exception()
-        if isinstance(error, Exception) and not isinstance(error, LedgerError):
+        if isinstance(error, Exception) and not isinstance(error, LedgerError | OutOfTime):
             fail("unexpected error", f"{record.getMessage()}: {error!r}")
 
     def invalid(self, error):
@@ -182,6 +183,13 @@ class Judge(logging.Handler):
         if weights._replace(rounding=0) != model.unbroken_weights(groups, head_start):
             fail("wrong result", "the last weights are not those of the unbroken job")
         self.seen["unbroken weights"] += 1
+
+    def stepped(self, weights):
+        """Once a step is recorded, a job that nothing has changed must come to the same weights in every launch."""
+        if self._loses_nothing:
+            self.seen["timed step redone"] += weights.version in self._reached
+            if self._reached.setdefault(weights.version, weights.fingerprints) != weights.fingerprints:
+                fail("wrong result", f"version {weights.version} is not the one that an earlier launch had")
 
     def joined(self, shard, states):
         for name, state in states.items():

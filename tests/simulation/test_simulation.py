@@ -17,7 +17,7 @@ _MUST_HAPPEN = (
     *("consume resumed", "consume exhausted", "consume sealed", "call across weights", "reshard", "supersede", "hold"),
     *("stale_launch", "stale_attempt", "checkpoint_due", "missing_fragments", "delete"),
     *("forward restore", "commit in mid-redo", "end_redo", "unbroken weights"),
-    *("rounded step kept", "wrong weights refused", "withdraw"),
+    *("rounded step kept", "wrong weights refused", "withdraw", "timed step redone", "unprotected step"),
 )
 
 
@@ -48,7 +48,7 @@ def test_every_promise_holds_through_every_kind_of_fault():
     assert (faults, unseen) == (set(), set()), "these never happened"
 
 
-@pytest.mark.parametrize("seed", [0, 1, 3], ids=["plain", "redo", "loop"])
+@pytest.mark.parametrize("seed", [0, 1, 2, 3], ids=["plain", "redo", "timed", "loop"])
 def test_a_job_survives_a_crash_wherever_it_falls(seed):
     unbroken, crashes = _passed(simulate(seed, small=True)), Counter()
     assert not unbroken.faults
@@ -57,7 +57,7 @@ def test_a_job_survives_a_crash_wherever_it_falls(seed):
     assert crashes.keys() == {"trainer crash", "collector crash", *(["worker crash"] if seed != 3 else [])}
 
 
-@pytest.mark.parametrize("seed", [1, 3], ids=["shards", "loop"])
+@pytest.mark.parametrize("seed", [1, 2, 3], ids=["shards", "timed", "loop"])
 def test_a_seed_replays_exactly_in_other_processes(seed):
     here = simulate(seed)
     first, second = (_command("--seed", str(seed), "--trace", hash_seed=each) for each in (1, 2))

@@ -78,6 +78,9 @@ class Event:
         self._set = True
         _wake(self._waiters)
 
+    def clear(self):
+        self._set = False
+
     def wait(self, timeout=None):
         return _await(self.is_set, self._waiters, timeout)
 
