@@ -16,6 +16,7 @@ from itertools import count
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from prefix_ledger.client.call import AsyncCall, Call
+from prefix_ledger.client.restore.redo import NOTE
 from prefix_ledger.client.results import CallResult
 from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, CallT, Rollout
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking
@@ -176,28 +177,27 @@ class BaseEpisode(Generic[RolloutT, CallT]):
             results = yield from self.rollout._results()
             # A result cannot be replaced, so a new value is stored behind the old one. Only the last counts.
             revision = next(number for number in count() if f"{name}.{number}" not in results)
-            last = json.loads(results[f"{name}.{revision - 1}"]) if revision else {}
-            is_quick = not is_remote and known_as in self._worker._quick_rewards and not last.get("of")
+            last = f"{name}.{revision - 1}"
+            is_noted = any(each.startswith(last + NOTE) for each in results)
+            is_quick = not (is_remote or is_noted) and known_as in self._worker._quick_rewards
             before = None if is_quick else function.identity()
-            asked = before and identity.digest(before, inputs, named)
-            if asked and last.get("of") == asked:
-                return last["value"]
+            note = f"{NOTE}{identity.digest(before, inputs, named)}" if before else None
+            if revision and note and results.get(last + note) == results[last]:
+                return json.loads(results[last])
             started = time.monotonic()
             value = yield from self._value_of(name, lambda: function.function(*inputs, **named))
             is_slow = (time.monotonic() - started) * function.calls_in_a_batch >= SLOW_SECONDS
             (self._worker._quick_rewards.discard if is_slow else self._worker._quick_rewards.add)(known_as)
-            if revision and encode(last["value"]) == encode(value):
-                return value
+            rollout, stored = self.rollout, encode(value)
+            if results.get(last) != stored:
+                if rollout.done:
+                    reason = "a reward has changed"
+                    yield from rollout._durably(lambda: once.reopen(rollout._writer, [rollout._state], reason))
+                    self._has_skipped_a_tool = False  # a reward is all that is left to do
+                yield from rollout._once(last := f"{name}.{revision}", lambda: stored)
             is_missing = value is None or (isinstance(value, float) and math.isnan(value))
-            is_kept = is_slow and not is_missing and before == function.identity()
-            rollout = self.rollout
-            if rollout.done:
-                yield from rollout._durably(
-                    lambda: once.reopen(rollout._writer, [rollout._state], "a reward has changed")
-                )
-                self._has_skipped_a_tool = False  # a reward is all that is left to do
-            stored = encode({"of": asked if is_kept else None, "value": value})
-            yield from rollout._once(f"{name}.{revision}", lambda: stored)
+            if note and is_slow and not (is_missing or rollout.done) and before == function.identity():
+                yield from rollout._once(last + note, lambda: stored)
             return value
 
     def _complete(self, meta: Mapping[str, Any] | None = None) -> Steps[None]:

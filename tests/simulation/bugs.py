@@ -101,6 +101,8 @@ BUGS = {
     "any-weights-pass-for-the-saved": Bug(
         "client.restore.target:with_weights_checked", "asked.weights.are_loaded(newest)", "True", seed=3
     ),
+    # Asynchronous trainers
+    "rollouts-do-not-wait-for-weights": Bug("layer.gate:Gate.is_ahead", "not self._is_open and", "False and", seed=6),
     # Packs
     "failed-write-counts-as-stored": Bug(
         "stores.run_folder:RunFolder.write",

@@ -18,6 +18,7 @@ _CHANCES = {
     "crash before commit": 0.08,
     "slow operation": 0.02,
     "database outage": 0.0005,
+    "partition": 0.006,
     "lost request": 0.01,
     "lost answer": 0.03,
     "late request": 0.01,
@@ -102,9 +103,13 @@ class Faults:
         getcurrent().wait(self._random.uniform(0.02, 0.5) if slow else self._random.random() * 0.006, in_io=True)
 
     def is_away(self, outage):
+        """For everyone, or in a partition for this process alone."""
+        own, now = (outage, getcurrent().process), self._scheduler.now
         if self.strikes(outage):
-            self._away_until[outage] = self._scheduler.now + self.a_while()
-        return self._scheduler.now < self._away_until.get(outage, 0)
+            self._away_until[outage] = now + self.a_while()
+        if own[1].role in ("trainer", "worker") and self.strikes("partition"):
+            self._away_until[self._random.choice([own, outage])] = now + self._random.uniform(1, 4)
+        return now < max(self._away_until.get(outage, 0), self._away_until.get(own, 0))
 
     def later(self, action):
         """It happens even if the process that caused it has died by then."""

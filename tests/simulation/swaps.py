@@ -16,7 +16,7 @@ from unittest.mock import patch
 from greenlet import getcurrent
 
 from prefix_ledger import client, gc, layer
-from prefix_ledger.client import link, protection
+from prefix_ledger.client import checkpoint, link, protection
 from prefix_ledger.client.worker import signals
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries import collector, keep_for, min_ages, runs
@@ -55,6 +55,7 @@ def _stand_ins(world):
         (link.finalize, lambda *arguments: SimpleNamespace()),
         (signals.remove_idle_handlers, lambda: None),
         (retry._jitter, random),
+        (checkpoint.DEFAULT_TIMEOUT, 5.0),
         (protection.PATIENCE_SECONDS, 1.0),  # outages and stalls last for up to six seconds
         (
             run_folder.RunFolder,

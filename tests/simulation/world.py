@@ -99,13 +99,15 @@ class Plan:
     def sure(self):
         """The faults that no seed switches off. A loop is short, and would often meet nothing else."""
         if self.timed:
-            return {"crash after a batch", *(("database outage", "store outage") if self.carries_on else ())}
+            return {"crash after a batch", *(["partition"] if self.carries_on else [])}
         return {"crash after a batch", "other rounding", self.only_change} - {None} if self.one_process else ()
 
     @property
     def spared(self):
         """The faults that this job does not meet."""
         kinds = set(COSTLY if self.loses_nothing or self.only_change else ()) - {self.only_change}
+        if not self.carries_on:
+            kinds.add("partition")
         if self.one_process or self.timed:
             kinds.add("trainer zombie")  # it would write to the disk that its successor loads from
             if self.gives_weights:

@@ -13,6 +13,9 @@ from prefix_ledger.client.link import RunLink
 from prefix_ledger.core.commands import Outcome
 from prefix_ledger.core.digests import canonical_json
 
+# In a result's name, this marks a note of which function gave a reward. No weights learn from that.
+NOTE = "#given-by-"
+
 
 class Batch(NamedTuple):
     """The rollouts of one `retire`."""
@@ -42,9 +45,12 @@ def batch_number(names: Iterable[str]) -> int:
 
 def batch_digest(contents: Iterable[Any]) -> str:
     """Covers each call's prompt and tokens, each result, and what `complete` was given, which may be a reward."""
-    return hashlib.sha256(
-        canonical_json({row.rollout: [row.calls, row.complete, row.meta] for row in contents})
-    ).hexdigest()
+
+    def learned(calls: Mapping[str, str] | None) -> Mapping[str, str] | None:
+        return calls and {call: digest for call, digest in calls.items() if NOTE not in call}
+
+    rows = {row.rollout: [learned(row.calls), row.complete, row.meta] for row in contents}
+    return hashlib.sha256(canonical_json(rows)).hexdigest()
 
 
 def stored_batches(run: RunLink) -> list[StoredBatch]:

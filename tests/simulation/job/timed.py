@@ -1,6 +1,6 @@
 """An asynchronous trainer on the shared job. It learns from whichever rollouts end first, and drops the stale ones."""
 
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import cycle, islice
 from queue import Empty
@@ -13,8 +13,19 @@ from tests.simulation.job.recipe import rounding
 from tests.simulation.job.trainer import release_checkpoints
 from tests.simulation.parts.primitives import SimpleQueue, run_soon, sleep
 from tests.simulation.parts.transport import RUN
+from tests.simulation.scheduler import fail
 
 _STOPS_A_JOB = (errors.Fenced, errors.Unreachable, errors.MissingFragments)
+
+
+@contextmanager
+def _once_open(world):
+    try:
+        yield
+    except (errors.Unreachable, errors.MissingFragments) as error:
+        if world.plan.carries_on:
+            fail("outage stops the job", str(error))
+        raise
 
 
 class _WorkerDied(Exception):
@@ -41,7 +52,7 @@ class TimedTrainer:
             with suppress(errors.UnknownRun):
                 run = ledger.attach(RUN)
             if run is None or not run.is_finished():
-                with self._open() as self._job:
+                with self._open() as self._job, _once_open(self._world):
                     self._train()
             else:
                 release_checkpoints(run)
@@ -159,7 +170,8 @@ class TimedWorker:
 
     def _roll_out(self, name):
         try:
-            self._results.put((name, self._worker.play(name, self._agent)))
+            with _once_open(self._world):
+                self._results.put((name, self._worker.play(name, self._agent)))
         except (*_STOPS_A_JOB, errors.RolloutRetired):
             pass
         except errors.PayloadError as error:
