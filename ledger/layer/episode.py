@@ -145,13 +145,14 @@ class BaseEpisode(Generic[RolloutT, CallT]):
         value = self._run(name, function)
         return json.loads(encode((yield value) if inspect.isawaitable(value) else value))
 
-    def _tool(self, function: Callable[[], Any], *, has_state: bool = False) -> Steps[Any]:
+    def _tool(self, function: Callable[[], Any], *, has_state: bool = False, name: str | None = None) -> Steps[Any]:
         """The next tool's answer, which is stored as soon as it is given.
 
         A tool that `has_state`, such as a sandbox, has to see every call again for the rollout to go on. So it runs
         again until the rollout is complete. If it then answers differently, the turn after it starts afresh.
+        Tools that run on threads need their `name` from `next_name` beforehand, so that the order is the agent's.
         """
-        name = self.next_name("tool")
+        name = name or self.next_name("tool")
         if not has_state:
             return (yield from self._once(name, function))
         with self.guarded():
