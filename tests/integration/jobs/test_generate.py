@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+import prefix_ledger
 from prefix_ledger import Checkpoint, LedgerError, Run, errors
 from prefix_ledger.gc import collect
 from prefix_ledger.jobs.generate import pipeline
@@ -93,8 +94,8 @@ def test_a_job_gives_each_result_once_and_in_order_and_leaves_nothing(job, run, 
         (Run, "retire", {"nth": 2}),
         (Run, "retire", {"nth": 2, "after": True}),
         (OutFile, "conclude", {}),
-        (Run, "finish", {}),
-        (Checkpoint, "release", {}),
+        (prefix_ledger.Job, "finish", {}),
+        (Run, "release_checkpoints", {}),
     ],
 )
 def test_a_crash_at_any_step_changes_nothing(job, run, crash, sql, url, owner, name, when):
