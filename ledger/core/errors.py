@@ -47,6 +47,28 @@ class EngineUnreachable(Unreachable):
     code = "engine_unreachable"
 
 
+class Interrupted(EngineUnreachable):
+    """A source of tokens raises this for a failure that another try may cure.
+
+    `is_answer` says that the server is there, so that the request may be at fault. `status` is its code for the
+    failure, and `reply` what it answered, which may quote the prompt and is therefore no part of the text.
+    """
+
+    code = "interrupted"
+
+    def __init__(
+        self,
+        message: str = "",
+        details: Mapping[str, Any] | None = None,
+        *,
+        is_answer: bool = False,
+        status: int | None = None,
+        reply: Any = None,
+    ) -> None:
+        super().__init__(message, details)
+        self.is_answer, self.status, self.reply = is_answer, status, reply
+
+
 class EngineFault(LedgerError):
     """The engine's answer cannot be trusted, and asking again would not help."""
 

@@ -70,7 +70,15 @@ _STATEFUL = {
         "a penalty on the output so far",
     ),
     **dict.fromkeys(("mirostat", "logits_processors", "custom_logit_processor"), "a sampler with a state"),
+    **dict.fromkeys(("repetition_detection", "watermarking", "vllm_xargs"), "a sampler with a state"),
 }
+# Every engine draws from the same distribution under these, wherever the prompt ends and the output begins.
+_STATELESS = frozenset(
+    {"temperature", "top_p", "top_k", "min_p", "logit_bias", "allowed_token_ids", "min_tokens", "stop_token_ids"}
+    | {"eos_token_id", "ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "detokenize", "cache_salt"}
+    | {"spaces_between_special_tokens", "stream_interval", "output_kind", "output_text_buffer_length", "skip_clone"}
+    | {"skip_reading_prefix_cache", "flat_logprobs", "model"}
+)
 
 
 class Ending(NamedTuple):
@@ -108,12 +116,11 @@ class Terms:
         media: str | None = None,
     ) -> Terms:
         """Refuses all that is wrong here, in the caller's thread: later the call shares a transaction with others."""
-        levels = list(_levels(sampling))
-        for level in levels:
+        for level in _levels(sampling):
             _check(level, max_tokens)
         settings = _normalised(sampling)
         admission = _digest([prompt_digest, max_tokens, settings, *([media] if media else [])])
-        in_effect = [*settings.items(), *(item for level in levels[1:] for item in _normalised(level).items())]
+        in_effect = [*settings.items(), *_nested(sampling)]
         return cls(prompt_tokens, prompt_digest, max_tokens, settings, media, admission, in_effect)
 
     def fingerprints(self) -> dict[str, Any]:
@@ -147,21 +154,43 @@ class Terms:
 
     def why_not_continuable(self, continues: Collection[str]) -> str | None:
         """`continues` names the settings that the engine does continue faithfully."""
-        for name, value in sorted(self.in_effect, key=lambda setting: setting[0]):
-            cause = "structured output" if name.startswith("guided_") else _STATEFUL.get(name)
-            if cause and name not in continues and not _is_stateless_after_all(name, value):
-                return f"not_continuable: {name} ({cause})"
-        return None
+        return _why_not_continuable(self.in_effect, continues, strict=False)
 
     def ending_of(self, ids: Sequence[int]) -> Ending | None:
         """How a restored prefix has already ended, if the crash fell between its last token and its seal."""
-        settings = dict(self.in_effect)
-        if ids and len(ids) >= settings.get("min_tokens", 0):
-            if ids[-1] in settings.get("eos_token_id", ()) and not settings.get("ignore_eos"):
-                return Ending("stop")
-            if ids[-1] in settings.get("stop_token_ids", ()):
-                return Ending("stop", ids[-1])
-        return Ending("length") if len(ids) >= self.max_tokens else None
+        return _stop_of(dict(self.in_effect), ids) or (Ending("length") if len(ids) >= self.max_tokens else None)
+
+
+def can_continue(sampling: Mapping[str, Any], continues: Collection[str], *, strict: bool = True) -> bool:
+    """Whether a request with the tokens so far in its prompt goes on as the unbroken one would have.
+
+    `continues` names further settings for which this engine does. If `strict`, an unknown setting counts against it.
+    """
+    return not _why_not_continuable([*_normalised(sampling).items(), *_nested(sampling)], continues, strict)
+
+
+def stop_of(sampling: Mapping[str, Any], ids: Sequence[int]) -> Ending | None:
+    """The ending of an output whose last token is one that these settings stop at."""
+    return _stop_of(_normalised(sampling) | dict(_nested(sampling)), ids)
+
+
+def _why_not_continuable(settings: Sequence[tuple[str, Any]], continues: Collection[str], strict: bool) -> str | None:
+    for name, value in sorted(settings, key=lambda setting: setting[0]):
+        cause = "structured output" if name.startswith("guided_") else _STATEFUL.get(name)
+        if strict and not cause and value and name not in _STATELESS and name not in _NESTS:
+            cause = "it may have a state"
+        if cause and name not in continues and not _is_stateless_after_all(name, value):
+            return f"not_continuable: {name} ({cause})"
+    return None
+
+
+def _stop_of(settings: Mapping[str, Any], ids: Sequence[int]) -> Ending | None:
+    if ids and len(ids) >= settings.get("min_tokens", 0):
+        if ids[-1] in settings.get("eos_token_id", ()) and not settings.get("ignore_eos"):
+            return Ending("stop")
+        if ids[-1] in settings.get("stop_token_ids", ()):
+            return Ending("stop", ids[-1])
+    return None
 
 
 class Policy(NamedTuple):
@@ -264,6 +293,10 @@ def _levels(sampling: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
             yield from _levels(nested)
 
 
+def _nested(sampling: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return [item for level in list(_levels(sampling))[1:] for item in _normalised(level).items()]
+
+
 def _check(settings: Mapping[str, Any], max_tokens: int) -> None:
     for name, value in settings.items():
         if not isinstance(name, str):
@@ -279,7 +312,7 @@ def _is_stateless_after_all(name: str, value: Any) -> bool:
         return all(isinstance(word, list) and len(word) == 1 for word in value)
     if name in _SEQUENCE_COUNTS:
         return bool(value == 1)
-    if name == "use_beam_search":
+    if name in ("use_beam_search", "watermarking"):
         return not value
     return name in ("tool_choice", "function_call") and value in ("none", "auto")
 

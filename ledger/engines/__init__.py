@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from prefix_ledger.core.errors import UsageError
+from prefix_ledger.core.errors import Interrupted, UsageError
 from prefix_ledger.engines.interface import Engine, Output, Request
+from prefix_ledger.engines.loop import Progress, continue_call
 from prefix_ledger.engines.noise import noise_seed
+from prefix_ledger.engines.source import Rest, Source, Tokens
+from prefix_ledger.engines.stepping import EngineSource
 from prefix_ledger.engines.synthetic import SyntheticEngine, SyntheticTokenizer
 from prefix_ledger.engines.tokenizer import Tokenizer
 from prefix_ledger.runtime.extras import require
@@ -15,7 +18,34 @@ from prefix_ledger.runtime.extras import require
 if TYPE_CHECKING:
     from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-__all__ = ["Engine", "Output", "Request", "Tokenizer", "noise_seed", "open_engine", "open_tokenizer"]
+    from prefix_ledger.engines.servers.vllm import VllmSource
+
+__all__ = [
+    "Engine",
+    "EngineSource",
+    "Interrupted",
+    "Output",
+    "Progress",
+    "Request",
+    "Rest",
+    "Source",
+    "Tokenizer",
+    "Tokens",
+    "VllmSource",
+    "continue_call",
+    "noise_seed",
+    "open_engine",
+    "open_tokenizer",
+]
+
+
+def __getattr__(name: str) -> type[VllmSource]:
+    if name != "VllmSource":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require("served", "aiohttp", "orjson")
+    from prefix_ledger.engines.servers.vllm import VllmSource
+
+    return VllmSource
 
 
 def open_tokenizer(
@@ -29,11 +59,10 @@ def open_tokenizer(
     """The tokenizer that `open_engine` would give its engine. No weights are loaded."""
     _check_choice(model, endpoint, kind)
     if endpoint is not None:
-        require("served", "httpx")
-        from prefix_ledger.engines.servers.endpoint import Patience
+        require("served", "aiohttp", "orjson")
         from prefix_ledger.engines.servers.engine import connect
 
-        return connect(model, endpoint, kind, Patience(wait=wait, on_wait=on_wait))
+        return connect(model, endpoint, kind, wait=wait, on_wait=on_wait)
     if _synthetic_pace(model) is not None:
         return SyntheticTokenizer()
     require("transformers", "torch", "transformers")
@@ -68,11 +97,12 @@ def open_engine(
         if count is not None and count < 1:
             raise UsageError(f"`{name}` must be 1 or more, not {count}.")
     if isinstance(model, str) and endpoint is not None:
-        require("served", "httpx")
-        from prefix_ledger.engines.servers.endpoint import Patience
+        require("served", "aiohttp", "orjson")
         from prefix_ledger.engines.servers.engine import ServedEngine, connect
 
-        server = connect(model, endpoint, kind, Patience(retries, backoff, timeout, wait, on_wait))
+        server = connect(
+            model, endpoint, kind, retries=retries, backoff=backoff, timeout=timeout, wait=wait, on_wait=on_wait
+        )
         return ServedEngine(server, capacity or server.slots)
     if isinstance(model, str) and (pace := _synthetic_pace(model)) is not None:
         return SyntheticEngine(capacity=capacity or 64, pace=pace)

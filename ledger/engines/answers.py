@@ -9,13 +9,12 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from prefix_ledger.core.errors import UsageError
+from prefix_ledger.core.errors import Interrupted, UsageError
 from prefix_ledger.engines.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from prefix_ledger.engines.servers.endpoint import Endpoint
+    from prefix_ledger.engines.servers.base import InferenceServer, Vllm
     from prefix_ledger.engines.servers.sglang import Sglang
-    from prefix_ledger.engines.servers.vllm import Vllm
 
 REFUSALS = (400, 413, 422, 500)
 """The statuses with which a server says that it cannot parse one output."""
@@ -73,17 +72,14 @@ class AnswerParser(ABC):
         return _THINK * is_open + written.text
 
 
-def _ask(endpoint: Endpoint, path: str, body: dict[str, Any]) -> Any:
-    from prefix_ledger.engines.servers.endpoint import StreamInterrupted
-
+def _ask(server: InferenceServer, path: str, body: dict[str, Any]) -> Any:
     try:
-        return endpoint.ask(path, body)
-    except StreamInterrupted as cause:
-        if (
-            str(cause) == "HTTP 500"
-        ):  # a parser that fails on an output always will, and the job would never get past it
-            raise UsageError(f"The engine at {endpoint.url} failed with HTTP 500.", {"status": 500}) from None
-    return endpoint.ask_patiently(path, body)
+        return server.connection.run(server.endpoint.ask(path, body))
+    except Interrupted as cause:
+        # A parser that fails on an output always will, and the job would never get past it.
+        if str(cause) == "HTTP 500":
+            raise UsageError(f"{server.description} failed with HTTP 500.", {"status": 500}) from None
+    return server.connection.ask(path, body)
 
 
 class _VllmParser(AnswerParser):
@@ -103,7 +99,7 @@ class _VllmParser(AnswerParser):
             "chat_request": request | {name: value for name, value in given.items() if value},
         }
         with self._server.endpoint.understanding():
-            reply = _ask(self._server.endpoint, "/v1/chat/completions/derender", body)
+            reply = _ask(self._server, "/v1/chat/completions/derender", body)
             message = reply["choices"][0]["message"]
             calls = [
                 (each["function"]["name"], each["function"]["arguments"]) for each in message.get("tool_calls") or ()
@@ -117,7 +113,7 @@ class _SglangParser(AnswerParser):
 
     def __init__(self, server: Sglang) -> None:
         super().__init__(server)
-        self._endpoint, settings = server.endpoint, server._info("server_info")
+        self._server, settings = server, server._info("server_info")
         self._reasoning, self._calls = settings.get("reasoning_parser"), settings.get("tool_call_parser")
 
     def behaviour(self) -> object:
@@ -125,14 +121,14 @@ class _SglangParser(AnswerParser):
 
     def parse(self, written: Written) -> Answer:
         text, reasoning, calls = written.text, None, []
-        with self._endpoint.understanding():
+        with self._server.endpoint.understanding():
             if self._reasoning:
                 body = {"text": self._from_its_opening(written), "reasoning_parser": self._reasoning}
-                reply = _ask(self._endpoint, "/separate_reasoning", body)
+                reply = _ask(self._server, "/separate_reasoning", body)
                 text, reasoning = reply["text"], reply["reasoning_text"] or None
             if self._calls and written.tools:
                 asked = {"text": text, "tools": written.tools, "tool_call_parser": self._calls}
-                reply = _ask(self._endpoint, "/parse_function_call", asked)
+                reply = _ask(self._server, "/parse_function_call", asked)
                 if calls := [(each["name"], each["parameters"]) for each in reply["calls"]]:
                     text = reply["normal_text"]
         return Answer(text or None, reasoning, calls)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal
 
-from prefix_ledger.core.errors import EngineFault, LedgerError, UsageError
+from prefix_ledger.core.errors import LedgerError, UsageError
+from prefix_ledger.engines.loop import Progress
+from prefix_ledger.engines.source import Tokens
 from prefix_ledger.engines.tokenizer import Closing, Tokenizer, stop_at_end
 
 FinishReason = Literal["stop", "length"]
@@ -66,58 +68,31 @@ class Output:
     stop_reason: int | str | None = None
 
 
-class Progress:
-    """How far one request has come. Every engine ends its calls by this one rule, so a cut cannot change the end."""
+class Running(Progress):
+    """One request in an engine. Every engine finds its stop tokens and strings here, so a cut cannot change its end."""
+
+    seed: int
 
     def __init__(self, request: Request, tokenizer: Tokenizer) -> None:
-        self.request = request
-        self.key = request.key
-        self.temperature = float(request.temperature)
-        self.seed = request.seed % 2**64
-        self._tokenizer = tokenizer
-        self.rewind()
+        def find_stop(context: list[int], generated: int) -> int | str | None:
+            if generated and context[-1] in tokenizer.eos_ids:
+                return context[-1]
+            return stop_at_end(tokenizer, context, generated, request.stop)
 
-    def rewind(self) -> None:
-        """Go back to the request's prefix."""
-        request = self.request
-        self.context = [*map(int, request.prompt), *map(int, request.prefix)]
-        self.position = len(request.prefix)
-        self.remaining = min(request.remaining, self._tokenizer.context_length - len(self.context))
-        self._stop_reason = self._stopped_by(self.context, self.position)
+        room = tokenizer.context_length - len(request.prompt) - len(request.prefix)
+        remaining, seed = min(request.remaining, room), request.seed % 2**64
+        super().__init__(request.prompt, request.prefix, remaining, {}, seed, find_stop=find_stop)
+        self.request, self.key, self.temperature = request, request.key, float(request.temperature)
 
-    @property
-    def finish_reason(self) -> FinishReason | None:
-        if self._stop_reason is not None:
-            return "stop"
-        return "length" if self.remaining <= 0 else None
+    def advance(self, token: int, logprob: float) -> Output:
+        """Takes one step's token. A step is a request for one token, so it always runs out."""
+        return self.output(self.take(Tokens([token], [logprob], "length")))
 
-    def advance(self, tokens: Iterable[tuple[int, float]]) -> Output:
-        """Take (id, log-probability) pairs up to the call's end. If it raises, none has been taken."""
-        ids: list[int] = []
-        logprobs, stop_reason, start = [], self._stop_reason, len(self.context)
-        try:
-            for token, logprob in tokens:
-                if stop_reason is not None or len(ids) >= self.remaining:
-                    break
-                if not math.isfinite(logprob):
-                    cause = "The model gave a log-probability that is NaN, or not a finite number."
-                    raise EngineFault(cause, {"request": self.key})
-                ids.append(token)
-                logprobs.append(logprob)
-                self.context.append(token)
-                stop_reason = self._stopped_by(self.context, self.position + len(ids))
-        except BaseException:
-            del self.context[start:]
-            raise
-        self.position += len(ids)
-        self.remaining -= len(ids)
-        self._stop_reason = stop_reason
-        return Output(self.key, ids, logprobs, self.finish_reason, stop_reason)
-
-    def _stopped_by(self, context: list[int], generated: int) -> int | str | None:
-        if generated and context[-1] in self._tokenizer.eos_ids:
-            return context[-1]
-        return stop_at_end(self._tokenizer, context, generated, self.request.stop)
+    def output(self, tokens: Tokens) -> Output:
+        reason: FinishReason | None = "length" if tokens.finish_reason == "length" else "stop"
+        return Output(
+            self.key, tokens.ids, tokens.logprobs, reason if tokens.finish_reason else None, tokens.stop_reason
+        )
 
 
 class Engine(Closing, ABC):
@@ -130,7 +105,7 @@ class Engine(Closing, ABC):
     def __init__(self, tokenizer: Tokenizer, capacity: int) -> None:
         self.tokenizer = tokenizer
         self.capacity = capacity
-        self._running: dict[str, Progress] = {}
+        self._running: dict[str, Running] = {}
         self._already_over: dict[str, Output] = {}
         self._failed: dict[str, LedgerError] = {}
 
@@ -157,9 +132,9 @@ class Engine(Closing, ABC):
         if request.json_schema is not None and not self._takes_schema:
             raise UsageError("A JSON schema needs a vLLM, SGLang or llama.cpp server.")
         self.tokenizer.check_fits(request.prompt)
-        progress = Progress(request, self.tokenizer)
-        if progress.finish_reason:
-            self._already_over[request.key] = progress.advance([])
+        progress = Running(request, self.tokenizer)
+        if over := progress.end_if_over():
+            self._already_over[request.key] = progress.output(over)
         else:
             self._start(progress)
             self._running[request.key] = progress
@@ -190,16 +165,17 @@ class Engine(Closing, ABC):
             self.cancel(key)
         self.tokenizer.close()
 
-    def _fail(self, progress: Progress, error: LedgerError) -> None:
+    def _fail(self, progress: Running, error: LedgerError) -> None:
         """Ends one request. Its error waits for the next step, so that the others' tokens are handed over."""
         self.cancel(progress.key)
         self._failed[progress.key] = error
+        error.details["request"] = progress.key
 
     @abstractmethod
-    def _start(self, progress: Progress) -> None: ...
+    def _start(self, progress: Running) -> None: ...
 
     @abstractmethod
     def _generate(self) -> list[Output]: ...
 
     @abstractmethod
-    def _stop(self, progress: Progress) -> None: ...
+    def _stop(self, progress: Running) -> None: ...

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import pad
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from prefix_ledger.engines.interface import Progress
+from prefix_ledger.engines.interface import Running
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
@@ -36,7 +36,7 @@ class Decoder:
 class Batch:
     """Padded on the left, so that every row's newest token is in the last column."""
 
-    def __init__(self, decoder: Decoder, row: Progress) -> None:
+    def __init__(self, decoder: Decoder, row: Running) -> None:
         self.rows = [row]
         self._decoder = decoder
         # Without a config the cache keeps every layer whole, and the model's mask applies any sliding window.
@@ -78,7 +78,7 @@ class Batch:
         self.rows = [row for batch in batches for row in batch.rows]
         self._cached = width
 
-    def drop(self, gone: set[Progress]) -> None:
+    def drop(self, gone: set[Running]) -> None:
         """Remove rows, and the columns that only they used."""
         kept = [index for index, row in enumerate(self.rows) if row not in gone]
         if len(kept) == len(self.rows):

@@ -7,7 +7,7 @@ import math
 import time
 from functools import reduce
 
-from prefix_ledger.engines.interface import Engine, Output, Progress
+from prefix_ledger.engines.interface import Engine, Output, Running
 from prefix_ledger.engines.noise import mix, noise_seed
 from prefix_ledger.engines.tokenizer import Chat, Tokenizer
 
@@ -53,9 +53,9 @@ class SyntheticEngine(Engine):
     def __init__(self, *, capacity: int, pace: float = 0.0) -> None:
         super().__init__(SyntheticTokenizer(), capacity)
         self._pace = pace
-        self._hashes: dict[Progress, int] = {}
+        self._hashes: dict[Running, int] = {}
 
-    def _start(self, progress: Progress) -> None:
+    def _start(self, progress: Running) -> None:
         request = progress.request
         shaping = [request.top_p, max(request.top_k, 0), request.min_p, request.repetition_penalty]
         start = 0 if shaping == [1, 0, 0, 1] else noise_seed(0, str([*map(float, shaping)]))
@@ -64,12 +64,12 @@ class SyntheticEngine(Engine):
     def _generate(self) -> list[Output]:
         if self._pace:
             time.sleep(self._pace)
-        return [progress.advance([self._next_token(progress)]) for progress in self._running.values()]
+        return [progress.advance(*self._next_token(progress)) for progress in self._running.values()]
 
-    def _stop(self, progress: Progress) -> None:
+    def _stop(self, progress: Running) -> None:
         del self._hashes[progress]
 
-    def _next_token(self, progress: Progress) -> tuple[int, float]:
+    def _next_token(self, progress: Running) -> tuple[int, float]:
         state = self._hashes[progress]
         draw = mix(state, mix(progress.seed, progress.position) if progress.temperature else 0)
         word, ending = divmod(draw, _ODDS_OF_ENDING)

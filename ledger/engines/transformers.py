@@ -11,7 +11,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from prefix_ledger.core.errors import EngineFault, UsageError
-from prefix_ledger.engines.interface import Engine, Output, Progress
+from prefix_ledger.engines.interface import Engine, Output, Running
 from prefix_ledger.engines.kv_batch import Batch, Decoder
 from prefix_ledger.engines.noise import penalised, sample, truncated
 from prefix_ledger.engines.pretrained import PretrainedTokenizer, loading
@@ -48,14 +48,14 @@ class TransformersEngine(Engine):
         self._decoder = Decoder(network)
         self._vocabulary = self._decoder.model.get_input_embeddings().weight.shape[0]
         self._batches: list[Batch] = []
-        self._gone: set[Progress] = set()
+        self._gone: set[Running] = set()
 
-    def _start(self, progress: Progress) -> None:
+    def _start(self, progress: Running) -> None:
         if min(progress.context) < 0 or max(progress.context) >= self._vocabulary:
             raise UsageError(f"The request has a token id outside the model's vocabulary of {self._vocabulary}.")
         self._batches.append(Batch(self._decoder, progress))
 
-    def _stop(self, progress: Progress) -> None:
+    def _stop(self, progress: Running) -> None:
         self._gone.add(progress)
         if not self._running:
             self._batches.clear()
@@ -92,7 +92,7 @@ class TransformersEngine(Engine):
             scores = truncated(scores, row.temperature, request.top_k, request.top_p, request.min_p)
             token = sample(scores, row.temperature, row.seed, row.position)
             try:
-                outputs.append(row.advance([(token, float(logprobs[token]))]))
+                outputs.append(row.advance(token, float(logprobs[token])))
             except EngineFault as fault:
                 self._fail(row, fault)
         return outputs

@@ -7,27 +7,12 @@ import time
 import weakref
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Protocol
 
+from prefix_ledger.engines import Tokens
 from prefix_ledger.gateway import answers
 from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, GENERATE, Json, RawHeaders, Request, stream_broken
 from prefix_ledger.gateway.tape import Tape
-
-
-@dataclass(slots=True, repr=False)
-class Tokens:
-    """Some of an answer's tokens. The last of them come with a `finish_reason`."""
-
-    ids: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    finish_reason: str | None = None
-    stop_reason: int | str | None = None
-
-    def extend(self, more: Tokens) -> None:
-        self.ids += more.ids
-        self.logprobs += more.logprobs
-        self.finish_reason, self.stop_reason = more.finish_reason, more.stop_reason
 
 
 class Observer(Protocol):

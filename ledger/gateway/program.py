@@ -15,7 +15,7 @@ import uvicorn
 import uvloop
 
 from prefix_ledger import AsyncLedger, errors
-from prefix_ledger.engines.servers.address import secret_from
+from prefix_ledger.engines.servers.endpoint import secret_from
 from prefix_ledger.gateway import exits
 from prefix_ledger.gateway.app import App
 from prefix_ledger.gateway.backends.base import Backend

@@ -5,16 +5,10 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Any
 
+from prefix_ledger.engines.servers.vllm import INTERRUPTIONS
 from prefix_ledger.gateway import answers, conversation
 from prefix_ledger.gateway.requests import MESSAGES, RESPONSES, Json, Request
 from prefix_ledger.gateway.tape import Tape
-
-# The reasons that vLLM, SGLang, DeepSeek and routers give for an answer that they broke off.
-INTERRUPTIONS = ("abort", "aborted", "error", "cancelled", "server_interrupted", "insufficient_system_resource")
-
-
-def is_error(content: Json) -> bool:
-    return bool(content.get("error")) or "error" in (content.get("object"), content.get("type"))
 
 
 class Reader(ABC):

@@ -16,10 +16,12 @@ from typing import Protocol
 import orjson
 
 from prefix_ledger import AsyncCall, AsyncRollout, CallResult, Trajectory, errors
+from prefix_ledger.engines import Tokens
+from prefix_ledger.engines.loop import sealed_as
 from prefix_ledger.gateway import exchange, storage
 from prefix_ledger.gateway.asking import Asking
 from prefix_ledger.gateway.backends.base import Backend
-from prefix_ledger.gateway.draft import Draft, Tokens
+from prefix_ledger.gateway.draft import Draft
 from prefix_ledger.gateway.history import History
 from prefix_ledger.gateway.metrics import Metrics
 from prefix_ledger.gateway.records import Records
@@ -34,7 +36,6 @@ Listener = Callable[[Json | None], None]
 
 _log = logging.getLogger("prefix_ledger")
 _NO_BUDGET = 2**31  # the engine keeps to the request's
-_FINISH_REASONS = ("stop", "length", "tool_calls", "content_filter")
 
 
 class Home(Protocol):
@@ -186,9 +187,8 @@ class Sample:
         if call is None or call.done or not draft.continuable:
             await rollout.complete(calls=[])
         else:
-            reason = draft.choice["finish_reason"]
             call.append(draft.last.ids, draft.last.logprobs, weight_version=version)
-            await call.seal(reason if reason in _FINISH_REASONS else "unknown", complete=True)
+            await call.seal(sealed_as(draft.choice["finish_reason"]), complete=True)
         return answer
 
     def began(self) -> None:

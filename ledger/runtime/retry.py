@@ -1,4 +1,4 @@
-"""Trying again, for a bounded time, when the database or the store is away."""
+"""Trying again, for a bounded time, when the database, the store or an engine is away."""
 
 from __future__ import annotations
 
@@ -42,17 +42,21 @@ def report_failure(error: Unreachable) -> None:
 
 @dataclass(frozen=True)
 class Retry:
-    """Delays double from `first_delay` to `max_delay`, until `timeout` seconds after the first failure."""
+    """Delays double from `first_delay` to `max_delay`, until `timeout` seconds after the first failure.
+
+    With `retries`, it also gives up once so many further tries have failed.
+    """
 
     timeout: float = 120.0
     first_delay: float = 0.05
     max_delay: float = 2.0
+    retries: int | None = None
 
     def __post_init__(self) -> None:
         if not (self.timeout >= 0 and 0 < self.first_delay <= self.max_delay):
             raise UsageError("Retry needs timeout >= 0 and 0 < first_delay <= max_delay")
 
-    def pauses(self) -> Callable[[Unreachable], float]:
+    def pauses(self, *, warns: bool = True) -> Callable[[Unreachable], float]:
         """Gives a function to call with each failure: it says how long to pause, or raises once time is up."""
         deadline: float | None = None
         failures = 0
@@ -64,9 +68,9 @@ class Retry:
             if deadline is None:
                 # A server that says nothing has been away since it was asked, and not only since that try was given up.
                 deadline = now - error.details.get("waited_seconds", 0) + self.timeout
-                if now < deadline:
+                if warns and now < deadline:
                     _log.warning("%s; trying again for up to %g s", error, self.timeout)
-            if now >= deadline:
+            if now >= deadline or (self.retries is not None and failures > self.retries):
                 raise error
             return min(backoff(failures, self.first_delay, self.max_delay), deadline - now)
 

@@ -8,7 +8,7 @@ import pytest
 
 from prefix_ledger.core.errors import LedgerError, UsageError
 from prefix_ledger.engines import Request, noise_seed, open_engine, open_tokenizer
-from prefix_ledger.engines.interface import Progress
+from prefix_ledger.engines.interface import Running
 from prefix_ledger.engines.noise import sample
 from tests.support.jobs.engine_loop import assert_continues, drive, resumed, run
 
@@ -87,7 +87,7 @@ def test_a_prompt_that_ends_a_sequence_is_still_continued(engine):
 
 def test_a_log_probability_that_is_no_number_is_never_passed_on(engine):
     with pytest.raises(LedgerError, match="finite"):
-        Progress(REQUEST, engine.tokenizer).advance([(1, math.nan)])
+        Running(REQUEST, engine.tokenizer).advance(1, math.nan)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ MAY_IMPORT = {
     "ledger/engines": {"core", "runtime"},
     "ledger/jobs": PUBLIC_API | {"engines", "gc", "runtime"},
     "ledger/gateway": PUBLIC_API | {"engines", "gc", "runtime"},
-    "ledger/integrations": PUBLIC_API | {"layer", "gc", "jobs", "runtime"},
+    "ledger/integrations": PUBLIC_API | {"engines", "layer", "gc", "jobs", "runtime"},
 }
 # By the name of a folder.
 EXCEPTIONS = {
@@ -32,7 +32,6 @@ EXCEPTIONS = {
     "gym": BELOW | {"client"},  # Gym's workers share one shard, which the public client does not offer
     "ray": {"postgres", "stores"},  # to keep the password out of Ray's logs, and to share its connection
     "rollouts": {"gateway"},  # only the gateway knows how it stores a request and its answer
-    "trl": {"engines"},  # to stream from a vLLM server as the engines do
 }
 
 

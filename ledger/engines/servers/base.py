@@ -1,22 +1,20 @@
-"""What each kind of inference server must supply, and what vLLM and SGLang share."""
+"""What each kind of inference server must supply to an engine, and what vLLM and SGLang share."""
 
 from __future__ import annotations
 
+import asyncio
 import math
-import threading
 import time
 from abc import abstractmethod
-from collections.abc import Generator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing, suppress
 from pathlib import PurePosixPath
 from typing import Any, ClassVar
 
-from prefix_ledger.core.errors import EngineFault, UsageError
-from prefix_ledger.engines.interface import Progress
-from prefix_ledger.engines.noise import mix
-from prefix_ledger.engines.servers import witness
-from prefix_ledger.engines.servers.endpoint import Endpoint, StreamInterrupted
+from prefix_ledger.core.errors import EngineFault, Interrupted, UsageError
+from prefix_ledger.engines.servers import vllm, witness
+from prefix_ledger.engines.servers.connection import Connection
+from prefix_ledger.engines.source import Rest, Source, Tokens
 from prefix_ledger.engines.tokenizer import Chat, Tokenizer
 from prefix_ledger.runtime.extras import require
 
@@ -24,99 +22,72 @@ Card = Mapping[str, Any]
 """An entry of /v1/models."""
 
 
-@dataclass(frozen=True, repr=False)
-class Piece:
-    """A stream's next (id, log-probability) pairs, and whether the server met a stop condition on the last."""
+class InferenceServer(Tokenizer, Source):
+    """After each failure, it checks that the server still has the same model."""
 
-    tokens: Sequence[tuple[int, float]]
-    stopped: bool = False
-    stop_reason: int | str | None = None
-
-
-class InferenceServer(Tokenizer):
     kind: ClassVar[str]
+    decodes_remotely = False
     slots = 64
     """How many requests to keep in flight, unless the caller says."""
 
-    def __init__(self, endpoint: Endpoint, card: Card) -> None:
-        self.endpoint = endpoint
+    def __init__(self, connection: Connection, card: Card) -> None:
+        self.connection, self.endpoint = connection, connection.endpoint
+        self.retry, self.description = self.endpoint.retry, self.endpoint.description
         self.name = str(card["id"])
         self.identity = self._identify(card)
-        self._checking = threading.Lock()
+        self._checking = asyncio.Lock()
         self._checked_at, self._doubted_at = 0.0, -math.inf
 
     @abstractmethod
-    def stream(self, progress: Progress) -> Generator[Piece]:
-        """Some of the call's next tokens, with none skipped. It may end anywhere, and is then asked again."""
+    def _stream(self, rest: Rest) -> AsyncGenerator[Tokens]: ...
 
-    def find_what_continues(self) -> frozenset[str]:
-        """`Progress` matches stop strings, and the penalty counts the prompt, where a continuation has its prefix."""
-        return frozenset({"stop", "repetition_penalty"})
+    async def stream(self, rest: Rest) -> AsyncGenerator[Tokens]:
+        try:
+            with self.endpoint.understanding():
+                await self._check_if_doubted()
+                async with aclosing(self._stream(rest)) as stream:
+                    async for tokens in stream:
+                        yield tokens
+        except Interrupted:
+            self._doubted_at = time.monotonic()
+            raise
+
+    def find_what_continues(self) -> None:
+        """Sets `continues`, where that takes requests which a mere tokenizer has no need of."""
 
     def take_witness(self) -> None:
-        self._witness = self._card_witness(self.endpoint.ask_patiently("/v1/models")["data"])
-        with suppress(StreamInterrupted):
-            self._witness = self._scores() or self._witness
+        self._witness = self._card_witness(self.connection.ask("/v1/models")["data"])
+        with suppress(Interrupted):
+            self._witness = (
+                self.connection.run(witness.scores(self.endpoint.ask, self.kind, self.name)) or self._witness
+            )
 
-    def doubt(self) -> None:
-        """It has been away, and may have come back with another model."""
-        self._doubted_at = time.monotonic()
-
-    def check_if_doubted(self) -> None:
+    async def _check_if_doubted(self) -> None:
         """Calls that wait together share one check."""
         doubted_at = self._doubted_at
-        with self._checking:
+        async with self._checking:
             if self._checked_at <= doubted_at:
                 started = time.monotonic()
-                self.check_unchanged()
+                await self._check_unchanged()
                 self._checked_at = started
 
-    def check_unchanged(self) -> None:
-        cards = self._ask_again("/v1/models")["data"]
-        now = (witness.has_scores(self._witness) and self._scores()) or self._card_witness(cards)
-        if self.identity not in map(self._identify, cards) or not witness.agree(self._witness, now):
-            raise EngineFault(f"The engine at {self.endpoint.url} came back with another model.")
-
-    def _scores(self) -> str | None:
-        try:
-            return witness.from_scores([self._ask_again(*each) for each in witness.questions(self.kind, self.name)])
-        except (UsageError, ValueError):  # it may refuse, or garble its answer
-            return None
-
-    def _ask_again(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        """llama.cpp's router drops a connection now and then."""
-        for _ in range(witness.TRIES - 1):
-            with suppress(StreamInterrupted):
-                return self.endpoint.ask(path, body)
-        return self.endpoint.ask(path, body)
+    async def _check_unchanged(self) -> None:
+        ask = self.endpoint.ask
+        cards = (await witness.ask_again(ask, "/v1/models", None))["data"]
+        scores = witness.has_scores(self._witness) and await witness.scores(ask, self.kind, self.name)
+        identities = await asyncio.to_thread(list, map(self._identify, cards))  # which may ask the server
+        if self.identity not in identities or not witness.agree(self._witness, scores or self._card_witness(cards)):
+            raise EngineFault(f"{self.description} came back with another model.")
 
     def _card_witness(self, cards: Sequence[Card]) -> str:
         own = [card for card in cards if card["id"] == self.name]
         return witness.from_cards(own, created_is_a_clock=True)  # as it is in all three kinds
 
     def close(self) -> None:
-        self.endpoint.close()
+        self.connection.close()
 
     def _identify(self, card: Card) -> str:
         return f"{self.kind}:{card.get('root') or card['id']}"
-
-    def _check_prompt_length(self, sent: int, read: int) -> None:
-        if read != sent:
-            raise EngineFault(f"The engine at {self.endpoint.url} read {read} prompt tokens of the {sent} sent.")
-
-    def _pair(self, ids: Sequence[int] | None, logprobs: Sequence[float | None] | None) -> list[tuple[int, float]]:
-        if ids is None or logprobs is None or len(ids) != len(logprobs):
-            raise EngineFault(
-                f"The engine at {self.endpoint.url} did not give an id and a log-probability for every token. "
-                "It may be too old, or behind a proxy that drops them."
-            )
-        # JSON has no NaN, so servers send null.
-        return [(int(token), math.nan if value is None else value) for token, value in zip(ids, logprobs, strict=True)]
-
-
-def stream_seed(progress: Progress) -> int:
-    """A server counts its draws from the request's start, so one seed for a whole call would repeat its noise."""
-    return mix(progress.seed, progress.position) % 2**31
 
 
 def find_card(model: str, cards: Sequence[Card]) -> Card:
@@ -132,11 +103,11 @@ def find_card(model: str, cards: Sequence[Card]) -> Card:
 class PretrainedServer(InferenceServer):
     """A server of a Hugging Face model, whose tokenizer is loaded here."""
 
-    def __init__(self, endpoint: Endpoint, model: str, cards: Sequence[Card]) -> None:
+    def __init__(self, connection: Connection, model: str, cards: Sequence[Card]) -> None:
         card = find_card(model, cards)
         if card.get("parent"):
             raise UsageError(f"The model {model!r} is a LoRA adapter, and those are not supported.")
-        super().__init__(endpoint, card)
+        super().__init__(connection, card)
         require("served", "transformers", "jinja2")
         from prefix_ledger.engines.pretrained import served_tokenizer
 
@@ -151,20 +122,6 @@ class PretrainedServer(InferenceServer):
     def _vocabulary(self) -> object:
         return self._local._vocabulary()
 
-    def _plain_sampling(self, progress: Progress) -> dict[str, Any]:
-        """Whatever a request leaves out, these servers take from the model's generation_config.json."""
-        request = progress.request
-        return {
-            "temperature": progress.temperature,
-            "top_k": request.top_k or -1,
-            "top_p": request.top_p,
-            "min_p": request.min_p,
-            "repetition_penalty": request.repetition_penalty,
-            "presence_penalty": 0.0,
-            "frequency_penalty": 0.0,
-            "stop_token_ids": sorted(self.eos_ids),
-        }
-
     def _follow_first_release(self) -> None:
         super()._follow_first_release()
         self._local._follow_first_release()
@@ -177,3 +134,15 @@ class PretrainedServer(InferenceServer):
 
     def _decode(self, ids: list[int]) -> str:
         return self._local._decode(ids)
+
+
+class Vllm(PretrainedServer):
+    kind = "vllm"
+
+    def find_what_continues(self) -> None:
+        self._source = vllm.VllmSource(self.endpoint, self.name)
+        found = self.connection.run(vllm.find_what_continues(self.endpoint.ask_patiently, self.name))
+        self.continues = self._source.continues = found
+
+    def _stream(self, rest: Rest) -> AsyncGenerator[Tokens]:
+        return self._source.stream(rest)

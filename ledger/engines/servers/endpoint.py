@@ -1,118 +1,222 @@
-"""HTTP to an inference server. Nothing that a server says of a failure is repeated: it may quote the prompt."""
+"""HTTP and server-sent events to one inference server, for the engines, the gateway and the trainers alike.
+
+What a server says of a failure may quote the prompt, so it is never in an error's text.
+"""
 
 from __future__ import annotations
 
 import json
 import math
+import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
-import httpx
+import aiohttp
+import orjson
+from yarl import URL
 
-from prefix_ledger.core.errors import EngineFault, EngineUnreachable, UsageError
-from prefix_ledger.engines.servers.address import KEY_VARIABLE, authorization, base_url
-from prefix_ledger.runtime.retry import backoff
+from prefix_ledger.core.errors import EngineFault, EngineUnreachable, Interrupted, UsageError
+from prefix_ledger.engines.loop import persist
+from prefix_ledger.engines.source import Source
+from prefix_ledger.runtime.retry import Retry
 
-_LONGEST_PAUSE = 15.0
-_CONNECT_TIMEOUT = 10.0
+Json = dict[str, Any]
+Ask = Callable[[str, Json | None], Awaitable[Any]]
+"""Sends a body to a path, or None for a GET, and gives the reply's JSON."""
+
+KEY_VARIABLE = "PREFIX_LEDGER_ENGINE_API_KEY"
+AWAY = (408, 499, 502, 503, 504)
+UNEXPECTED = (LookupError, TypeError, ValueError, AttributeError)  # from picking apart a reply of another form
+_CONNECT_SECONDS = 10.0
 _FIRST_CONTACT_RETRIES = 3
-_TOO_LONG = re.compile(r"context (length|size)|maximum (allowed|model) length", re.IGNORECASE)
+_TOO_LONG = re.compile(rb"context (length|size)|maximum (allowed|model) length", re.IGNORECASE)
+_VERSION_IN_PATH = re.compile(r"/v\d\w*(/|$)")
 
 
-class StreamInterrupted(Exception):
-    """A failure that another try may cure."""
+@dataclass(frozen=True, repr=False)
+class Reply:
+    """What a server answered, as it came."""
+
+    status: int
+    content: bytes
+    headers: Iterable[tuple[bytes, bytes]] = ((b"content-type", b"application/json"),)
 
 
-@dataclass(frozen=True)
-class Patience:
-    retries: int = 12
-    backoff: float = 0.25
-    timeout: float = 300.0
-    wait: float | None = None
-    """Seconds to keep trying a server that has answered before. It takes the place of `retries`."""
-    on_wait: Callable[[str], None] | None = None
+def base_url(text: str) -> str:
+    wrong = UsageError("The endpoint must be a URL such as http://localhost:8000, with no query.")
+    try:
+        url = urlsplit(text)
+        host, _ = url.hostname or "", url.port
+    except ValueError:
+        raise wrong from None
+    if "@" in url.netloc:
+        raise UsageError(f"The endpoint's URL must hold no credentials. Set {KEY_VARIABLE} instead.")
+    if url.scheme not in ("http", "https") or url.query or url.fragment or not text.isprintable():
+        raise wrong
+    if not re.fullmatch(r"[\w.:-]+", host):
+        raise wrong
+    return url.geturl().rstrip("/").removesuffix("/v1")
 
-    def __post_init__(self) -> None:
-        if not (self.retries >= 0 and 0 <= self.backoff < math.inf and 0 < self.timeout < math.inf):
-            raise UsageError("`retries` and `backoff` must be 0 or more, and `timeout` above 0.")
-        if self.wait is not None and not self.wait >= 0:
-            raise UsageError(f"`wait` must be 0 or more seconds, not {self.wait}.")
+
+def secret_from(variable: str) -> str:
+    secret = os.environ.get(variable, "").strip()
+    if not (secret.isascii() and secret.isprintable()):
+        raise UsageError(f"{variable} has a character that an HTTP header cannot carry.")
+    return secret
+
+
+def is_error(content: Json) -> bool:
+    return bool(content.get("error")) or "error" in (content.get("object"), content.get("type"))
+
+
+def _parse(data: bytes) -> Any:
+    try:
+        return orjson.loads(data)
+    except orjson.JSONDecodeError:  # Python's servers write NaN, and llama.cpp the bytes of half a character
+        return json.loads(data.decode(errors="replace"))
 
 
 class Endpoint:
-    def __init__(self, url: str, patience: Patience) -> None:
-        self.url = base_url(url)
-        self._patience = patience
-        self._has_answered = False
-        self._client = httpx.Client(
-            base_url=self.url,
-            headers=authorization(),
-            timeout=httpx.Timeout(patience.timeout, connect=min(patience.timeout, _CONNECT_TIMEOUT)),
-            limits=httpx.Limits(max_connections=None),
+    """It belongs to the event loop that first uses it. A stream that is silent for `timeout` seconds is broken."""
+
+    def __init__(self, url: str, retry: Retry = Source.retry, timeout: float | None = None) -> None:
+        self.url, self.retry = base_url(url), retry
+        self.description = f"The engine at {self.url}"
+        self.key = secret_from(KEY_VARIABLE)
+        self.proxy = None if proxy_bypass(urlsplit(url).netloc) else getproxies().get(urlsplit(url).scheme)
+        self.heard_at = -math.inf
+        self._timeout = aiohttp.ClientTimeout(
+            sock_connect=min(timeout or math.inf, _CONNECT_SECONDS), sock_read=timeout
         )
+        self._is_closed = False
+        self._open: set[aiohttp.ClientResponse] = set()
+        # A URL may be the server's root, or the base URL that OpenAI's clients take. The first success tells which.
+        self._bases = [f"{self.url}/v1", self.url]
+        if url.rstrip("/").endswith("/v1"):
+            del self._bases[1]
+        elif _VERSION_IN_PATH.search(URL(self.url).path):
+            self._bases.reverse()
 
-    def close(self) -> None:
-        self._client.close()
+    @cached_property
+    def _session(self) -> aiohttp.ClientSession:
+        # Servers close a connection that has been idle for 5 s, and a request sent just then would look like a failure.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
+        return aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar(), timeout=self._timeout)
 
-    def pause_after(self, failures: int, since: float, cause: StreamInterrupted) -> float:
-        """How long to wait after so many failures in a row, the first at `since`. Raises when patience has run out."""
-        # A server that has never answered is more likely mistyped than restarting.
-        retries = self._patience.retries if self._has_answered else min(self._patience.retries, _FIRST_CONTACT_RETRIES)
-        wait = self._patience.wait if self._has_answered else None
-        if failures > retries if wait is None else time.monotonic() - since >= wait:
-            raise EngineUnreachable(f"The engine at {self.url} failed {failures} times in a row: {cause}.") from None
-        if self._patience.on_wait:
-            self._patience.on_wait(str(cause))
-        return backoff(failures, self._patience.backoff, _LONGEST_PAUSE)
+    async def close(self) -> None:
+        self._is_closed = True
+        for response in self._open:  # closing the session would leave their readers waiting
+            response.close()
+        await self._session.close()
 
-    def ask_patiently(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        failures, since = 0, 0.0
-        while True:
+    async def send(
+        self, method: str, path: str, query: str, data: bytes | None, headers: Mapping[str, str]
+    ) -> aiohttp.ClientResponse:
+        """Gives the response, whatever its status. A `path` under /v1 goes wherever this server has those routes."""
+        if self._is_closed:
+            raise EngineUnreachable(f"The connection to {self.url} was closed in the middle of a call.")
+        headers = {**headers, "authorization": f"Bearer {self.key}"} if self.key else headers
+        bases, rest = (self._bases, path[3:]) if path.startswith("/v1/") else ([self.url], path)
+        responses = []
+        for base in bases:
+            url = URL(f"{URL(base)}".rstrip("/") + rest + f"?{query}" * bool(query), encoded=True)
+            response = await self._session.request(
+                method, url, data=data, headers=headers, proxy=self.proxy, allow_redirects=False
+            )
+            self.heard_at = time.monotonic()
+            # A site may answer any unknown path with a page.
+            if len(bases) > 1 and response.status == 200 and response.content_type != "text/html":
+                self._bases = [base]
+            if response.status != 404 or len(bases) == 1:
+                return response
+            await response.read()
+            responses.append(response)
+        return responses[0]
+
+    @asynccontextmanager
+    async def exchange(
+        self, path: str, body: Json | None, headers: Mapping[str, str] = {}, query: str = ""
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Gives a response only if its status is 200."""
+        method, data = ("GET", None) if body is None else ("POST", orjson.dumps(body, option=orjson.OPT_NON_STR_KEYS))
+        headers = headers if body is None else {**headers, "content-type": "application/json"}
+        try:
+            response = await self.send(method, path, query, data, headers)
+            self._open.add(response)
             try:
-                return self.ask(path, body)
-            except StreamInterrupted as cause:
-                failures, since = failures + 1, since if failures else time.monotonic()
-                time.sleep(self.pause_after(failures, since, cause))
+                if response.status != 200:
+                    raise self.failure(Reply(response.status, await response.read(), response.raw_headers))
+                yield response
+            finally:
+                self._open.remove(response)
+                response.release()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Interrupted(type(error).__name__) from None
 
-    def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        with self._exchange(path, body) as response:
-            return _parse(response.read())
+    async def ask(self, path: str, body: Json | None = None, headers: Mapping[str, str] = {}, query: str = "") -> Any:
+        async with self.exchange(path, body, headers, query) as response:
+            return _parse(await response.read() or b"null")
 
-    def events(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
-        """The JSON of each server-sent event, up to the end of the stream."""
-        with self._exchange(path, body) as response:
-            for line in _whole_lines(response.iter_bytes()):
-                field, _, data = line.partition(b":")
-                if field != b"data":
-                    continue
-                if data.strip() == b"[DONE]":
-                    return
-                event = _parse(data)
-                if error := event.get("error"):
-                    raise self.failure(error.get("code") if isinstance(error, dict) else None, str(error))
-                yield event
+    async def ask_patiently(self, path: str, body: Json | None = None) -> Any:
+        ask = partial(self.ask, path, body)
+        if self.heard_at == -math.inf:  # a server that has never answered is more likely mistyped than restarting
+            retries = _FIRST_CONTACT_RETRIES if self.retry.retries is None else self.retry.retries
+            briefly = replace(self.retry, timeout=math.inf, retries=min(retries, _FIRST_CONTACT_RETRIES))
+            try:
+                return await persist(ask, briefly, self.description)
+            except EngineUnreachable:
+                if self.heard_at == -math.inf:
+                    raise
+        return await persist(ask, self.retry, self.description)
 
-    def failure(self, status: object, said: str) -> Exception:
-        """The error for an HTTP status, whether it came as one or inside a stream."""
-        if not isinstance(status, int):
-            return StreamInterrupted("it gave the request up")
-        if status >= 500 or status in (408, 429, 499):
-            return StreamInterrupted(f"HTTP {status}")
+    async def events(self, response: aiohttp.ClientResponse) -> AsyncGenerator[list[Json]]:
+        """The JSON of a stream's events: each time, all that have arrived. An event that is an error is raised."""
+        rest = b""
+        async for data in response.content.iter_any():
+            self.heard_at = time.monotonic()
+            *lines, rest = (rest + data).split(b"\n")
+            events = [_parse(line[5:]) for line in lines if line[:5] == b"data:" and b"{" in line]
+            failed = next((n for n, event in enumerate(events) if not event.get("choices") and is_error(event)), None)
+            if sound := events[:failed]:
+                yield sound
+            if failed is not None:
+                raise self.failure_in_stream(events[failed])
+            for spent in (lines, events, sound):  # or thousands of waiting streams would each hold their last read
+                spent.clear()
+
+    def failure_in_stream(self, event: Json, reply: Reply | None = None) -> Exception:
+        """For an error that came as an event. Unless there is a `reply` for it, it counts as an HTTP error."""
+        error = event.get("error")
+        code = (error if isinstance(error, dict) else event).get("code")
+        status = code if isinstance(code, int) and 400 <= code < 600 else 500
+        return self.failure(reply or Reply(status, orjson.dumps(event)), status)
+
+    def failure(self, reply: Reply, status: int | None = None) -> Exception:
+        status = status or reply.status
+        if status >= 500 or status in AWAY:
+            return Interrupted(f"HTTP {status}", is_answer=status not in AWAY, reply=reply, status=status)
+        return self.refusal(reply)
+
+    def refusal(self, reply: Reply) -> Exception:
+        """The error for a request that the server is there to answer, and will not."""
+        if (status := reply.status) == 429:
+            return Interrupted("HTTP 429")
         if status in (401, 403):
             advice = f"Set {KEY_VARIABLE} to its API key."
         elif status in (404, 405) or status < 400:
             advice = "Check the URL, the kind of server and the model's name."
-        elif _TOO_LONG.search(said):
+        elif _TOO_LONG.search(reply.content):
             advice = "The prompt and the tokens asked for do not fit its context."
         else:
             advice = "Its log has the reason."
-        return UsageError(
-            f"The engine at {self.url} refused a request with HTTP {status}. {advice}", {"status": status}
-        )
+        return UsageError(f"{self.description} refused a request with HTTP {status}. {advice}", {"status": status})
 
     @contextmanager
     def understanding(self) -> Iterator[None]:
@@ -121,30 +225,11 @@ class Endpoint:
             yield
         except UsageError:
             raise
-        except (LookupError, TypeError, ValueError, AttributeError):
+        except UNEXPECTED:
             raise EngineFault(
                 f"The reply from {self.url} is not of the form expected. Check the URL and the kind of server."
             ) from None
 
-    @contextmanager
-    def _exchange(self, path: str, body: dict[str, Any] | None) -> Iterator[httpx.Response]:
-        try:
-            with self._client.stream("GET" if body is None else "POST", path, json=body) as response:
-                self._has_answered = True
-                if not response.is_success:
-                    raise self.failure(response.status_code, response.read().decode(errors="replace"))
-                yield response
-        except httpx.RequestError as error:
-            raise StreamInterrupted(type(error).__name__) from None
-
-
-def _parse(data: bytes) -> Any:
-    return json.loads(data.decode(errors="replace"))
-
-
-def _whole_lines(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """httpx's own splitter also breaks at U+2028 and the like, which JSON allows, and yields a torn last line."""
-    rest = b""
-    for chunk in chunks:
-        *lines, rest = (rest + chunk).split(b"\n")
-        yield from lines
+    def check_prompt_length(self, sent: int, read: int) -> None:
+        if read != sent:
+            raise EngineFault(f"{self.description} read {read} prompt tokens of the {sent} sent.")

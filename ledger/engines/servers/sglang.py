@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Generator, Sequence
+import math
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 from typing import Any
 
 from prefix_ledger.core.errors import EngineFault, UsageError
-from prefix_ledger.engines.interface import Progress
-from prefix_ledger.engines.servers.base import Card, Piece, PretrainedServer, find_card, stream_seed
-from prefix_ledger.engines.servers.endpoint import Endpoint
+from prefix_ledger.engines.servers.base import Card, PretrainedServer, find_card
+from prefix_ledger.engines.servers.connection import Connection
+from prefix_ledger.engines.source import Rest, Tokens
 
 # The scheduler refuses an input this near the end of the context, so a call cut there could not continue.
 _RESERVED_TOKENS = 6
 
 
 class Sglang(PretrainedServer):
+    """Its repetition penalty counts only what one request generates, so it is not among what continues."""
+
     kind = "sglang"
 
-    def __init__(self, endpoint: Endpoint, model: str, cards: Sequence[Card]) -> None:
-        super().__init__(endpoint, model, cards)
+    def __init__(self, connection: Connection, model: str, cards: Sequence[Card]) -> None:
+        super().__init__(connection, model, cards)
         self._card = find_card(model, cards)
         info, drafts = self._info("server_info"), 0
         if "EAGLE" in (info.get("speculative_algorithm") or ""):  # its drafts take the places of output tokens
@@ -33,7 +37,7 @@ class Sglang(PretrainedServer):
         """Older servers have these routes under `get_`, and a router may have neither."""
         for path in (f"/{name}", f"/get_{name}"):
             try:
-                return self.endpoint.ask_patiently(path)
+                return self.connection.ask(path)
             except UsageError as error:
                 if error.details.get("status") not in (404, 405):
                     raise
@@ -52,30 +56,28 @@ class Sglang(PretrainedServer):
         super()._follow_first_release()
         self.identity = self._identify(self._card)
 
-    def find_what_continues(self) -> frozenset[str]:
-        return super().find_what_continues() - {"repetition_penalty"}  # here it counts only what a request generates
-
-    def stream(self, progress: Progress) -> Generator[Piece]:
-        prompt = list(progress.context)
-        sampling = {**self._plain_sampling(progress), "max_new_tokens": progress.remaining}
-        if progress.temperature:
-            sampling["sampling_seed"] = stream_seed(progress)
-        if (schema := progress.request.json_schema) is not None:
-            sampling["json_schema"] = json.dumps(schema)
+    async def _stream(self, rest: Rest) -> AsyncGenerator[Tokens]:
+        endpoint, prompt = self.endpoint, rest.ids
+        sampling: dict[str, Any] = {**rest.sampling, "max_new_tokens": rest.max_tokens}
+        if sampling.get("temperature"):
+            sampling["sampling_seed"] = rest.seed
+        if grammar := sampling.pop("structured_outputs", None):
+            sampling["json_schema"] = json.dumps(grammar["json"])
         body = {"input_ids": prompt, "sampling_params": sampling, "stream": True, "return_logprob": True}
         seen = 0
-        for event in self.endpoint.events("/generate", body):
-            meta = event["meta_info"]
-            finish = meta.get("finish_reason") or {}
-            if finish and finish["type"] not in ("stop", "length"):
-                raise self.endpoint.failure(finish.get("status_code"), str(finish.get("message")))
-            if finish.get("matched") == "NaN happened":
-                raise EngineFault("The model gave a log-probability that is NaN.", {"request": progress.key})
-            self._check_prompt_length(len(prompt), meta["prompt_tokens"])
-            entries = self._new_entries(meta, seen)
-            seen += len(entries)
-            tokens = self._pair([entry[1] for entry in entries], [entry[0] for entry in entries])
-            yield Piece(tokens, finish.get("type") == "stop", finish.get("matched"))
+        async with endpoint.exchange("/generate", body) as response, aclosing(endpoint.events(response)) as stream:
+            async for events in stream:
+                for meta in (event["meta_info"] for event in events):
+                    finish = meta.get("finish_reason") or {}
+                    if finish and finish["type"] not in ("stop", "length"):
+                        raise endpoint.failure_in_stream(finish | {"code": finish.get("status_code")})
+                    if finish.get("matched") == "NaN happened":
+                        raise EngineFault("The model gave a log-probability that is NaN.", {"nan": True})
+                    endpoint.check_prompt_length(len(prompt), meta["prompt_tokens"])
+                    entries = self._new_entries(meta, seen)
+                    seen += len(entries)
+                    logprobs = [math.nan if entry[0] is None else entry[0] for entry in entries]
+                    yield Tokens([entry[1] for entry in entries], logprobs, finish.get("type"), finish.get("matched"))
 
     def _new_entries(self, meta: dict[str, Any], seen: int) -> list[Any]:
         """An event lists every [log-probability, id, text] so far, or on some servers only the new ones."""
@@ -83,5 +85,5 @@ class Sglang(PretrainedServer):
         total = meta.get("output_token_logprobs_length", len(entries))
         new = entries[seen:total] if len(entries) >= total else entries
         if seen + len(new) != total or total < meta["completion_tokens"]:
-            raise EngineFault(f"The engine at {self.endpoint.url} did not give a log-probability for every token.")
+            raise EngineFault(f"{self.description} did not give a log-probability for every token.")
         return new

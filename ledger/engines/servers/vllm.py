@@ -1,51 +1,132 @@
-"""vLLM, through /v1/completions with token ids in and out."""
+"""The one client of vLLM: reading its streams, finding out what it can continue, and a source on /v1/completions."""
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from contextlib import suppress
-from functools import partial
+import math
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
+from typing import Any, Self
 
-from prefix_ledger.core.errors import EngineFault, UsageError
-from prefix_ledger.engines.interface import Progress
-from prefix_ledger.engines.servers import seed_probe
-from prefix_ledger.engines.servers.base import Piece, PretrainedServer, stream_seed
-from prefix_ledger.engines.servers.endpoint import StreamInterrupted
+from prefix_ledger.core.errors import Interrupted, UsageError
+from prefix_ledger.engines.servers.endpoint import UNEXPECTED, Ask, Endpoint, Json
+from prefix_ledger.engines.source import Rest, Source, Tokens
+
+# The reasons that vLLM, SGLang, DeepSeek and routers give for an answer that they broke off.
+INTERRUPTIONS = ("abort", "aborted", "error", "cancelled", "server_interrupted", "insufficient_system_resource")
+_COMPLETIONS = "/v1/completions"
+_REASONS: dict[object, str | None] = {"tool_calls": "stop", **dict.fromkeys(INTERRUPTIONS)}  # as the tokens have them
+_PROBE_TOKENS, _PROBE_CUT = 12, 4
+SILENCE_SECONDS = 3600.0  # a request may wait its turn behind a whole batch
 
 
-class Vllm(PretrainedServer):
-    kind = "vllm"
-    _keeps_seed = False
+def tokens_of(choice: Json) -> Tokens:
+    """From a chunk of a chat, a completion or `generate`. A chunk that reports an abort can still carry tokens."""
+    listed, reason = choice.get("logprobs") or {}, choice.get("finish_reason")
+    logprobs = listed.get("token_logprobs") or [entry["logprob"] for entry in listed.get("content") or ()]
+    if None in logprobs:  # JSON has no NaN, so servers send null
+        logprobs = [math.nan if each is None else each for each in logprobs]
+    return Tokens(choice.get("token_ids") or [], logprobs, _REASONS.get(reason, reason), choice.get("stop_reason"))
 
-    def find_what_continues(self) -> frozenset[str]:
-        ask = partial(self.endpoint.ask_patiently, "/v1/completions")
-        # A server may refuse the probe or garble its answer. A real call will then name the cause, if it has the same.
-        with suppress(UsageError, EngineFault), self.endpoint.understanding():
-            drawn = ask(seed_probe.first_request(self.name))
-            self._keeps_seed = seed_probe.resumed_exactly(drawn, ask(seed_probe.second_request(self.name, drawn)))
-        return super().find_what_continues().union(["seed"] * self._keeps_seed)
 
-    def stream(self, progress: Progress) -> Generator[Piece]:
-        prompt = list(progress.context)
-        body = {
-            **self._plain_sampling(progress),
-            "model": self.name,
-            "prompt": prompt,
-            "max_tokens": progress.remaining,
-            "seed": progress.seed % 2**31 if self._keeps_seed else stream_seed(progress),
-            "stream": True,
-            "logprobs": 0,
-            "return_token_ids": True,
+def raise_if_aborted(choice: Json) -> None:
+    if choice.get("finish_reason") in INTERRUPTIONS:
+        raise Interrupted("it aborted the request")
+
+
+def ended_early() -> Interrupted:
+    return Interrupted("its stream ended early", is_answer=True)
+
+
+async def find_what_continues(ask: Ask, model: str) -> frozenset[str]:
+    """Its repetition penalty counts the prompt, where a continuation has its prefix. The rest depends on the server."""
+    return frozenset(["repetition_penalty", *["seed"] * await _resumes_a_seed(ask, model)])
+
+
+async def _resumes_a_seed(ask: Ask, model: str) -> bool:
+    """A server that keys its noise by seed and position does. One that counts draws from a request's start does not."""
+
+    async def draw(prefix: list[int]) -> list[int]:
+        body = {"model": model, "prompt": [32, *prefix], "max_tokens": _PROBE_TOKENS - len(prefix), "seed": 1}
+        body |= {"temperature": 2.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0, "ignore_eos": True}
+        # The bias leaves many tokens about equally likely, so that no match is by chance.
+        body |= {"logit_bias": dict.fromkeys(map(str, range(32, 96)), 100), "return_token_ids": True}
+        return list((await ask(_COMPLETIONS, body))["choices"][0]["token_ids"])
+
+    # A server may refuse the probe or garble its answer. A real call will then name the cause, if it has the same.
+    with suppress(*UNEXPECTED):
+        drawn = await draw([])
+        return await draw(drawn[:_PROBE_CUT]) == drawn[_PROBE_CUT:] != drawn[:-_PROBE_CUT]
+    return False
+
+
+class VllmSource(Source):
+    """A vLLM server, with token ids in and out. A call's settings go to it under their own names.
+
+    For a trainer, `fields` gives more of each request's body, and `weight_version` says which weights are generating.
+    With `top`, so many of the likeliest tokens are kept at each place, in the arrays `top_ids` and `top_logprobs`.
+    """
+
+    context_length: int
+
+    def __init__(self, endpoint: Endpoint, model: str) -> None:
+        self._endpoint, self.model = endpoint, model
+        self.retry, self.description = endpoint.retry, endpoint.description
+        self.fields: Callable[[], Json] = dict
+        self.weight_version: Callable[[], int | None] = lambda: None
+        self.top = 0
+
+    @classmethod
+    async def connect(cls, url: str | Endpoint, model: str | None = None) -> Self:
+        """`model` is by default the first that the server lists. Use it in `async with`, or `close` it."""
+        endpoint = Endpoint(url, timeout=SILENCE_SECONDS) if isinstance(url, str) else url
+        try:
+            with endpoint.understanding():
+                cards = {card["id"]: card for card in (await endpoint.ask_patiently("/v1/models"))["data"]}
+                source = cls(endpoint, model or next(iter(cards), ""))
+                if (card := cards.get(source.model)) is None:
+                    raise UsageError(f"The server has no model {model!r}. It has {[*cards][:8]}.")
+                source.context_length = card.get("max_model_len") or cards[card["parent"]]["max_model_len"]
+                source.continues = await find_what_continues(endpoint.ask_patiently, source.model)
+                return source
+        except BaseException:
+            await endpoint.close()
+            raise
+
+    async def close(self) -> None:
+        """A call that is still running gets an error, and is not sealed."""
+        await self._endpoint.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def stream(self, rest: Rest) -> AsyncGenerator[Tokens]:
+        endpoint, prompt = self._endpoint, rest.ids
+        body = {"model": self.model, "seed": rest.seed and rest.seed % 2**31, **rest.sampling, **self.fields()}
+        body |= {"prompt": prompt, "max_tokens": rest.max_tokens, "stream": True, "logprobs": self.top}
+        body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        body.pop("eos_token_id", None)  # it is for the ledger, and the server has its own
+        with endpoint.understanding():
+            async with endpoint.exchange(_COMPLETIONS, body) as response, aclosing(endpoint.events(response)) as stream:
+                async for events in stream:
+                    # The usage report, which a server can be set to send always, has no choice.
+                    for choice in (choice for event in events for choice in event["choices"]):
+                        if read := choice.get("prompt_token_ids"):
+                            endpoint.check_prompt_length(len(prompt), len(read))
+                        tokens = tokens_of(choice)
+                        tokens.weight_version = self.weight_version()
+                        if self.top and tokens.ids:
+                            tokens.arrays = self._top_arrays(choice["logprobs"]["top_logprobs"])
+                        yield tokens
+                        raise_if_aborted(choice)
+        raise ended_early()
+
+    def _top_arrays(self, tops: list[dict[str, float]]) -> dict[str, Any]:
+        """vLLM adds the sampled token if it is not among them, so a row has one more place, which may be padding."""
+        rows = [[*top.items(), *[("-1", 0.0)] * (self.top + 1 - len(top))] for top in tops]
+        return {
+            "top_ids": [[int(token.removeprefix("token_id:")) for token, _ in row] for row in rows],
+            "top_logprobs": [[float(logprob) for _, logprob in row] for row in rows],
         }
-        if (schema := progress.request.json_schema) is not None:
-            body["structured_outputs"] = {"json": schema}
-        for event in self.endpoint.events("/v1/completions", body):
-            # The usage report, which a server can be set to send always, has no choice.
-            for choice in event["choices"]:
-                reason = choice.get("finish_reason")
-                if reason not in (None, "stop", "length"):
-                    raise StreamInterrupted("it aborted the request")
-                if read := choice.get("prompt_token_ids"):
-                    self._check_prompt_length(len(prompt), len(read))
-                logprobs = (choice.get("logprobs") or {}).get("token_logprobs", [])
-                yield Piece(self._pair(choice.get("token_ids"), logprobs), reason == "stop", choice.get("stop_reason"))

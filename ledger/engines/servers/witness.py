@@ -1,7 +1,7 @@
 """Evidence of which weights a server has, since other weights can be served under the same name and path.
 
 A *witness* is a short text. Where the server can score tokens, it holds the log-probabilities that the model gives to
-a fixed text. Otherwise it is a digest of the model's card. This module sends nothing itself.
+a fixed text. Otherwise it is a digest of the model's card.
 """
 
 from __future__ import annotations
@@ -12,8 +12,14 @@ import json
 import math
 import struct
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from prefix_ledger.core.errors import Interrupted
+
+if TYPE_CHECKING:
+    from prefix_ledger.engines.servers.endpoint import Ask, Json
 
 # Mixed and unlikely on purpose: training moves the scores of such text more than those of plain prose.
 _TEXTS = (
@@ -22,7 +28,7 @@ _TEXTS = (
     " \\boxed{x} Sorry, I cannot. Let me think",
     ' {"name": "search"} Therefore purple',
 )
-TRIES = 3  # for each question. A connection that happens to drop must not pass for a server that cannot score.
+_TRIES = 3  # for each question. A connection that happens to drop must not pass for a server that cannot score.
 _MOST_SCORES = 64
 _CANDIDATES = 8
 _STEPS_PER_NAT, _LOWEST = 256, -127.0
@@ -30,7 +36,20 @@ _STEPS_PER_NAT, _LOWEST = 256, -127.0
 _ROUNDING = 0.1
 _SCORES, _CARD = "scores:", "card:"
 
-Json = dict[str, Any]
+
+async def scores(ask: Ask, kind: object, model: str) -> str | None:
+    """A witness from the server's scores. None if it cannot give them, refuses, or garbles its answer."""
+    with suppress(ValueError):
+        return from_scores([await ask_again(ask, path, body) for path, body in questions(kind, model)])
+    return None
+
+
+async def ask_again(ask: Ask, path: str, body: Json | None) -> Any:
+    """llama.cpp's router drops a connection now and then."""
+    for _ in range(_TRIES - 1):
+        with suppress(Interrupted):
+            return await ask(path, body)
+    return await ask(path, body)
 
 
 def questions(kind: object, model: str) -> list[tuple[str, Json]]:
@@ -48,8 +67,8 @@ def questions(kind: object, model: str) -> list[tuple[str, Json]]:
 def from_scores(replies: Sequence[Any]) -> str | None:
     """From the replies to `questions`. None if they have no scores."""
     try:
-        scores = [score for reply in replies for score in _scores_in(reply)][-_MOST_SCORES:]
-        steps = [round(_STEPS_PER_NAT * min(max(score, _LOWEST), 0)) for score in scores]
+        found = [score for reply in replies for score in _scores_in(reply)][-_MOST_SCORES:]
+        steps = [round(_STEPS_PER_NAT * min(max(score, _LOWEST), 0)) for score in found]
     except (LookupError, TypeError, ValueError):
         return None
     return _SCORES + base64.b64encode(struct.pack(f"<{len(steps)}h", *steps)).decode() if steps else None

@@ -20,8 +20,8 @@ class Model:
     witness: str = ""
     context_length: int = 0
     is_vllm: bool = False
-    continues: bool = False
-    continues_seed: bool = False
+    continues: frozenset[str] | None = None
+    """As a source's, or None if it can continue nothing."""
 
 
 class Backend(ABC):

@@ -6,25 +6,25 @@ middle. All three are therefore worked out here, from the ids of the whole answe
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator
+from abc import abstractmethod
 from contextlib import aclosing
 from typing import Any
 
+from prefix_ledger.engines import Progress, Source, Tokens
+from prefix_ledger.engines.loop import ask_until_ended
 from prefix_ledger.gateway import answers
-from prefix_ledger.gateway.draft import Draft, Tokens
+from prefix_ledger.gateway.draft import Draft
 from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, GENERATE, Json, Request
 
 
-class TokenSource(ABC):
-    """An engine, set up for one draft. A `state` starts as None, and may be used more than once."""
+class TextSource(Source):
+    """A source for one draft, which also makes text of tokens. Its `stream` has no regard for stop strings.
 
-    def __init__(self, draft: Draft, stops: list[str]) -> None:
-        self.draft, self.stops = draft, stops
+    A `state` starts as None, and may be used more than once.
+    """
 
-    @abstractmethod
-    def tokens(self) -> AsyncGenerator[Tokens]:
-        """What follows the draft's tokens, up to a `finish_reason`, with no regard for stop strings."""
+    def __init__(self, draft: Draft, stop: str | list[str] | None) -> None:
+        self.draft, self.stops = draft, [stop] if isinstance(stop, str) else stop or []
 
     @abstractmethod
     async def decode(self, tokens: Tokens, state: Any) -> tuple[Json, Any]:
@@ -37,7 +37,7 @@ class TokenSource(ABC):
 
 
 class _StopStrings:
-    def __init__(self, source: TokenSource) -> None:
+    def __init__(self, source: TextSource) -> None:
         self._source, self._stops = source, [stop for stop in source.stops if stop]
         self._state: Any = None
         self._tail = ""  # the end of the text, if a stop string starts like that
@@ -75,7 +75,7 @@ class _StopStrings:
 class Deltas:
     """Makes the route's deltas of an answer's tokens, from the first on."""
 
-    def __init__(self, source: TokenSource) -> None:
+    def __init__(self, source: TextSource) -> None:
         self._source, self._request = source, source.draft.request
         self._decoded: Any = None
         self._parsed: Any = None
@@ -135,7 +135,7 @@ def _end_at(stop: str, fields: Json, keeps_stop: bool) -> None:
             fields[name] = text[: text.index(stop)] + stop * keeps_stop
 
 
-async def continue_draft(source: TokenSource) -> None:
+async def continue_draft(source: TextSource, progress: Progress) -> None:
     """A client that is streaming gets what it has not had yet, with no gap and no repeat."""
     draft, stops, deltas = source.draft, _StopStrings(source), Deltas(source)
     draft.head.pop("usage", None)
@@ -148,7 +148,7 @@ async def continue_draft(source: TokenSource) -> None:
     if draft.request.body.get("return_token_ids"):
         (first if draft.request.route == COMPLETIONS else draft.head)["prompt_token_ids"] = list(draft.prompt or ())
     unsaid = await stops.cut(Tokens(draft.ids.tolist(), draft.logprobs.tolist()))
-    async with aclosing(source.tokens()) as stream:
+    async with aclosing(ask_until_ended(source, progress)) as stream:
         async for arrived in stream:
             tokens = await stops.cut(arrived)
             unsaid.extend(tokens)

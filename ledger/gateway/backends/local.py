@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import asyncio
-import itertools
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from typing import Any
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
 from prefix_ledger import engines, errors
+from prefix_ledger.engines import Rest, Tokens
 from prefix_ledger.gateway.backends.base import Backend, Model
-from prefix_ledger.gateway.backends.continuation import TokenSource, continue_draft
-from prefix_ledger.gateway.draft import Draft, Tokens
+from prefix_ledger.gateway.backends.continuation import TextSource, continue_draft
+from prefix_ledger.gateway.draft import Draft
 from prefix_ledger.gateway.requests import (
     CHAT,
     COMPLETIONS,
@@ -47,10 +46,7 @@ _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 class LocalEngine(Backend):
     def __init__(self, name: str) -> None:
         self._name, self._engine = name, engines.open_engine(name)
-        self._waiting: dict[str, engines.Request] = {}
-        self._outputs: dict[str, asyncio.Queue[engines.Output | Exception]] = {}
-        self._keys = itertools.count()
-        self._stepping: asyncio.Task[None] | None = None
+        self._source = engines.EngineSource(self._engine)
 
     async def model_for(self, request: Request, *, for_saved_work: bool = False) -> Model:
         settings = request.settings
@@ -79,53 +75,22 @@ class LocalEngine(Backend):
             if draft.prompt is None:
                 draft.begin(await asyncio.to_thread(_encode, tokenizer, request))
             draft.head["model"] = draft.head["model"] or self._name
-            await continue_draft(_Source(draft, self, tokenizer))
+            await continue_draft(_Source(draft, self._source), self._progress(draft))
         except errors.UsageError as error:
             raise invalid(str(error)) from None
 
-    async def outputs(self, draft: Draft) -> AsyncGenerator[engines.Output]:
-        request, key = draft.request, str(next(self._keys))
+    def _progress(self, draft: Draft) -> engines.Progress:
+        request = draft.request
         default = DEFAULT_COMPLETION_TOKENS if request.route == COMPLETIONS else self._engine.tokenizer.context_length
         remaining = (request.max_tokens or default) - len(draft.ids)
-        sampling: Json = {"temperature": 1.0, "seed": draft.seed}
+        sampling: Json = {"seed": draft.seed}
         for name, kind in _SAMPLING.items():
             if (value := request.settings.get(name)) is not None:
                 if not isinstance(value, kind):
                     raise invalid(f"`{name}` must be {'an integer' if kind is int else 'a number'}.")
                 sampling[name] = value
-        self._waiting[key] = engines.Request(key, draft.prompt or (), draft.ids.tolist(), remaining, **sampling)
-        queue = self._outputs[key] = asyncio.Queue()
-        if self._stepping is None or self._stepping.done():
-            self._stepping = asyncio.create_task(self._step_while_needed())
-        try:
-            while not isinstance(output := await queue.get(), Exception):
-                yield output
-            raise output
-        finally:
-            self._waiting.pop(key, None)
-            del self._outputs[key]
-
-    async def _step_while_needed(self) -> None:
-        """Only this task touches the engine."""
-        running: set[str] = set()
-        while running or self._waiting:
-            for key in running - self._outputs.keys():
-                self._engine.cancel(key)
-                running.remove(key)
-            for key in list(itertools.islice(self._waiting, self._engine.free)):
-                try:
-                    self._engine.add(self._waiting.pop(key))
-                    running.add(key)
-                except errors.LedgerError as error:
-                    self._outputs[key].put_nowait(error)
-            news: dict[str, engines.Output | Exception]
-            try:
-                news = {output.key: output for output in await asyncio.to_thread(self._engine.step)}
-            except Exception as error:
-                culprit = error.details.get("request") if isinstance(error, errors.LedgerError) else None
-                news = dict.fromkeys([culprit] if culprit else running, error)
-            for key in news.keys() & self._outputs.keys():
-                self._outputs[key].put_nowait(news[key])
+        seed = sampling.pop("seed")
+        return engines.Progress(draft.prompt or (), draft.ids, remaining, sampling, seed)
 
     async def pass_through(self, request: HttpRequest, body: bytes, headers: dict[str, str]) -> Response:
         if request.url.path != "/v1/models":
@@ -134,9 +99,7 @@ class LocalEngine(Backend):
         return JSONResponse({"object": "list", "data": [card]})
 
     async def close(self) -> None:
-        if self._stepping:
-            await self._stepping
-        self._engine.close()
+        await self._source.close()
 
 
 def _encode(tokenizer: engines.Tokenizer, request: Request) -> list[int]:
@@ -161,19 +124,15 @@ def _is_token(tokenizer: engines.Tokenizer, token: int) -> bool:
         return False
 
 
-class _Source(TokenSource):
-    def __init__(self, draft: Draft, engine: LocalEngine, tokenizer: engines.Tokenizer) -> None:
-        stop = draft.request.settings.get("stop") or []
-        stops = stop if isinstance(stop, list) else [stop]
-        if not all(isinstance(each, str) for each in stops):
+class _Source(TextSource):
+    def __init__(self, draft: Draft, source: engines.EngineSource) -> None:
+        super().__init__(draft, draft.request.settings.get("stop"))
+        if not (isinstance(self.stops, list) and all(isinstance(each, str) for each in self.stops)):
             raise invalid("`stop` must be text, or a list of text.")
-        super().__init__(draft, stops)
-        self._engine, self._tokenizer = engine, tokenizer
+        self._source, self._tokenizer, self.continues = source, source.engine.tokenizer, source.continues
 
-    async def tokens(self) -> AsyncGenerator[Tokens]:
-        async with aclosing(self._engine.outputs(self.draft)) as outputs:
-            async for output in outputs:
-                yield Tokens(output.ids, output.logprobs, output.finish_reason)
+    def stream(self, rest: Rest) -> AsyncGenerator[Tokens]:
+        return self._source.stream(rest)
 
     async def decode(self, tokens: Tokens, state: Any) -> tuple[Json, Any]:
         """The state has the last few ids whose text was given, those that end inside a character, and an offset."""

@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 from contextlib import aclosing
+from typing import TYPE_CHECKING
 
-from prefix_ledger.gateway.backends.endpoint import Endpoint, Interrupted
-from prefix_ledger.gateway.draft import Draft, Tokens
-from prefix_ledger.gateway.readers import INTERRUPTIONS
-from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, HttpError, Json
+from prefix_ledger.engines import Tokens
+from prefix_ledger.engines.servers.vllm import ended_early, raise_if_aborted, tokens_of
+from prefix_ledger.gateway.draft import Draft
+from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, Json
+
+if TYPE_CHECKING:
+    from prefix_ledger.gateway.backends.server import Server
 
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
-_REASONS: dict[object, str | None] = {"tool_calls": "stop", **dict.fromkeys(INTERRUPTIONS)}  # as the tokens have them
 
 
-def tokens_of(choice: Json) -> Tokens:
-    """From a chunk of any of the three routes. A chunk that reports an abort can still carry tokens."""
-    ids, listed = choice.get("token_ids") or [], choice.get("logprobs") or {}
-    logprobs = listed.get("token_logprobs") or [entry["logprob"] for entry in listed.get("content") or ()]
-    if len(ids) != len(logprobs):
-        raise HttpError(502, "engine_fault", "The engine did not give an id and a log-probability for every token.")
-    if None in logprobs:
-        raise HttpError(502, "engine_fault", "The model gave a log-probability that is NaN.")
-    reason = choice.get("finish_reason")
-    return Tokens(ids, logprobs, _REASONS.get(reason, reason), choice.get("stop_reason"))
-
-
-async def relay_tokens(endpoint: Endpoint, draft: Draft) -> Tokens:
+async def relay_tokens(server: Server, draft: Draft) -> Tokens:
     """Streams a draft from its start, with ids and log-probabilities whether wanted or not. Gives the last tokens."""
     request = draft.request
     asked: Json = {} if request.wants_logprobs else {"logprobs": True if request.route == CHAT else 0}
@@ -33,20 +24,20 @@ async def relay_tokens(endpoint: Endpoint, draft: Draft) -> Tokens:
     unwanted = ["index", "finish_reason", "stop_reason"]
     unwanted += ["logprobs"] * (not request.wants_logprobs) + ["token_ids"] * (not request.wants_ids)
     last = None
-    async with aclosing(endpoint.events(request.route, body, draft)) as stream:
+    async with aclosing(server.events_for(request.route, body, draft)) as stream:
         async for events in stream:
             for event in events:
                 if draft.prompt is None and event["choices"]:
                     _begin(draft, event)
                 for choice in event["choices"]:
                     tokens = tokens_of(choice)
+                    tokens.check()
                     if tokens.finish_reason:
                         last = tokens
                     elif tokens.ids:
                         draft.add(tokens.ids, tokens.logprobs)
-                    if choice.get("finish_reason") in INTERRUPTIONS:
-                        # Its text is not handed on: the server has let go of what it held back for a stop string.
-                        raise Interrupted("it aborted the request")
+                    # An abort's text is not handed on: the server has let go of what it held back for a stop string.
+                    raise_if_aborted(choice)
                     for name in unwanted:
                         choice.pop(name, None)
                     if last is None:
@@ -56,7 +47,7 @@ async def relay_tokens(endpoint: Endpoint, draft: Draft) -> Tokens:
                 if last is not None:
                     _take_head(draft, event)
     if last is None:
-        raise Interrupted("its stream ended early", is_answer=True)
+        raise ended_early()
     # Only now, since a stream that breaks before its usage is continued from before its last tokens.
     versions = ending.pop("weight_versions", None)
     draft.say(ending)

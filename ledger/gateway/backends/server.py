@@ -6,19 +6,20 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-import aiohttp
-
 from prefix_ledger.engines.servers import witness
+from prefix_ledger.engines.servers.endpoint import UNEXPECTED, Endpoint, Reply
+from prefix_ledger.errors import Interrupted
 from prefix_ledger.gateway.backends import vllm
 from prefix_ledger.gateway.backends.base import Model
-from prefix_ledger.gateway.backends.endpoint import UNEXPECTED, Endpoint, Interrupted
-from prefix_ledger.gateway.headers import credentials
-from prefix_ledger.gateway.requests import HttpError, Json, Request
+from prefix_ledger.gateway.draft import Draft
+from prefix_ledger.gateway.headers import credentials, for_client, for_side_request
+from prefix_ledger.gateway.requests import EngineReply, HttpError, Json, Request
 
 _log = logging.getLogger("prefix_ledger")
 _AVOID_SECONDS = 5.0
@@ -43,9 +44,10 @@ class _Sighting:
 
 
 class Server(Endpoint):
-    def __init__(self, url: str, session: aiohttp.ClientSession, replicas: Sequence[str] = ()) -> None:
+    def __init__(self, url: str, replicas: Sequence[str] = ()) -> None:
         """`replicas` are the URLs of all the servers that the gateway was given."""
-        super().__init__(url, session)
+        super().__init__(url)
+        self.proxy = None  # the gateway is one itself
         self._replicas = sorted(replicas)
         self.load = self.generating = 0
         self._failed_at: float | None = None
@@ -56,6 +58,21 @@ class Server(Endpoint):
         self._is_vllm = self._has_warned = False
         self._waiting: dict[asyncio.Timeout, Request] = {}
         self._watcher: asyncio.Task[None] | None = None
+
+    def refusal(self, reply: Reply) -> HttpError:
+        """It is the client's to hear, and to try again after."""
+        return EngineReply(reply.status, reply.content, for_client(reply.headers))
+
+    async def ask_for(self, path: str, body: Json | None, request: Request) -> Any:
+        """Asks on the gateway's own account, with the credentials of the client's `request`."""
+        return await self.ask(path, body, for_side_request(request.headers), request.query)
+
+    async def events_for(self, path: str, body: Json, draft: Draft) -> AsyncGenerator[list[Json]]:
+        async with self.exchange(path, body, draft.request.headers, draft.request.query) as response:
+            draft.headers = for_client(response.raw_headers)
+            async with aclosing(self.events(response)) as stream:
+                async for events in stream:
+                    yield events
 
     @property
     def preference(self) -> tuple[float, int]:
@@ -76,7 +93,7 @@ class Server(Endpoint):
         """vLLM still lists its models when its engine has died."""
         try:
             with suppress(HttpError, ValueError):
-                await self.ask("/health" if self._is_vllm else "/v1/models", None, request)
+                await self.ask_for("/health" if self._is_vllm else "/v1/models", None, request)
         except Interrupted as cause:
             return cause.is_answer and not self._is_vllm
         return True
@@ -148,7 +165,7 @@ class Server(Endpoint):
     async def _cards(self, request: Request, had_card: bool) -> list[Json]:
         """The card of the request's model, and its parent's if it is an adapter. A server need not list its models."""
         try:
-            listed = await self.ask("/v1/models", None, request)
+            listed = await self.ask_for("/v1/models", None, request)
             cards = {card["id"]: card for card in (listed if isinstance(listed, list) else listed["data"])}
         except UNEXPECTED:
             return []
@@ -169,7 +186,7 @@ class Server(Endpoint):
         card, is_listed = cards[0], name in (None, cards[0]["id"])
         if card.get("owned_by") == "sglang" and is_listed:  # whose `root` is only the served name
             with suppress(HttpError):
-                card["root"] = (await self.ask("/model_info", None, request))["model_path"]
+                card["root"] = (await self.ask_for("/model_info", None, request))["model_path"]
         identity = f"{name} " * (not is_listed) + f"{card.get('owned_by')}:{card.get('root') or card['id']}"
         if scores := await self._scores(card, request, before):
             return Model(identity, scores)
@@ -177,21 +194,12 @@ class Server(Endpoint):
 
     async def _scores(self, card: Json, request: Request, before: Model | None) -> str | None:
         try:
-            asked = witness.questions(card.get("owned_by"), card["id"])
-            return witness.from_scores([await self._ask_again(path, body, request) for path, body in asked])
-        except ValueError:
-            return None
+            return await witness.scores(partial(self.ask_for, request=request), card.get("owned_by"), card["id"])
         except (HttpError, Interrupted) as failure:
             could_score = before and witness.has_scores(before.witness)
             if _is_passing(failure) and (could_score or not await self.is_up(request)):
                 raise _as_outage(failure) from None
             return None
-
-    async def _ask_again(self, path: str, body: Json, request: Request) -> Any:
-        for _ in range(witness.TRIES - 1):
-            with suppress(Interrupted):
-                return await self.ask(path, body, request)
-        return await self.ask(path, body, request)
 
     async def _has_a_clock(self, card: Json, request: Request) -> bool:
         """Whether the card's `created` is the time of the listing. If it could be, a second listing tells."""
@@ -212,7 +220,7 @@ class Server(Endpoint):
         return replace(able, witness=model.witness)
 
     def _warn_once(self, model: Model) -> None:
-        if not (model.continues or self._has_warned):
+        if model.continues is None and not self._has_warned:
             self._has_warned = True
             advice = " Start vLLM with --enable-scale-out, and no per-token extras, for that." * model.is_vllm
             _log.warning("%s cannot continue an unfinished answer, so only whole ones are kept.%s", self.url, advice)
@@ -220,6 +228,7 @@ class Server(Endpoint):
     async def close(self) -> None:
         for task in filter(None, (self._watcher, *(seen.renewal for seen in self._sightings.values()))):
             task.cancel()
+        await super().close()
 
 
 def _is_passing(failure: HttpError | Interrupted) -> bool:

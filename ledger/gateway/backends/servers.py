@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
@@ -13,17 +11,18 @@ import aiohttp
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response, StreamingResponse
 
+from prefix_ledger import Retry, errors
+from prefix_ledger.engines.loop import persist
 from prefix_ledger.engines.servers import witness
-from prefix_ledger.engines.servers.address import KEY_VARIABLE, base_url, secret_from
+from prefix_ledger.engines.servers.endpoint import AWAY, UNEXPECTED, base_url
+from prefix_ledger.errors import Interrupted
 from prefix_ledger.gateway.backends import verbatim, vllm
 from prefix_ledger.gateway.backends.base import Backend, Model
-from prefix_ledger.gateway.backends.endpoint import AWAY, UNEXPECTED, Interrupted
 from prefix_ledger.gateway.backends.server import Server
 from prefix_ledger.gateway.draft import Draft
 from prefix_ledger.gateway.headers import KEY_HEADERS, for_client
 from prefix_ledger.gateway.metrics import Metrics
 from prefix_ledger.gateway.requests import HttpError, OtherModel, Request
-from prefix_ledger.runtime.retry import backoff
 
 T = TypeVar("T")
 
@@ -36,19 +35,13 @@ class Servers(Backend):
     """`wait` is for how many seconds a request waits while no server takes it further."""
 
     def __init__(self, urls: Sequence[str], wait: float, metrics: Metrics) -> None:
-        for url in urls:
-            base_url(url)  # a wrong one is refused before there is a session to close
-        self._own_key, self._wait, self._metrics = secret_from(KEY_VARIABLE), wait, metrics
-        # Servers close a connection that has been idle for 5 s, and a request sent just then would look like a failure.
-        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
-        self._session = aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar())
-        self._servers = [Server(url, self._session, [base_url(each) for each in urls]) for url in urls]
+        self._retry, self._metrics = Retry(wait, _FIRST_PAUSE, _LONGEST_PAUSE), metrics
+        self._servers = [Server(url, [base_url(each) for each in urls]) for url in urls]
 
     def headers_for(self, headers: dict[str, str]) -> dict[str, str]:
-        if not self._own_key:
+        if not (key := self._servers[0].key):
             return headers
-        own = {name: self._own_key for name in KEY_HEADERS if name in headers}
-        return headers | own | {"authorization": f"Bearer {self._own_key}"}
+        return headers | {name: key for name in KEY_HEADERS if name in headers} | {"authorization": f"Bearer {key}"}
 
     async def model_for(self, request: Request, *, for_saved_work: bool = False) -> Model:
         return await self._persist(
@@ -98,9 +91,12 @@ class Servers(Backend):
         progress: Callable[[], int],
         before_retrying: Callable[[], None] = lambda: None,
     ) -> T:
-        failures = errors = 0
-        since, servers = time.monotonic(), list(self._servers)
-        while True:
+        """Each try goes to the best server of the moment."""
+        failures = answers = 0
+        servers = list(self._servers)
+
+        async def try_one() -> T:
+            nonlocal failures, answers
             server, before = min(servers, key=lambda each: each.preference), progress()
             try:
                 async with server.watch(request):
@@ -109,26 +105,33 @@ class Servers(Backend):
                 servers.remove(server)
                 if not servers:
                     raise
-                continue
             except Interrupted as cause:
+                reply = cause.reply and server.refusal(cause.reply)
                 has_another = cause.status in AWAY and failures + 1 < len(servers)
-                if cause.reply and cause.status and not (progress() or has_another):
-                    await _raise_if_meant(cause.reply, server, request)
+                if reply and cause.status and not (progress() or has_another):
+                    await _raise_if_meant(reply, server, request)
                 self._metrics.engine_failures.inc()
                 server.note_failure(cause)
                 before_retrying()
-                if not failures or progress() > before:
-                    failures, errors, since = 0, 0, time.monotonic()
-                failures, errors = failures + 1, (errors + 1) * cause.is_answer
-                if errors >= _MOST_ERRORS:
-                    message = f"The engine failed {errors} times in a row: {cause}."
-                    raise cause.reply or HttpError(502, "engine_fault", message) from None
-                if time.monotonic() - since >= self._wait:
-                    raise _unreachable(self._wait, cause) from None
-            except UNEXPECTED:
-                raise HttpError(502, "engine_fault", "The engine's reply is not of the form expected.") from None
-            if failures >= len(servers):
-                await asyncio.sleep(backoff(failures, _FIRST_PAUSE, _LONGEST_PAUSE))
+                if progress() > before:
+                    failures = answers = 0
+                failures, answers = failures + 1, (answers + 1) * cause.is_answer
+                if answers >= _MOST_ERRORS:
+                    message = f"The engine failed {answers} times in a row: {cause}."
+                    raise reply or HttpError(502, "engine_fault", message) from None
+                raise
+            return await try_one()
+
+        try:
+            return await persist(try_one, self._retry, "The engine", progress)
+        except errors.EngineUnreachable as error:
+            reply = getattr(cause := error.__cause__, "reply", None)
+            said = f" It said: {reply.content[:2000].decode(errors='replace')}" if reply else ""
+            raise HttpError(503, error.code, f"No engine for {self._retry.timeout:g} s: {cause}.", said) from None
+        except errors.EngineFault as error:
+            raise HttpError(502, error.code, str(error)) from None
+        except UNEXPECTED:
+            raise HttpError(502, "engine_fault", "The engine's reply is not of the form expected.") from None
 
     async def pass_through(self, request: HttpRequest, body: bytes, headers: dict[str, str]) -> Response:
         server = min(self._servers, key=lambda each: each.preference)
@@ -155,7 +158,6 @@ class Servers(Backend):
     async def close(self) -> None:
         for server in self._servers:
             await server.close()
-        await self._session.close()
 
 
 async def _raise_if_meant(reply: HttpError, server: Server, request: Request) -> None:
@@ -166,8 +168,3 @@ async def _raise_if_meant(reply: HttpError, server: Server, request: Request) ->
         async with server.watch(request):
             if await server.is_up(request):
                 raise reply
-
-
-def _unreachable(wait: float, cause: Interrupted) -> HttpError:
-    said = f" It said: {cause.reply.content[:2000].decode(errors='replace')}" if cause.reply else ""
-    return HttpError(503, "engine_unreachable", f"No engine for {wait:g} s: {cause}.", said)

@@ -11,8 +11,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -23,6 +22,7 @@ import numpy as np
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TurnRecord
 
 from prefix_ledger import AsyncLedger, AsyncRollout
+from prefix_ledger.engines import continue_call
 from prefix_ledger.errors import UsageError
 from prefix_ledger.gc.background import collecting
 from prefix_ledger.integrations.digests import data_digest, digest
@@ -31,8 +31,7 @@ from prefix_ledger.integrations.trl import fingerprint, saves
 from prefix_ledger.integrations.trl.launch import Destination
 from prefix_ledger.integrations.trl.randomness import seed_of
 from prefix_ledger.integrations.trl.requirements import check_hooks
-from prefix_ledger.integrations.trl.turn import Row, finish_reason
-from prefix_ledger.integrations.trl.vllm import Server, top_logprobs
+from prefix_ledger.integrations.trl.vllm import TrlVllm, top_logprobs
 
 _SHARD = "rollout-loop"
 _HOOKS = {
@@ -91,16 +90,12 @@ class DurableRolloutLoop(AsyncRolloutLoop):
         self._launch = run
         self._shard = await ledger.join(name, _SHARD, launch=run.launch, flush_seconds="auto")
         self._held.enter_context(collecting(self.url, name))
-        self._threads = self._held.enter_context(ThreadPoolExecutor(self.config.max_concurrent_rollouts + 1))
-        self._server = self._held.enter_context(closing(Server(self.vllm_server_url, self.num_sampler_logprobs)))
-        _, self._context_length = await self._offload(self._server.model)
+        self._source = source = await self._held.enter_async_context(await TrlVllm.connect(self.vllm_server_url))
+        source.top, source.weight_version = self.num_sampler_logprobs, lambda: self.model_version
+        source.fields = lambda: {"model": self._request_model, "cache_salt": f"v{self.model_version}"}
 
     async def close(self) -> None:
         await self._held.aclose()
-
-    async def _offload(self, function: Callable[..., Any], *args: object) -> Any:
-        """Each stream has a thread for as long as it lasts, which is more than asyncio's own would allow."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, function, *args)
 
     def _learning(self) -> dict[str, Any]:
         return {
@@ -133,20 +128,14 @@ class DurableRolloutLoop(AsyncRolloutLoop):
             name,
             prompt_ids,
             {**sampling, "repetition_penalty": 1.0, "stop_token_ids": ends, "row": underway.row},
-            max_tokens=max(min(config.max_completion_length, self._context_length - len(prompt_ids)), 1),
+            max_tokens=max(min(config.max_completion_length, self._source.context_length - len(prompt_ids)), 1),
             weight_version=self.model_version,
             on_mismatch="restart",
             max_staleness=config.max_staleness,
         )
         reused = call.tokens
-        if not call.done:
-            await self._offload(
-                self._server.stream,
-                Row(call, prompt_ids, seed_of(config.seed, underway.rollout.name, name)),
-                lambda: {"model": self._request_model, "cache_salt": f"v{self.model_version}"},
-                lambda: self.model_version,
-            )
-            await call.seal(finish_reason(call, ends))
+        seed = seed_of(config.seed, underway.rollout.name, name)
+        await continue_call(call, prompt_ids, self._source, seed=seed, labels=("row",))
         self._counters["ledger/reused_tokens"] += reused
         self._counters["ledger/generated_tokens"] += call.tokens - reused
         underway.versions.update(version for _, _, version in call.result.spans)
@@ -184,13 +173,13 @@ class DurableRolloutLoop(AsyncRolloutLoop):
 
     async def _follow_saves(self) -> None:
         """The loop is not told of a save, but finds it on disk. A resumed trainer skips the prompts before it."""
-        folder = await self._offload(saves.newest_whole, self._output_dir)
+        folder = await asyncio.to_thread(saves.newest_whole, self._output_dir)
         if folder is None or not (file := folder / "rollout_state.json").exists():
             return
         saved = json.loads(file.read_text())
         # One that lies ahead of us was left by a launch that got further.
         if self._retired_below < (index := saved["prompt_index"]) <= self._first + min(self._rows, default=self._drawn):
-            await self._offload(sync_folder, folder)
+            await asyncio.to_thread(sync_folder, folder)
             run = self._launch
             await run.retire([name for name in await run.live() if int(name.partition(".")[0]) < index])
             version = max(self.model_version, run.restored.weight_version if run.restored else 0)

@@ -17,7 +17,7 @@ from prefix_ledger.integrations.trl import fingerprint
 from prefix_ledger.integrations.trl.launch import ASIDE, Launch, from_all
 from prefix_ledger.integrations.trl.position import Position
 from prefix_ledger.integrations.trl.randomness import seed_of
-from prefix_ledger.integrations.trl.turn import CONTINUES, Backend, Row, Sigterm, finish_reason
+from prefix_ledger.integrations.trl.turn import Backend, Row, Sigterm
 
 COUNTS = ("reused_tokens", "generated_tokens", "reused_rollouts")
 # What TRL's generation gives for each row: its ids, their log-probabilities, and in newer versions their candidates.
@@ -127,32 +127,34 @@ class Batch:
         here |= args.use_vllm and self.turns == 1 and not self.replayed and args.world_size > 1
         return any(from_all(here)) if together or self.turns == 1 else here
 
-    def _request(self, row: int, name: str, prompt_ids: Any, sampling: dict[str, Any], budget: int) -> CallRequest:
+    def _request(
+        self, row: int, name: str, prompt_ids: Any, budget: int, backend: Backend | None = None
+    ) -> CallRequest:
         return CallRequest(
             self.rollouts[row],
             name,
             prompt_ids,
-            sampling,
+            backend.sampling if backend else {},
             max_tokens=budget,
             weight_version=self._version,
             on_mismatch="restart",
-            continues=CONTINUES,
+            continues=backend.continues if backend else (),
         )
 
     def turn(self, prompts: list[list[int]], backend: Backend, stock: Callable[[], object]) -> Columns:
         """Generates what is not stored of a call for each prompt."""
         name, rows = self._begin_turn(prompts)
         calls = self._shard.calls(
-            self._request(row, name, prompt, backend.sampling, backend.budget(prompt))
+            self._request(row, name, prompt, backend.budget(prompt), backend)
             for row, prompt in zip(rows, prompts, strict=True)
         )
         reused = sum(call.tokens for call in calls)
         if self._must_generate(not all(call.done for call in calls)):
-            seeds = [self.seed(name, row) for row in rows]
+            running = list(map(Row, calls, prompts, [self.seed(name, row) for row in rows]))
             with Sigterm(self._shard) as sigterm:
-                backend.generate(list(map(Row, calls, prompts, seeds)), stock, sigterm)
+                backend.generate(running, stock, sigterm)
                 # Until now, flushes have kept the calls that ended early. A seal for each would stall the device.
-                self._shard.seal({call: finish_reason(call, backend.eos_ids) for call in calls if not call.done})
+                self._shard.seal({row.call: row.ending for row in running if not row.call.done})
         self.counts.update(reused_tokens=reused, generated_tokens=sum(call.tokens for call in calls) - reused)
         self._contexts = {row: prompt + call.ids for row, prompt, call in zip(rows, prompts, calls, strict=True)}
         return [call.ids for call in calls], [call.logprobs for call in calls]
@@ -186,7 +188,7 @@ class Batch:
         if not len(completions) == len(prompt_ids) == len(rows):
             raise UsageError(f"{len(rows)} prompts got {len(completions)} completions")
         calls = self._shard.calls(
-            self._request(row, name, prompt, {}, max(len(ids), 1))
+            self._request(row, name, prompt, max(len(ids), 1))
             for row, prompt, ids in zip(rows, prompt_ids, completions, strict=True)
         )
         for call, ids, logprobs in zip(calls, completions, output["logprobs"] or [None] * len(rows), strict=True):

@@ -17,7 +17,7 @@ import torch
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled
 from transformers.integrations.fsdp import is_fsdp_managed_module
 
-from prefix_ledger.errors import EngineFault
+from prefix_ledger.engines import Tokens
 from prefix_ledger.integrations.patching import replaced
 from prefix_ledger.integrations.trl.randomness import seed_of
 from prefix_ledger.integrations.trl.turn import Row, Sigterm
@@ -27,6 +27,8 @@ STEPS_PER_APPEND = 8
 
 
 class LiveModel:
+    continues: Collection[str] = ()
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         config = trainer.generation_config
@@ -65,9 +67,9 @@ class _Decoding:
         self._eos_ids, self._sigterm, self._processes = eos_ids, sigterm, processes
         self._seed = rows[0].seed
         self._saved = [row.call.ids for row in rows]
-        self._running = {index: row.call for index, row in enumerate(rows) if not row.call.done}
+        self._running = {index: row.progress for index, row in enumerate(rows) if not row.call.done}
         # A flush can fall between two rows' appends. What all have is read like a prompt, and the rest is forced.
-        lengths = [call.tokens for call in self._running.values()] or [0]
+        lengths = [progress.position for progress in self._running.values()] or [0]
         self._position, self._forced_until = min(lengths), max(lengths)
         self._drawn: list[tuple[torch.Tensor, torch.Tensor]] = []
 
@@ -98,6 +100,8 @@ class _Decoding:
         with _without_dropout(model):
             output = model._sample(input_ids, logits_processor, stopping_criteria, config, synced, **model_kwargs)
         self._append()
+        for progress in self._running.values():  # a criterion of the user's, such as a stop string, has ended them
+            progress.end("stop")
         return output
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -125,13 +129,10 @@ class _Decoding:
         first = self._position - len(self._drawn)
         tokens, logprobs = (torch.cat(columns, dim=1).tolist() for columns in zip(*self._drawn, strict=True))
         self._drawn.clear()
-        for row, call in list(self._running.items()):
-            start = call.tokens - first
-            ids = tokens[row][start : start + call.remaining]
-            if end := next((count for count, token in enumerate(ids, 1) if token in self._eos_ids), None):
-                ids = ids[:end]
+        for row, progress in list(self._running.items()):
+            start = progress.position - first
+            ids = tokens[row][start : start + progress.remaining]
+            end = next((count for count, token in enumerate(ids, 1) if token in self._eos_ids), None)
+            progress.take(Tokens(ids[:end], logprobs[row][start : start + len(ids)][:end], "stop" if end else "length"))
+            if progress.ending:
                 del self._running[row]
-            kept = logprobs[row][start : start + len(ids)]
-            if any(map(math.isnan, kept)):
-                raise EngineFault("the model gave probabilities that are not numbers")
-            call.append(ids, kept)

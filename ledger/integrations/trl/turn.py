@@ -5,37 +5,38 @@ from __future__ import annotations
 import signal
 import threading
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
-from prefix_ledger import AsyncCall, Call, Shard
+from prefix_ledger import Call, Ending, Shard
+from prefix_ledger.engines import Progress
+from prefix_ledger.errors import EngineFault
 
-# Every back end applies it to the prompt and the output alike, so a prefix read as a prompt changes nothing.
-CONTINUES = ("repetition_penalty",)
 
-
-@dataclass(frozen=True, repr=False)
 class Row:
-    call: Call | AsyncCall
-    prompt_ids: list[int]
-    seed: int
+    """A call, and how far it has come in this turn. Only what `progress` is given can end it."""
 
+    def __init__(self, call: Call, prompt_ids: list[int], seed: int) -> None:
+        self.call, self.seed = call, seed
+        self.progress = Progress.of(call, prompt_ids, seed=seed)
 
-def finish_reason(call: Call | AsyncCall, eos_ids: Collection[int]) -> str:
-    return "stop" if call.remaining or call.ids[-1] in eos_ids else "length"
+    @property
+    def ending(self) -> Ending:
+        if self.progress.ending is None:
+            raise EngineFault("Generation returned without saying why a call had ended.")
+        return self.progress.ending
 
 
 class Backend(Protocol):
     """Something that generates into calls, each from the tokens that it has."""
 
     sampling: dict[str, Any]
-    eos_ids: Collection[int]
+    continues: Collection[str]
 
     def budget(self, prompt_ids: list[int]) -> int:
         """The most tokens that may follow this prompt."""
 
     def generate(self, rows: list[Row], stock: Callable[[], object], sigterm: Sigterm) -> None:
-        """Appends to each call until it ends. `stock` is TRL's own generation, for these rows' prompts."""
+        """Takes each row that is not done to its end. `stock` is TRL's own generation, for these rows' prompts."""
 
 
 class Sigterm:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
+import math
 from collections import Counter
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from functools import partial
 from typing import Any
 
@@ -11,19 +12,47 @@ from verl.workers.rollout.llm_server import FullyAsyncLLMServerClient, LLMServer
 from verl.workers.rollout.replica import TokenOutput
 from verl.workers.rollout.utils import get_max_position_embeddings
 
-from prefix_ledger import AsyncCall
+from prefix_ledger import AsyncCall, Retry
+from prefix_ledger.engines import Interrupted, Rest, Source, Tokens, continue_call
 from prefix_ledger.errors import UsageError
 from prefix_ledger.integrations.verl.session import current
 
 _BUDGETS = ("max_tokens", "max_new_tokens")
-# With any other setting, such as a penalty or a stop string, slices could give other tokens than one request.
-_SLICEABLE = {"temperature", "top_p", "top_k", "min_p", "logprobs", "stop_token_ids", "ignore_eos"}
 _MEDIA = ("image_data", "video_data", "audio_data")
-_SECONDS_AFTER_AN_ABORT = 1.0  # as in verl's own client
+_SPECULATION = ("spec_num_draft_tokens", "spec_num_accepted_tokens", "spec_num_verify_steps")
+_SGLANG_RESERVES = 6  # it refuses an input that reaches into so many last places of its context
 
 
-def _can_be_sliced(sampling: dict[str, Any]) -> bool:
-    return all(name in _SLICEABLE or (name, value) == ("repetition_penalty", 1) for name, value in sampling.items())
+class Slices(Source):
+    """verl's servers, for one call. `version` is that of the weights, unless a server says."""
+
+    allows_nan = True  # verl takes them as its servers give them
+    retry = Retry(math.inf, 1.0, 1.0)  # servers abort their requests at each update of the weights, however many
+
+    def __init__(self, ask: Callable[..., Awaitable[Any]], call: AsyncCall, version: int) -> None:
+        self._ask, self._call, self._version = ask, call, version
+
+    async def stream(self, rest: Rest) -> AsyncGenerator[Tokens]:
+        settings: dict[str, Any] = {**rest.sampling, "max_tokens": rest.max_tokens}
+        stops = {*settings.pop("eos_token_id"), *(settings.get("stop_token_ids") or ())}
+        has_logprobs = settings.get("logprobs")
+        output = await self._ask(prompt_ids=rest.ids, sampling_params=settings)
+        ids, said, extra = output.token_ids, output.stop_reason, output.extra_fields
+        aborted = said in ("aborted", "abort")
+        # vLLM's server says "completed" both when the call has ended and when the slice is full.
+        is_short = not aborted and said != "length" and len(ids) < rest.max_tokens
+        reason = "stop" if said == "stop" or is_short or (ids and ids[-1] in stops) else None if aborted else "length"
+        version = self._version if extra.get("global_steps") is None else extra["global_steps"]
+        yield Tokens(
+            ids,
+            output.log_probs if has_logprobs and ids else [0.0] * len(ids),
+            reason,
+            # A call can move to a replica that has yet to get the newest weights.
+            weight_version=max([version, *(span[2] for span in self._call.spans[-1:])]),
+            counts={name: int(extra[name]) for name in _SPECULATION if name in extra}
+            | ({"num_preempted": output.num_preempted} if output.num_preempted else {}),
+        )
+        raise Interrupted("it aborted the request")
 
 
 def _end_ids(model_config: Any) -> list[int]:
@@ -41,6 +70,8 @@ class SlicingClient:
         self._is_asynchronous = isinstance(client, FullyAsyncLLMServerClient)
         # That client would keep an aborted request's tokens to itself, and not say which weights made which.
         self._request = partial(LLMServerClient.generate, client) if self._is_asynchronous else client.generate
+        mtp = getattr(rollout_config, "mtp", None)
+        self._speculates = bool(mtp and mtp.enable and mtp.enable_rollout)
         self.counts: Counter[str] = Counter()
 
     def __getattr__(self, name: str) -> Any:
@@ -65,19 +96,22 @@ class SlicingClient:
                 weight_version=session.weight_version,
                 on_mismatch="restart",
             )
-        self.counts["reused_tokens"] += call.tokens
-        preempted = 0
-        if not call.done:
-            ask = partial(self._request, request_id, **options)
-            with session.guarded():
-                preempted = await self._continue(call, ask, list(prompt_ids), sampling, ends, session.weight_version)
+        source = Slices(partial(self._request, request_id, **options), call, session.weight_version)
+        source.slice_tokens, reused = self._slice_tokens, call.tokens
+        if getattr(self._config, "name", None) == "sglang":
+            source.longest_input = self._context - _SGLANG_RESERVES - 1
+        with session.guarded():
+            counts = (await continue_call(call, prompt_ids, source, labels=("origin",))).meta or {}
+        self.counts.update(reused_tokens=reused, generated_tokens=call.tokens - reused)
         versions = [version for _, _, version in call.result.spans] or [session.weight_version]
         return TokenOutput(
             token_ids=call.result.ids,
             log_probs=call.result.logprobs if sampling.get("logprobs") else None,
             stop_reason="completed",
-            num_preempted=preempted,
+            num_preempted=counts.get("num_preempted", 0),
             extra_fields={
+                # verl reports speculation only if every sample of a batch has these.
+                **{name: counts.get(name, 0) for name in _SPECULATION if self._speculates},
                 "global_steps": versions[-1],
                 "min_global_steps": versions[0],
                 "max_global_steps": versions[-1],
@@ -91,31 +125,3 @@ class SlicingClient:
             budget = min(budget, self._config.prompt_length + budget - prompt_tokens)
         budget = next((sampling[name] for name in _BUDGETS if sampling.get(name) is not None), budget)
         return max(int(min(budget, self._context - prompt_tokens)), 1)
-
-    async def _continue(
-        self, call: AsyncCall, ask: Any, prompt_ids: list[int], sampling: dict[str, Any], ends: list[int], version: int
-    ) -> int:
-        """Generates the rest and seals it. It returns how often the server preempted it."""
-        stops, preempted = {*ends, *(sampling.get("stop_token_ids") or ())}, 0
-        while not call.done:
-            asked = min(self._slice_tokens, call.remaining) if _can_be_sliced(sampling) else call.remaining
-            settings = {**{name: call.sampling[name] for name in sampling}, "max_tokens": asked}
-            output = await ask(prompt_ids=prompt_ids + call.ids, sampling_params=settings)
-            ids, reported = output.token_ids, output.extra_fields.get("global_steps")
-            if ids:
-                # A call can move to a replica that has yet to get the newest weights.
-                made_by = max([version if reported is None else reported, *(span[2] for span in call.spans[-1:])])
-                call.append(
-                    ids, output.log_probs if sampling.get("logprobs") else [0.0] * len(ids), weight_version=made_by
-                )
-            self.counts["generated_tokens"] += len(ids)
-            preempted += output.num_preempted or 0
-            aborted = output.stop_reason in ("aborted", "abort")
-            # vLLM's server says "completed" both when the call has ended and when the slice is full.
-            if output.stop_reason == "stop" or (not aborted and len(ids) < asked) or (ids and ids[-1] in stops):
-                await call.seal("stop")
-            elif not call.remaining:
-                await call.seal("length")
-            elif aborted:
-                await asyncio.sleep(_SECONDS_AFTER_AN_ABORT)
-        return preempted

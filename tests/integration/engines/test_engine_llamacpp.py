@@ -35,7 +35,7 @@ def request_for(engine, text, tokens):
 
 def ask(engine, prompt, **settings):
     body = engine.tokenizer._body(prompt, temperature=0, cache_prompt=False, **settings)
-    return engine.tokenizer.endpoint.ask("/completion", body)
+    return engine.tokenizer.connection.ask("/completion", body)
 
 
 def distribution(engine, context):
@@ -142,4 +142,4 @@ def test_a_router_serves_the_model_that_is_named_also_after_a_restart(tmp_path, 
         assert run(routed, request).ids == run(engine, request).ids
         router.kill()
         router.start()
-        routed.tokenizer.check_unchanged()
+        routed.tokenizer.connection.run(routed.tokenizer._check_unchanged())

@@ -204,15 +204,14 @@ def test_a_served_model_with_custom_code_needs_only_its_tokenizer(vllm):
         assert run(engine, REQUEST) == WHOLE
 
 
-def test_a_cancelled_call_says_no_more_and_its_stream_counts_until_it_closes(vllm):
-    vllm.faults.append(("hang", 0))
+def test_a_cancelled_call_says_no_more_and_gives_up_its_place(vllm):
+    vllm.faults.append(("hang", 2))
     with open_engine(vllm.model, vllm.url, capacity=1) as engine:
         engine.add(REQUEST)
         wait_until(lambda: vllm.requests)
         engine.cancel("r")
-        engine.add(REQUEST)
-        assert [engine.step(), engine.step()] == [[], []]
-        assert len(vllm.requests) == 1
+        assert engine.step() == []
+        assert run(engine, REQUEST) == WHOLE
 
 
 def test_the_tokenizer_is_local_and_the_identity_is_the_servers(engine, server):

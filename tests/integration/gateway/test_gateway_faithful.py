@@ -7,15 +7,14 @@ import json
 import random
 from contextlib import ExitStack
 
-import aiohttp
 import httpx
 import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from prefix_ledger.engines import Interrupted
 from prefix_ledger.gateway.backends import server
-from prefix_ledger.gateway.backends.endpoint import Interrupted
 from prefix_ledger.gateway.requests import Request
 from tests.support.engines.stand_in_api import ANSWERS, EVENTS, StandInApi, chat_body, sse
 from tests.support.engines.stand_in_vllm import CHAT, COMPLETIONS
@@ -199,13 +198,13 @@ def test_silence_is_an_outage_only_if_the_server_answers_nothing_else(api, monke
     request, api.is_stalled = Request(CHAT, chat_body("q"), {}), True
 
     async def ask(url, meanwhile):
-        async with aiohttp.ClientSession() as session:
-            endpoint, waiting = server.Server(url, session), asyncio.create_task(meanwhile())
-            try:
-                async with endpoint.watch(request):
-                    return await endpoint.ask(CHAT, request.body, request)
-            finally:
-                await waiting
+        endpoint, waiting = server.Server(url), asyncio.create_task(meanwhile())
+        try:
+            async with endpoint.watch(request):
+                return await endpoint.ask(CHAT, request.body)
+        finally:
+            await waiting
+            await endpoint.close()
 
     async def release_once_it_has_asked():
         while not api.listings:

@@ -50,7 +50,7 @@ def test_a_refused_row_fails_alone_but_a_wrong_key_stops_the_job(job, server, ur
 
 
 def test_a_server_is_waited_for_by_the_clock_and_the_progress_says_so(job, server, url, monkeypatch):
-    monkeypatch.setattr("prefix_ledger.engines.servers.endpoint._LONGEST_PAUSE", 0.02)
+    monkeypatch.setattr("prefix_ledger.engines.servers.connection._LONGEST_PAUSE", 0.02)
     server.faults.append(503)
     with pytest.raises(errors.EngineUnreachable):
         run(replace(job, server_wait=0), url)

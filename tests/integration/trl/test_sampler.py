@@ -83,5 +83,5 @@ def test_the_seed_decides_and_the_trainers_generator_is_not_touched(model, tmp_p
 def test_a_model_that_has_diverged_stores_nothing(model, tmp_path, sample):
     trainer = tiny.trainer(model, tmp_path)
     trainer.model.lm_head.weight.data.fill_(torch.nan)
-    with pytest.raises(EngineFault, match="not numbers"):
+    with pytest.raises(EngineFault, match="NaN"):
         sample(trainer)

@@ -6,7 +6,6 @@ import os
 import queue
 import signal
 import threading
-from contextlib import closing
 from types import SimpleNamespace
 
 import pytest
@@ -16,10 +15,7 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 
 from prefix_ledger import AsyncCall, AsyncLedger
-from prefix_ledger.errors import EngineUnreachable
 from prefix_ledger.integrations import trl as plug_in
-from prefix_ledger.integrations.trl.turn import Row
-from prefix_ledger.integrations.trl.vllm import Server
 from tests.support.engines.vllm_server import Vllm
 from tests.support.trl import tiny
 from tests.support.trl.launches import FORKS, PATIENCE, Kill
@@ -55,19 +51,6 @@ def test_a_servers_calls_continue_in_mid_call(new_job, server, processes):
     assert reused[4] + generated[4] == last.metric("completions/mean_length")[4] * 4 * processes
     assert last.counts["sync"] == processes
     assert job.query("SELECT call FROM ledger.events WHERE run = %s AND data->>'restart' IS NOT NULL") == []
-
-
-def test_a_stream_that_is_closed_in_mid_call_does_not_pass_for_an_ended_one(server):
-    stream, appended = Server(server.url), []
-
-    def append(ids, *_, **__):
-        appended.extend(ids)
-        stream._closed = True
-
-    call = SimpleNamespace(ids=[], tokens=0, remaining=24, sampling={"ignore_eos": True}, append=append)
-    with closing(stream), pytest.raises(EngineUnreachable, match="closed in the middle"):
-        stream.stream(Row(call, [5, 6], 0), lambda: {"model": server.model})
-    assert appended
 
 
 def _run_loop(job, server_url, version, first, groups, appends):
@@ -117,8 +100,7 @@ def _run_loop(job, server_url, version, first, groups, appends):
             ]
             underway = [call.rollout.name, call.ids]
             (job.folder / "seen").write_text(json.dumps([sorted(out), underway]))
-            asyncio.run_coroutine_threadsafe(shards[0].flush(), loop._loop).result()
-            os.kill(os.getpid(), signal.SIGKILL)
+            asyncio.ensure_future(shards[0].flush()).add_done_callback(lambda _: os.kill(os.getpid(), signal.SIGKILL))
 
     AsyncLedger.join, AsyncCall.append = joined, appended
     loop._run()
