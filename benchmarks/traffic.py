@@ -10,10 +10,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from prefix_ledger.client.worker.operations.flush import CALLS_A_PART
 from prefix_ledger.core.commands import Answer, Command
 from prefix_ledger.core.digests import fragment_digest
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries.runs import get_run
+from prefix_ledger.postgres.write.flush import Cuts, Flush
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.stores.pack import PackKind, Writer
 from prefix_ledger.stores.registry import open_store, store_url
@@ -55,7 +57,7 @@ class Traffic:
         self._journal.close()
         self.database.close()
 
-    def send(self, commands: Sequence[Command]) -> Sequence[Answer]:
+    def send(self, commands: Sequence[Command | Flush]) -> Sequence[Answer]:
         started = time.perf_counter()
         answers = self._journal.apply(commands)
         self.seconds += time.perf_counter() - started
@@ -103,6 +105,17 @@ class Traffic:
             self._on_call("cut", rollout, offset=offset, tokens=TOKENS, **fields)
             for rollout, offset, fields in self._payloads("chunk", self.rollouts if rollouts is None else rollouts)
         ]
+
+    def flush(self, cuts: list[Command] | None = None) -> list[Command]:
+        """Sends cuts as a shard does, by default one for every call, and gives them."""
+        cuts = cuts or self.cuts()
+        for start in range(0, len(cuts), CALLS_A_PART):
+            part = cuts[start : start + CALLS_A_PART]
+            pack, _, member = part[0]["key"].rpartition("#")
+            columns = Cuts._make([cut[name] for cut in part] for name in Cuts._fields)
+            flush = Flush(self.run, self.launch, 1, pack, int(member), columns, next(self._ids).replace(".", "-"))
+            accepted(flush.answers(self.send([flush])[0]))
+        return cuts
 
     def seal(self) -> None:
         self.send(

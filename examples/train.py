@@ -80,7 +80,7 @@ class Worker:
     """One shard. Nothing in `play` knows whether there was a crash."""
 
     def __init__(self, ledger: Ledger, run: Run, name: str, weights: Weights) -> None:
-        self.shard = ledger.join(run.name, name, launch=run.launch, flush_seconds="auto")
+        self.shard = ledger.join(run.name, name, launch=run.launch)
         self.weights, self.policy, self.version = weights, Policy().eval(), -1
 
     def serve(self) -> None:

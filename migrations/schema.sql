@@ -442,6 +442,48 @@ $_$;
 
 COMMENT ON FUNCTION ledger.key_history(run text, key text) IS 'A key''s life in order. change is recorded, captured, restored, came_forward, handed_out, let_go, entered_redo_log, left_redo_log, checkpoint_aborted, checkpoint_released, condemned or deleted; event is the type of the event that did it.';
 
+CREATE FUNCTION ledger_state.append_draft(lock_id integer, run_id integer, read_at bigint, writer_id bigint, last_writer_id bigint, rollouts text[], levels integer[], reads text[], checksums text[], writes text[], OUT outcome text, OUT last_position bigint, OUT locked_at numeric) RETURNS record
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    news integer;
+    is_late boolean;
+    given record;
+    now_given bigint[];
+    statement text;
+BEGIN
+    outcome := 'busy';
+    IF NOT ledger_state.take_lock(lock_id) THEN
+        RETURN;
+    END IF;
+    outcome := 'outdated';
+    locked_at := extract(epoch FROM clock_timestamp());
+    SELECT max(e.position), bool_or(e.position > read_at AND e.writer BETWEEN writer_id AND last_writer_id),
+        max(CASE WHEN e.position = read_at THEN 0
+            WHEN rollouts IS NULL OR e.rollout IS NULL OR e.rollout IN (SELECT unnest(rollouts)) THEN 2 ELSE 1 END)
+    INTO last_position, is_late, news
+    FROM ledger_state.events AS e WHERE e.run = run_id AND e.position >= read_at;
+    IF last_position IS NULL OR is_late THEN
+        RETURN;
+    END IF;
+    FOR nth IN 1..cardinality(reads) LOOP
+        CONTINUE WHEN levels[nth] > news;
+        now_given := '{}';
+        FOR given IN EXECUTE reads[nth] LOOP
+            now_given := now_given || given.checksum;
+        END LOOP;
+        IF now_given <> checksums[nth]::bigint[] THEN
+            RETURN;
+        END IF;
+    END LOOP;
+    PERFORM set_config('prefix_ledger.last_position', last_position::text, true);
+    FOREACH statement IN ARRAY writes LOOP
+        EXECUTE statement;
+    END LOOP;
+    outcome := 'appended';
+END
+$$;
+
 CREATE FUNCTION ledger_state.archive_run(run_id integer, host text, file text, exported bigint, hash text) RETURNS void
     LANGUAGE plpgsql SECURITY DEFINER
     SET search_path TO 'pg_catalog', 'pg_temp'
@@ -1192,6 +1234,10 @@ CREATE FUNCTION ledger_state.obstacle_to_removal(run_id integer) RETURNS text
     LANGUAGE sql STABLE
     RETURN CASE WHEN (NOT (EXISTS (SELECT FROM ledger_state.runs WHERE ((runs.id = obstacle_to_removal.run_id) AND (runs.mode = 'live'::text))))) THEN NULL::text WHEN (NOT (EXISTS (SELECT FROM ledger_state.runs WHERE ((runs.id = obstacle_to_removal.run_id) AND runs.finished)))) THEN 'it is not finished'::text WHEN (EXISTS (SELECT FROM ledger_state.holds WHERE (holds.run = obstacle_to_removal.run_id))) THEN 'it is on hold'::text WHEN ('finish'::text IS DISTINCT FROM (SELECT events.op FROM ledger_state.events WHERE ((events.run = obstacle_to_removal.run_id) AND (events.code IS NULL) AND (events.op = ANY (ARRAY['finish'::text, 'restore'::text]))) ORDER BY events."position" DESC LIMIT 1)) THEN 'its events say that it is not finished'::text ELSE NULL::text END;
 
+CREATE FUNCTION ledger_state.placed(number bigint) RETURNS bigint
+    LANGUAGE sql STABLE
+    RETURN CASE WHEN (number >= '2305843009213693952'::bigint) THEN ((number - '2305843009213693952'::bigint) + (current_setting('prefix_ledger.last_position'::text))::bigint) ELSE number END;
+
 CREATE FUNCTION ledger_state.recoveries_in(run_id integer, opened bigint, closed bigint) RETURNS TABLE("position" bigint, at timestamp with time zone, type text, shard text, incarnation bigint, checkpoint bigint, forward boolean, calls_recovered bigint, tokens_recovered numeric, calls_restarted bigint, tokens_restarted numeric, calls_forgotten bigint)
     LANGUAGE sql STABLE SECURITY DEFINER ROWS 5
     SET search_path TO 'pg_catalog', 'pg_temp'
@@ -1324,9 +1370,49 @@ CREATE FUNCTION ledger_state.reused_in(run_id integer, opened bigint, closed big
     FROM reused
 $$;
 
+CREATE FUNCTION ledger_state.set_up(needed text, settings text[], vals text[], statements text[], definitions text[]) RETURNS void
+    LANGUAGE plpgsql
+    AS $$
+DECLARE
+    definition text;
+BEGIN
+    PERFORM set_config(setting, value, true) FROM unnest(settings, vals) AS wanted (setting, value);
+    IF needed IS DISTINCT FROM (SELECT version_num FROM ledger_state.alembic_version) THEN
+        RAISE invalid_schema_name USING MESSAGE = 'the ledger''s schema does not have version ' || needed;
+    END IF;
+    IF statements <> '{}' THEN
+        FOR definition IN
+            SELECT wanted.definition FROM unnest(statements, definitions) AS wanted (name, definition)
+            WHERE wanted.name NOT IN (SELECT name FROM pg_prepared_statements)
+        LOOP
+            EXECUTE definition;
+        END LOOP;
+    END IF;
+END
+$$;
+
 CREATE FUNCTION ledger_state.stretches(line bigint[]) RETURNS int8multirange
     LANGUAGE sql IMMUTABLE PARALLEL SAFE
     RETURN (SELECT COALESCE(range_agg(int8range((stretches.line)[n.n], (stretches.line)[(n.n + 1)])), '{}'::int8multirange) AS "coalesce" FROM generate_series(1, cardinality(stretches.line), 2) n(n));
+
+CREATE FUNCTION ledger_state.take_lock(lock_id integer) RETURNS boolean
+    LANGUAGE plpgsql
+    AS $$
+BEGIN
+    BEGIN
+        PERFORM pg_advisory_xact_lock(1886153831, lock_id);
+    EXCEPTION WHEN lock_not_available THEN
+        PERFORM ledger_state.end_stalled_writers(ARRAY[lock_id])
+            OR ledger_state.end_stalled_writers_of_any_role(ARRAY[lock_id]);
+        RETURN false;
+    END;
+    -- A lost commit could bring back a key that is already deleted. A stronger setting than `on` is left as it is.
+    IF current_setting('synchronous_commit') IN ('off', 'local') THEN
+        PERFORM set_config('synchronous_commit', 'on', true);
+    END IF;
+    RETURN true;
+END
+$$;
 
 CREATE FUNCTION ledger_state.takeovers(run_id integer, opened bigint, closed bigint) RETURNS TABLE(recovery bigint, outcome text, calls bigint, tokens numeric)
     LANGUAGE sql STABLE

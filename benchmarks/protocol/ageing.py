@@ -60,7 +60,7 @@ def _own_database(bench: Bench) -> Iterator[Traffic]:
 def _live_one_life(traffic: Traffic, calls: int) -> None:
     traffic.open_calls(calls)
     for _ in range(6):
-        traffic.send(traffic.cuts())
+        traffic.flush()
     traffic.seal()
     traffic.retire()
     for _ in range(_SAVES_PER_LIFE):
@@ -89,7 +89,7 @@ def _one_step(traffic: Traffic, calls: int) -> dict[str, float]:
     cuts = traffic.cuts()
     ask = partial(read_run, traffic.database, traffic.run)
     work: dict[str, Callable[[], object]] = {
-        "Cuts": lambda: traffic.send(cuts),
+        "Cuts": lambda: traffic.flush(cuts),
         "A checkpoint": traffic.checkpoint,
         "A restore": traffic.restore,
         "`status`": lambda: ask(status),
@@ -129,7 +129,7 @@ def _many_turns_against_one(bench: Bench) -> None:
 
         def save(traffic: Traffic) -> float:
             cuts = traffic.cuts()
-            return timed(lambda: traffic.send(cuts)) + timed(traffic.checkpoint)
+            return timed(lambda: traffic.flush(cuts)) + timed(traffic.checkpoint)
 
         ours, theirs = in_turn(rounds, partial(save, many), partial(save, one))
     report_cost(f"A checkpoint of {calls:,} rollouts with {turns} sealed turns each, against one turn", ours, theirs)

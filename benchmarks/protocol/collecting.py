@@ -19,7 +19,7 @@ def _left_by(bench: Bench, calls: int, flushes: int) -> tuple[int, int]:
     with bench.database() as url, closing(Traffic(url, "job", bench.new_folder())) as traffic:
         traffic.open_calls(calls)
         for _ in range(flushes):
-            traffic.send(traffic.cuts())
+            traffic.flush()
         traffic.retire()
         [done] = collect(url)
         if done.keys_freed != calls * flushes:

@@ -17,7 +17,7 @@ def _one_life(bench: Bench, url: str, calls: int) -> tuple[int, float, float, fl
     with closing(Traffic(url, bench.new_name(), bench.new_folder())) as traffic:
         traffic.open_calls(calls)
         for _ in range(2):
-            traffic.send(traffic.cuts())
+            traffic.flush()
         traffic.checkpoint()
         traffic.restore()
         traffic.seal()

@@ -32,7 +32,7 @@ def _write(url: str, run: str, store: Path, calls: int, seconds: float, start: B
         while time.monotonic() - started < seconds:
             traffic.open_calls(calls)
             ends += [time.monotonic() - started] * 2
-            for step in (*[lambda: traffic.send(traffic.cuts())] * 4, traffic.seal, traffic.retire):
+            for step in (*[traffic.flush] * 4, traffic.seal, traffic.retire):
                 step()
                 ends.append(time.monotonic() - started)
     results.put(ends)

@@ -60,7 +60,7 @@ class Contender:
         traffic = self._traffic
         traffic.open_calls(calls)
         for _ in range(flushes):
-            traffic.send(cuts := traffic.cuts())
+            getattr(traffic, "flush", traffic.send)(cuts := traffic.cuts())  # the first release has only `send`
         self._deleted = cuts[:: calls // 8]
         traffic.retire()
         reports = []

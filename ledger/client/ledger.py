@@ -144,14 +144,14 @@ class BaseLedger(Generic[RunT, ShardT]):
         shard: str,
         *,
         launch: int | None = None,
-        flush_seconds: FlushSeconds = 10.0,
+        flush_seconds: FlushSeconds = "auto",
         flush_tokens: int = 4096,
     ) -> Steps[ShardT]:
         """Becomes the shard, and fences any process that was it before.
 
         Pass the trainer's `launch`: without it, a straggler from an old launch could join the current one. Calls are
         cut every `flush_seconds`, and sooner where one has `flush_tokens` uncut tokens or its weights change. With
-        "auto" that is about every second, or as much less often as keeps the run's lock under a quarter busy.
+        "auto" that is every second for a small job, and less often where the run's log or its lock needs that.
         """
         arguments.require("run", run, str, "the run's name")
         pace = arguments.flush_seconds(flush_seconds), arguments.number("flush_tokens", flush_tokens, least=1)

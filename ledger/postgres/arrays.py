@@ -21,5 +21,10 @@ def unnested(name: str, kind: str) -> str:
     return f"unnest(%({name})s::text[])::{kind}" if kind.endswith("[]") else f"unnest(%({name})s::{kind}[])"
 
 
+def placed(value: str, kind: str) -> str:
+    """Any number may be a position that a draft has made up, and the server then puts the real one in its place."""
+    return f"ledger_state.placed({value})" if kind == "bigint" else value
+
+
 def json_text(value: object) -> str:
     return to_json(value).decode()

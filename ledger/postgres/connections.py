@@ -14,6 +14,7 @@ import psycopg
 import sqlalchemy
 from psycopg.abc import PQGen
 from psycopg.rows import TupleRow
+from psycopg.waiting import Ready
 
 from prefix_ledger.core.errors import DatabaseRefused, DatabaseUnreachable
 from prefix_ledger.postgres.urls import parameters_of, public_url
@@ -78,7 +79,9 @@ class Connection(psycopg.Connection[TupleRow]):
             while True:
                 ready = yield wanted
                 silence.note(heard=bool(ready))
-                wanted = gen.send(ready)
+                # Many versions of libpq can leave the end of a long TLS record in OpenSSL's buffer, which no poll of
+                # the socket sees. Trying to read does no harm.
+                wanted = gen.send(ready or Ready(wanted & Ready.R))
         except StopIteration as end:
             result: T = end.value
             return result

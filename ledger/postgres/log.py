@@ -9,7 +9,7 @@ from prefix_ledger.core.commands import Command
 from prefix_ledger.core.events import EVENT_VERSION, Event, require_readable
 from prefix_ledger.postgres.arrays import json_text
 from prefix_ledger.postgres.write.inserts import insert
-from prefix_ledger.postgres.write.transaction import Statement
+from prefix_ledger.postgres.write.messages import Statement
 
 EVENT_COLUMNS = ("position", "version", "launch", "op", "rollout", "call", "id", "data", "answer")
 

@@ -11,10 +11,10 @@ from sqlalchemy import ARRAY, JSON, BigInteger, Boolean, LargeBinary, Table
 from prefix_ledger.core.key_sets import to_bytes
 from prefix_ledger.core.state import RunState
 from prefix_ledger.postgres import tables
-from prefix_ledger.postgres.arrays import array_literal, json_text, unnested
+from prefix_ledger.postgres.arrays import array_literal, json_text, placed, unnested
 from prefix_ledger.postgres.lookups import by_index
 from prefix_ledger.postgres.write.inserts import insert
-from prefix_ledger.postgres.write.transaction import Statement
+from prefix_ledger.postgres.write.messages import Statement
 
 Row = tuple[Any, ...]
 
@@ -102,7 +102,8 @@ class Projection:
         """Only the columns that differ travel."""
         columns = zip(self.names, zip(*old, strict=True), zip(*new, strict=True), strict=True)
         sent = {name: values for name, was, values in columns if name in self._key or values != was}
-        changes = ", ".join(f"{name} = new.{name}" for name in sent if name not in self._key)
+        changed = (name for name in sent if name not in self._key)
+        changes = ", ".join(f"{name} = {placed(f'new.{name}', self._kinds[name])}" for name in changed)
         rows = f"SELECT {self._ctid} AS place, * FROM {self._wanted(sent)} OFFSET 0"
         query = f"UPDATE {self._table_name} AS t SET {changes} FROM ({rows}) AS new WHERE t.ctid = new.place"
         return query, self._arrays(run, sent.items())

@@ -1,7 +1,9 @@
 """A job and its collectors while processes freeze, race, fork and crowd each other."""
 
 import json
+import os
 import random
+import signal
 import subprocess
 import threading
 import time
@@ -12,9 +14,9 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from prefix_ledger import errors
-from tests.support.freezing import seconds_lost_to_a_frozen_holder
 from tests.support.jobs.steady_job import LONG, SteadyJob
 from tests.support.jobs.steady_roles import RUN
+from tests.support.journals import journal_on
 from tests.support.processes import spawn_cli
 
 
@@ -55,21 +57,31 @@ def applying(job):
     assert [named for (named,) in recorded] == keys
 
 
-def test_each_kind_of_writer_frozen_at_random_moments(job):
-    chance = random.Random(3)
+HOLDERS = """
+SELECT FROM pg_locks JOIN pg_stat_activity USING (pid)
+WHERE locktype = 'advisory' AND granted AND datname = current_database() AND application_name = %s
+  AND wait_event_type = 'Client'
+"""
+
+
+def test_a_writer_that_is_frozen_at_a_random_moment_hardly_ever_holds_the_lock(job):
+    """Only a batch that was outdated several times, or that opens a launch, takes the lock before it is decided."""
+    chance, held = random.Random(3), []
     job.start()
-    with applying(job) as apply:
+    with applying(job) as apply, journal_on(job.direct) as other:
         puppets = {"trainer": job.trainer, "w0": job.workers["w0"], "collector": job.collectors[0]}
         victims = {"apply": apply.pid, **{name: puppet.process.pid for name, puppet in puppets.items()}}
-        waits = [
-            seconds_lost_to_a_frozen_holder(job, name, pid, chance)
-            for _ in range(5 if LONG else 1)
-            for name, pid in victims.items()
-        ]
+        for name, pid in [*victims.items()] * (250 if LONG else 25):
+            time.sleep(chance.uniform(0, 0.02))
+            os.kill(pid, signal.SIGSTOP)
+            try:
+                held.append(bool(job.rows(HOLDERS, name)))
+                assert other.apply([{"op": "condemn", "run": RUN, "keys": []}])[0]["ok"]
+            finally:
+                os.kill(pid, signal.SIGCONT)
     job.ends_well()
-    print(f"another writer waited {min(waits):.1f} to {max(waits):.1f} s")
-    if LONG:  # a soak has its machine to itself
-        assert max(waits) <= 5
+    print(f"the lock was held at {sum(held)} of {len(held)} moments")
+    assert sum(held) <= len(held) // 50
 
 
 @pytest.mark.parametrize("over_a_running_one", [False, True], ids=["first", "later"])

@@ -38,9 +38,7 @@ BUGS = {
         "commands, settle = self._unanswered[0]",
         "commands, settle = self._unanswered.popleft(); self._unanswered.appendleft(([], lambda _: None))",
     ),
-    "commands-have-no-id": Bug(
-        "client.worker.sender:Sender.send_next", "for command in commands:", "for command in ():"
-    ),
+    "commands-have-no-id": Bug("client.worker.sender:Sender._queue", "for command in group:", "for command in ():"),
     "fragment-does-not-cut": Bug("client.worker.operations.fragment:_count_tokens", "sender.state.unflushed()", "{}"),
     "calls-begin-during-a-save": Bug("client.worker.writer:ShardWriter._may_run", "self._closed_gates()", "False"),
     "resumed-logprobs-are-out-of-order": Bug(
@@ -94,7 +92,7 @@ BUGS = {
     "old-rewards-stay-complete": Bug("client.restore.outdated:reopen", "position in outdated", "False", seed=237),
     "long-calls-cannot-be-redone": Bug(
         "client.worker.operations.open_calls:open_calls",
-        "yield from _was_under_way(each, each.loaded, redo)",
+        "yield from _was_under_way(writer.run, each, each.loaded, redo)",
         "False",
         seed=59,
     ),

@@ -9,8 +9,12 @@ Any field can be given by name, over the defaults: launch 1, attempt 1, shard "s
 
 import hashlib
 import json
+import re
+from operator import add, attrgetter
 
-from prefix_ledger.postgres.write.flush import Flush
+from prefix_ledger.core.errors import Invalid
+from prefix_ledger.core.validation import validate
+from prefix_ledger.postgres.write.flush import Cuts, Flush
 
 
 def digest(value):
@@ -158,3 +162,49 @@ def refused(journal, code, command):
 def single_commands(sent):
     """What a journal was sent, with each flush as its cuts."""
     return [command for each in sent for command in (each.commands() if isinstance(each, Flush) else [each])]
+
+
+def as_flushes(commands):
+    """Gathers the cuts that a shard would send as a `Flush`: those of different calls, whose keys and ids count up."""
+    gathered = []
+    for command in commands:
+        own = _flush_of(command)
+        if own and gathered and isinstance(last := gathered[-1], Flush) and _follows(own, last):
+            last.cuts = Cuts._make(map(add, last.cuts, own.cuts))
+        else:
+            gathered.append(own or command)
+    return gathered
+
+
+def _flush_of(command):
+    try:
+        cut = validate(command)
+    except Invalid:
+        return None
+    key = re.fullmatch(r"([\w./-]+)#(0|[1-9]\d{0,8})", cut.get("key", ""), re.ASCII)
+    numbered = re.fullmatch(r"([^.]+)\.([0-9a-f]{8})", cut.get("id", ""))
+    if cut["op"] != "cut" or not key or ("id" in cut and not numbered):
+        return None
+    ids = (numbered[1], int(numbered[2], 16)) if numbered else ()
+    cuts = Cuts._make([cut.get(name)] for name in Cuts._fields)
+    return Flush(cut["run"], cut["launch"], cut.get("incarnation"), key[1], int(key[2]), cuts, *ids)
+
+
+def _follows(own, flush):
+    sender, calls = attrgetter("run", "launch", "incarnation"), zip(flush.cuts.rollout, flush.cuts.call, strict=True)
+    is_next = (own.key(0), own.id(0), sender(own)) == (flush.key(len(flush)), flush.id(len(flush)), sender(flush))
+    return is_next and (own.cuts.rollout[0], own.cuts.call[0]) not in calls
+
+
+class Flushing:
+    """A journal that is given single commands, and sends the cuts among them as a shard would."""
+
+    def __init__(self, journal):
+        self._journal = journal
+
+    def apply(self, commands):
+        sent = as_flushes(commands)
+        pairs = zip(sent, self._journal.apply(sent), strict=True)
+        return [
+            own for each, answer in pairs for own in (each.answers(answer) if isinstance(each, Flush) else [answer])
+        ]

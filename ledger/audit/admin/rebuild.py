@@ -17,7 +17,7 @@ from prefix_ledger.postgres.queries import drift, log_pages
 from prefix_ledger.postgres.queries.log_pages import RawEvent
 from prefix_ledger.postgres.queries.runs import get_run
 from prefix_ledger.postgres.write.journal import Journal
-from prefix_ledger.postgres.write.projector import LockedRun
+from prefix_ledger.postgres.write.run_row import RunRow
 from prefix_ledger.postgres.write.transaction import Transaction
 
 _ROWS_A_WRITE = 8192
@@ -61,7 +61,7 @@ def _rebuild_with_identity(database: Database, run: str, progress: Progress) -> 
 def import_run(database: Database, history: FileHistory) -> None:
     """One transaction, which commits only after the file's last line has been checked."""
     with Journal(database) as journal, journal.locked(history.run) as transaction:
-        if existing := LockedRun.find(transaction, history.run):
+        if existing := RunRow.find(transaction, history.run):
             raise NameTaken(f"this ledger already has a run {history.run!r}, which is {existing.mode}")
         importer, fold = log_pages.Importer(transaction, history.run, history.uid), Fold()
         page: list[RawEvent] = []
@@ -80,10 +80,11 @@ def _project(transaction: Transaction, run: int, fold: Fold) -> Counter[str]:
     fetch = log_pages.fetch_under_lock(transaction)
     written: Counter[str] = Counter()
     if drift.stored_run_row(fetch, run) != run_row(fold.state):
-        drift.write_run_row(transaction, run, fold.state)
         written["runs"] = 1
     found = chain.from_iterable(drift.differences(fetch, run, each, fold.rows(each)) for each in PROJECTIONS)
     while some := list(islice(found, _ROWS_A_WRITE)):
         drift.correct(transaction, run, some)
         written.update(difference.projection.table.name for difference in some)
+    if written:  # even if its own row was right, so that a writer which has read the wrong rows decides again
+        drift.write_run_row(transaction, run, fold.state)
     return written

@@ -13,28 +13,37 @@ _SHORTEST_SECONDS = 1.0
 _LONGEST_SECONDS = 120.0
 _USUAL_SECONDS = 0.005  # for a small flush
 _SHARE_OF_THE_LOCK = 0.2  # a little under a quarter, since the next flush may cost more than the last
+# The log keeps every cut for ever. These are a little over what a cut and a flush take there, with their collection.
+_BYTES_A_CUT, _BYTES_A_FLUSH = 250, 1500
+_LOG_BYTES_A_SECOND = 10**9 / 86_400
+_LONGEST_TO_SAVE_SPACE = 15.0
 
 
 class FlushInterval:
-    """With "auto", each of a run's shards keeps its own cuts to an equal part of the share, so none need confer."""
+    """With "auto", cuts may take a share of the run's lock and a gigabyte of its log a day.
+
+    Each shard keeps to an equal part of both, so none need confer.
+    """
 
     def __init__(self, setting: FlushSeconds, shard: str = "") -> None:
-        # Shards that start together must not flush together, or each would take its wait for the others for its cost.
+        # Shards that start together should not flush together, or they would queue for the lock each time.
         self._first_guess = _USUAL_SECONDS * (1 - zlib.crc32(shard.encode()) / 2**32)
         self._fixed = None if setting == "auto" else setting
-        self._recent: deque[float] = deque(maxlen=3)
+        self._lock_seconds: deque[float] = deque(maxlen=3)
+        self._log_bytes = 0
 
     @property
     def is_auto(self) -> bool:
         return self._fixed is None
 
-    def note_flush(self, seconds: float) -> None:
-        """The time from sending a flush's cuts to their answer. It includes waiting for the lock, and so errs long."""
-        self._recent.append(seconds)
+    def note_flush(self, cuts: int, lock_seconds: float) -> None:
+        self._lock_seconds.append(lock_seconds)
+        self._log_bytes = _BYTES_A_FLUSH + cuts * _BYTES_A_CUT
 
     def seconds(self, shards: int) -> float:
         if self._fixed is not None:
             return self._fixed
-        # One flush that waited out an outage says nothing of the next.
-        cost = median_low(self._recent or [self._first_guess])
-        return min(max(cost * shards / _SHARE_OF_THE_LOCK, _SHORTEST_SECONDS), _LONGEST_SECONDS)
+        # One flush that met a stalled disk says nothing of the next.
+        for_the_lock = median_low(self._lock_seconds or [self._first_guess]) * shards / _SHARE_OF_THE_LOCK
+        for_the_log = min(self._log_bytes * shards / _LOG_BYTES_A_SECOND, _LONGEST_TO_SAVE_SPACE)
+        return min(max(for_the_lock, for_the_log, _SHORTEST_SECONDS), _LONGEST_SECONDS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
@@ -26,6 +27,8 @@ Settle = Callable[[list[Answer]], None]
 
 _log = logging.getLogger("prefix_ledger")
 _ATTEMPT_IS_OVER = (errors.StaleAttempt, errors.RolloutRetired, errors.UnknownRollout, errors.RolloutComplete)
+_MOST_WAITING_BEGINS = 256  # more are worth a transaction of their own, and would slow a flush that is in a hurry
+_BEGINS_WAIT_SECONDS = 1.0  # after that a timed flush sends them, even if it has nothing to cut
 _MOST_UNCONFIRMED = 1024  # of a longer outage, the collector finds the older ones once this process is over
 
 
@@ -34,6 +37,8 @@ class Sender:
         self.run, self.identity, self.poller = run, identity, poller
         self.state = WorkerState()
         self._unanswered: deque[tuple[Sequence[Command | Flush], Settle]] = deque()
+        self._waiting_begins: dict[CallState, Command] = {}
+        self._begins_wait_since = 0.0
         self._unused_keys: list[str] = []
         self._unconfirmed: deque[tuple[str, int]] = deque(maxlen=_MOST_UNCONFIRMED)
         self._abandoned: list[Future[Upload]] = []
@@ -75,22 +80,58 @@ class Sender:
         asked = {"admission": call.terms.admission, "prompt_tokens": call.terms.prompt_tokens}
         return self.command("consume", call.rollout, call=call.name, **asked, weight_version=weight_version)
 
+    def begin_later(self, calls: Sequence[CallState]) -> bool:
+        """Lets the `begin`s of new calls go out ahead of the shard's next commands. False if too many would wait.
+
+        A call has nothing to lose before its first cut or seal, and whatever refuses its `begin` would refuse those.
+        """
+        if len(self._waiting_begins) + len(calls) > _MOST_WAITING_BEGINS:
+            return False
+        if not self._waiting_begins:
+            self._begins_wait_since = time.monotonic()
+        for call in calls:
+            command = self._waiting_begins[call] = self.begin(call, None)
+            if not call.unversioned:  # its place in the log will not show under which weights it began
+                command["meta"]["weight_version"] = call.weight_version
+        return True
+
+    @property
+    def has_begins_overdue(self) -> bool:
+        return bool(self._waiting_begins) and time.monotonic() > self._begins_wait_since + _BEGINS_WAIT_SECONDS
+
+    def send_begins(self) -> None:
+        self._queue([], lambda _: None)
+        self.resend()
+
     def send(self, commands: Sequence[Command | Flush], settle: Settle) -> None:
         """`settle` gets the answers: now, or else from the `resend` that first gets through."""
         if commands:
-            self.send_next(commands, settle)
+            self._queue(commands, settle)
             self.resend()
 
     def send_next(self, commands: Sequence[Command | Flush], settle: Settle) -> None:
         """For a `settle` whose answers call for more commands, ahead of any other work."""
         if commands:
-            batcher = self.run.link.batcher
-            for command in commands:
-                if isinstance(command, Flush):
-                    command.id_name = batcher.new_id_name()
-                else:
-                    command["id"] = batcher.new_id()
-            self._unanswered.append((commands, settle))
+            self._queue(commands, settle)
+
+    def _queue(self, commands: Sequence[Command | Flush], settle: Settle) -> None:
+        begins = {call: begin for call, begin in self._waiting_begins.items() if call in self.state.running}
+        self._waiting_begins, group, batcher = {}, [*begins.values(), *commands], self.run.link.batcher
+
+        def settle_all(answers: list[Answer]) -> None:
+            for call, answer in zip(begins, answers, strict=False):
+                if not answer["ok"]:
+                    self.refused(answer, call.rollout)
+                    self.state.drop(call)
+            settle(answers[len(begins) :])
+
+        for command in group:
+            if isinstance(command, Flush):
+                command.id_name = batcher.new_id_name()
+            else:
+                command["id"] = batcher.new_id()
+        if group:
+            self._unanswered.append((group, settle_all))
 
     def resend(self) -> None:
         """Comes before any other work, so that nothing is built on a command whose fate is unknown."""

@@ -80,6 +80,7 @@ def raise_first(items: Iterable[Fallible]) -> None:
 
 
 def _poll(sender: Sender, _: list[None]) -> None:
+    sender.send_begins()
     sender.poller.poll()
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Set
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -18,11 +18,11 @@ from prefix_ledger.postgres.load import statements
 from prefix_ledger.postgres.load.scope import CallName, Scope
 from prefix_ledger.postgres.load.unused_names import screen
 from prefix_ledger.postgres.projections import Projection, Row
-from prefix_ledger.postgres.write.transaction import Statement, Transaction
+from prefix_ledger.postgres.write.messages import Statement
+from prefix_ledger.postgres.write.transaction import Change
 
 Take = Callable[[list[Row]], None]
 
-_NAMES_A_STATEMENT = 1024  # Python takes one statement's rows while the server finds the next one's
 _CLAIM_AT = len(p.ROLLOUTS.names)
 _KEY_AT = _CLAIM_AT + len(p.CLAIMS.names)
 
@@ -35,10 +35,7 @@ class Hints(NamedTuple):
 
 
 class Loader:
-    """Fills `state`, and remembers each row as it was loaded.
-
-    `first_reads` follow from the commands alone, so they can be sent ahead of time.
-    """
+    """Fills `state`, and remembers each row as it was loaded."""
 
     def __init__(self, run: int, name: str, needs: Scope, hints: Hints) -> None:
         self._run, self._name, self._needs = run, name, needs
@@ -49,23 +46,27 @@ class Loader:
         self.loaded: defaultdict[Projection, dict[Any, Row]] = defaultdict(dict)
         self.by_id: dict[str, Event] = {}
         self._ask_for_what_is_named(hints)
-        self.first_reads, self._statements = self._statements, []
 
-    def load(self, transaction: Transaction, first_rows: Iterable[list[Row]]) -> None:
+    def load_what_is_asked_for(self, change: Change) -> None:
+        """One round trip. The first is for what follows from the commands alone."""
+        statements, takes, self._statements, self._takes = self._statements, self._takes, [], []
+        for take, rows in zip(takes, change.run(statements), strict=True):
+            take(rows)
+
+    def load_the_rest(self, change: Change) -> None:
         """`state` must have the run's own row by now."""
-        self._take(first_rows)
         needs = self._needs
         if needs.is_wide:
             self._ask_for_calls_left_by_the_redo()
-            self._find_calls_with_newer_weights(transaction)
+            self._find_calls_with_newer_weights(change)
             self._ask_for_rollouts_and_calls()
-            self._fetch(transaction)
+            self._fetch(change)
         self._ask_for_what_that_leads_to()
-        self._fetch(transaction)
+        self._fetch(change)
         self._attach_calls()
         if short := self._prefixes_listed_short():
             self._ask_by_call(statements.WHOLE_CALLS, short, self._add_calls)
-            self._fetch(transaction)
+            self._fetch(change)
             self._attach_calls()
 
     def _ask_for_calls_left_by_the_redo(self) -> None:
@@ -82,7 +83,7 @@ class Loader:
                 ),
             )
 
-    def _find_calls_with_newer_weights(self, transaction: Transaction) -> None:
+    def _find_calls_with_newer_weights(self, change: Change) -> None:
         """Those that refuse a `prepare`, and those that came forward and make a `fragment` capture no calls."""
         state, needs = self.state, self._needs
         prepared = state.newest_weights if needs.oldest_prepare is None else needs.oldest_prepare
@@ -97,7 +98,7 @@ class Loader:
                 # A `reshard` may first move any rollout to a contributing shard.
                 shards = array_literal(list(state.homes if needs.all_rollouts else needs.contributing_shards))
                 self._ask(statements.CALLS_TOO_NEW_TO_CAPTURE, needs.call_ends.update, version=version, names=shards)
-        self._fetch(transaction)
+        self._fetch(change)
 
     def _ask_for_what_is_named(self, hints: Hints) -> None:
         needs = self._needs
@@ -113,8 +114,7 @@ class Loader:
             self._ask_for_rollouts_and_calls()
         self._ask_by_name(statements.RETIRED, needs.admitted, self._add_retired)
         if needs.ids or needs.new_keys:
-            self._statements.append(screen(self._run, needs.ids, needs.new_keys))
-            self._takes.append(self._ask_for_what_may_be_used)
+            self.ask(screen(self._run, needs.ids, needs.new_keys), self._ask_for_what_may_be_used)
         self._ask_by_name(statements.UNDELETED, needs.stems, self._add_undeleted)
         if needs.retained_checkpoints:
             self._ask(statements.RETAINED_CHECKPOINTS, self._add_checkpoints)
@@ -199,37 +199,33 @@ class Loader:
                 calls = rollouts[key.rollout].calls
                 (calls.get(key.call) or calls.setdefault(key.call, Call.left_with(key))).keys.append(key)
 
-    def _ask(self, query: str, take: Take, **parameters: object) -> None:
-        self._statements.append((query, {"run": self._run, **parameters}))
+    def ask(self, statement: Statement, take: Take) -> None:
+        """`take` gets the statement's rows after the next round trip."""
+        self._statements.append(statement)
         self._takes.append(take)
 
-    def _not_yet_asked(self, question: object, wanted: Set[Any]) -> list[list[Any]]:
-        """In parts for a statement each. Sorted, since neighbours share index pages."""
+    def _ask(self, query: str, take: Take, **parameters: object) -> None:
+        self.ask((query, {"run": self._run, **parameters}), take)
+
+    def _not_yet_asked(self, question: object, wanted: Set[Any]) -> list[Any]:
+        """Sorted, since neighbours share index pages."""
         asked = self._asked[question]
         new = sorted(wanted - asked)
         asked.update(new)
-        return [new[start : start + _NAMES_A_STATEMENT] for start in range(0, len(new), _NAMES_A_STATEMENT)]
+        return new
 
     def _ask_by_name(self, query: str, names: Set[Any], take: Take, checkpoint: int | None = None) -> None:
-        if names:
-            for part in self._not_yet_asked((query, checkpoint), names):
-                self._ask(query, take, names=array_literal(part), checkpoint=checkpoint)
+        if names and (new := self._not_yet_asked((query, checkpoint), names)):
+            self._ask(query, take, names=array_literal(new), checkpoint=checkpoint)
 
     def _ask_by_call(self, query: str, calls: Set[CallName], take: Take) -> None:
-        if calls:
-            for part in self._not_yet_asked(query, calls):
-                rollouts, names = zip(*part, strict=True)
-                self._ask(query, take, rollouts=array_literal(rollouts), calls=array_literal(names))
+        if calls and (new := self._not_yet_asked(query, calls)):
+            rollouts, names = zip(*new, strict=True)
+            self._ask(query, take, rollouts=array_literal(rollouts), calls=array_literal(names))
 
-    def _fetch(self, transaction: Transaction) -> None:
+    def _fetch(self, change: Change) -> None:
         if self._statements:
-            statements, self._statements = self._statements, []
-            self._take(transaction.stream(statements))
-
-    def _take(self, results: Iterable[list[Row]]) -> None:
-        takes, self._takes = self._takes, []
-        for take, rows in zip(takes, results, strict=True):
-            take(rows)
+            self.load_what_is_asked_for(change)
 
     def _fresh(self, projection: Projection, rows: list[Row]) -> list[Row]:
         """The rows that were not loaded before, so that each thing has one object."""

@@ -106,3 +106,10 @@ LEFT JOIN LATERAL (
     WHERE k.own IS NOT TRUE AND run = %(run)s AND rollout = w.rollout AND call = w.call OFFSET 0) AS c ON true
 ORDER BY w.nth
 """
+
+# Only an event on a rollout that it is asked about, or on the run as a whole, changes what one of these gives.
+# So a draft need not repeat them because other shards have been writing. It is always safe to leave a query out.
+OF_NAMED_ROLLOUTS = frozenset(
+    {ROLLOUTS, RETIRED, CLAIMS_OF_ROLLOUTS, KEYS_OF_ROLLOUTS, WHOLE_CALLS, ENDS_OF_CALLS, ENDS_TO_CUT}
+    | {SHARDS, CHECKPOINTS, FRAGMENTS}
+)

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from prefix_ledger.postgres.arrays import array_literal
 from prefix_ledger.postgres.lookups import by_index
 from prefix_ledger.postgres.write.flush import Flush
-from prefix_ledger.postgres.write.transaction import Statement
+from prefix_ledger.postgres.write.messages import Statement
 
 _FEW = 16
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from prefix_ledger.core.events import Event
 from prefix_ledger.core.state import RunState
-from prefix_ledger.postgres.write.transaction import Statement
+from prefix_ledger.postgres.write.transaction import Change
 
 SECONDS_BETWEEN_CONTACTS = 5.0
 
@@ -30,8 +30,9 @@ class Contacts:
     def __init__(self) -> None:
         self._noted: dict[tuple[int, str], float] = {}
 
-    def note(self, run: int, shards: Iterable[str]) -> list[Statement]:
+    def note(self, change: Change, run: int, shards: Iterable[str]) -> None:
         now = time.monotonic()
         due = sorted(shard for shard in shards if now >= self._noted.get((run, shard), now))
         self._noted.update(((run, shard), now + SECONDS_BETWEEN_CONTACTS) for shard in due)
-        return [(_NOTE, {"run": run, "shards": due})] if due else []
+        if due:
+            change.send((_NOTE, {"run": run, "shards": due}))

@@ -9,7 +9,8 @@ from __future__ import annotations
 from prefix_ledger.core.events import Event
 from prefix_ledger.postgres.arrays import array_literal
 from prefix_ledger.postgres.lookups import by_index
-from prefix_ledger.postgres.write.transaction import Statement, Transaction
+from prefix_ledger.postgres.write.messages import Statement
+from prefix_ledger.postgres.write.transaction import Change
 
 MANY_KEYS = 8
 
@@ -37,6 +38,12 @@ SELECT k.* FROM (SELECT rollout AS name, recorded AS position FROM ledger_state.
 _FIND_EACH = _FOUND.format(f"""
 SELECT k.* FROM string_to_table(%(keys)s, E'\\n') AS w (name), LATERAL (
     {_JUDGED} WHERE run = %(run)s AND {by_index("key", "w.name")} OFFSET 0) AS k""")
+# A collectable key is never protected again. But another collector may condemn it, and VACUUM FULL may move its row.
+_GONE_FROM_ITS_PLACE = """
+SELECT FROM (SELECT string_to_table(%(keys)s, E'\\n') AS name, string_to_table(%(places)s, E'\\n')::tid AS place) AS w
+WHERE (SELECT (run, key) = (%(run)s, w.name) FROM ledger_state.keys WHERE ctid = w.place) IS NOT TRUE LIMIT 1
+"""
+_NOW = "ledger_state.placed(%(position)s)"
 _MOVE = f"""
 WITH gone AS (
     DELETE FROM ledger_state.keys WHERE ctid = ANY (%(places)s::tid[])
@@ -48,28 +55,30 @@ WITH gone AS (
         WHERE run = %(run)s AND {by_index("pack", "w.pack")} OFFSET 0) AS f
 ), grouped AS (
     INSERT INTO ledger_state.chunk_tombstones (run, rollout, ground, condemned, died, recorded)
-    SELECT %(run)s, rollout, ground, %(position)s, died, array_agg(recorded) FROM gone
+    SELECT %(run)s, rollout, ground, {_NOW}, died, array_agg(recorded) FROM gone
     WHERE recorded <@ (SELECT positions FROM flushed) GROUP BY rollout, died, ground
 )
 INSERT INTO ledger_state.tombstones
     (run, key, kind, ground, condemned, rollout, call, checkpoint, bytes, recorded, died)
-SELECT %(run)s, key, kind, ground, %(position)s, rollout, call, checkpoint, bytes, recorded, died FROM gone
+SELECT %(run)s, key, kind, ground, {_NOW}, rollout, call, checkpoint, bytes, recorded, died FROM gone
 WHERE NOT recorded <@ (SELECT positions FROM flushed)
 """
 
 
-def find_collectable(transaction: Transaction, run: int, keys: list[str]) -> dict[str, str]:
+def find_collectable(change: Change, run: int, keys: list[str]) -> dict[str, str]:
     """Those of the keys that the rule lets go, each with the place of its row."""
-    near = _places(transaction, (_FIND_FROM_FIRST, {"run": run, "first": keys[0], "count": len(keys)}))
-    if list(near) == keys:
-        return near
-    found = {key: near[key] for key in keys if key in near}
-    others = "\n".join(key for key in keys if key not in near)
-    return found | _places(transaction, (_FIND_EACH, {"run": run, "keys": others})) if others else found
+    found = _places(change, (_FIND_FROM_FIRST, {"run": run, "first": keys[0], "count": len(keys)}))
+    if list(found) != keys:
+        found = {key: found[key] for key in keys if key in found}
+        if others := "\n".join(key for key in keys if key not in found):
+            found |= _places(change, (_FIND_EACH, {"run": run, "keys": others}))
+    rows = {"run": run, "keys": "\n".join(found), "places": "\n".join(found.values())}
+    change.expect_no_rows((_GONE_FROM_ITS_PLACE, rows))
+    return found
 
 
-def _places(transaction: Transaction, search: Statement) -> dict[str, str]:
-    [[(names, places)]] = transaction.run([search])
+def _places(change: Change, search: Statement) -> dict[str, str]:
+    [(names, places)] = change.search(search)
     return dict(zip(names.split("\n"), places.split("\n"), strict=True)) if names else {}
 
 

@@ -13,7 +13,8 @@ from prefix_ledger.core.commands import Command
 from prefix_ledger.postgres.arrays import array_literal
 from prefix_ledger.postgres.load.scope import CallName, Scope
 from prefix_ledger.postgres.lookups import by_index
-from prefix_ledger.postgres.write.transaction import Statement, Transaction
+from prefix_ledger.postgres.write.messages import Statement
+from prefix_ledger.postgres.write.transaction import Change
 
 MANY_CALLS = 32
 
@@ -34,7 +35,8 @@ LEFT JOIN LATERAL (
 # The set-based form of `_capture` in core/effects.py. A rollout with payloads too new to capture is always loaded.
 _CAPTURE_THE_REST = f"""
 INSERT INTO ledger_state.captures (run, rollout, checkpoint, at, shard, attempt, admitted, completed)
-SELECT run, rollout, %(checkpoint)s, %(position)s, shard, attempt, admitted, completed FROM ({_OF_THE_SHARD}) AS o
+SELECT run, rollout, %(checkpoint)s, ledger_state.placed(%(position)s), shard, attempt, admitted, completed
+FROM ({_OF_THE_SHARD}) AS o
 WHERE admitted < %(prepared)s AND rollout NOT IN (SELECT unnest(%(loaded)s::text[]))
 """
 
@@ -44,12 +46,11 @@ class Screened(NamedTuple):
     needs: Scope  # for all else
 
 
-def screen(transaction: Transaction, run: int, fragment: Command) -> Screened:
-    found = transaction.stream([(_RUNNING_CALLS, {"run": run, "shard": fragment["shard"]})])
+def screen(change: Change, run: int, fragment: Command) -> Screened:
+    [[(lines,)]] = change.run([(_RUNNING_CALLS, {"run": run, "shard": fragment["shard"]})])
     entries = fragment["calls"]
     listed = {f"{e['rollout']}\t{e['call']}\t{e['attempt']}\t{e['tokens']}\t{e['digest'] or ''}": e for e in entries}
     alike = {(entry["rollout"], entry["call"]) for entry in entries}
-    [(lines,)] = next(found)
     running = set(lines.split("\n")) if lines else set()
     others = [entry for line, entry in listed.items() if line not in running]
     alike.difference_update((entry["rollout"], entry["call"]) for entry in others)

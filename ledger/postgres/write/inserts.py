@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from prefix_ledger.postgres.arrays import array_literal, unnested
-from prefix_ledger.postgres.write.transaction import Statement
+from prefix_ledger.postgres.arrays import array_literal, placed, unnested
+from prefix_ledger.postgres.write.messages import Statement
 
 _MANY_ROWS = 256  # fewer keep to a handful of forms, each of which is prepared
 
@@ -43,8 +43,9 @@ def _as_lines(values: Sequence[Any]) -> str | None:
 @lru_cache(maxsize=512)
 def _query(table: str, same: tuple[str, ...], shape: tuple[tuple[str, str, str], ...]) -> str:
     names = [*same, *(name for name, _, _ in shape)]
-    values = [*(f"%({name})s" for name in same), *(_value(*column) for column in shape)]
-    return f"INSERT INTO {table} ({', '.join(names)}) SELECT {', '.join(values)}"
+    values = [*(f"%({name})s" for name in same), *(placed(f"sent.{name}", kind) for name, kind, _ in shape)]
+    sent = ", ".join(f"{_value(name, kind, form)} AS {name}" for name, kind, form in shape)
+    return f"INSERT INTO {table} ({', '.join(names)}) SELECT {', '.join(values)} FROM (SELECT {sent}) AS sent"
 
 
 def _value(name: str, kind: str, form: str) -> str:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import os
 import secrets
 import socket
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import groupby, starmap
-from operator import attrgetter
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Self, cast
-
-import psycopg
 
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import Answer, Command
@@ -21,42 +19,83 @@ from prefix_ledger.core.rules.decisions import unknown_run
 from prefix_ledger.core.validation import validate
 from prefix_ledger.postgres import log
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.projections import Row
 from prefix_ledger.postgres.queries.contacts import Contacts
 from prefix_ledger.postgres.queries.runs import ExactName, was_removed
-from prefix_ledger.postgres.write.append import Appender, EarlyReads, Submission
-from prefix_ledger.postgres.write.flush import Flush, flush_at
-from prefix_ledger.postgres.write.pipeline import Wire
-from prefix_ledger.postgres.write.projector import LockedRun
-from prefix_ledger.postgres.write.transaction import COMMIT, Statement, Transaction
+from prefix_ledger.postgres.write.append import Appender, Submission
+from prefix_ledger.postgres.write.draft import FIRST_POSITION, Draft, Outdated
+from prefix_ledger.postgres.write.flush import Flush
+from prefix_ledger.postgres.write.messages import Messenger, Statement
+from prefix_ledger.postgres.write.projector import can_be_drafted
+from prefix_ledger.postgres.write.run_row import Mark, RunRow
+from prefix_ledger.postgres.write.transaction import Change, Transaction
 from prefix_ledger.runtime.cycle_collector import no_cycle_search
 from prefix_ledger.runtime.retry import retrying
 
-_MAX_BATCH_BYTES = 64 * 2**20  # far from PostgreSQL's 1 GiB a message
-_MAX_BATCH_RUNS = 32  # each takes a slot in the server's lock table
+_MAX_BATCH_BYTES = 32 * 2**20  # far from PostgreSQL's 1 GiB a message, even with every character escaped three times
 _LEAST_LOCK_PATIENCE = 10.0  # enough to outwait a frozen holder, even with retries switched off
+_DRAFTS = 3  # a batch that is outdated so often takes the lock first, and so cannot starve
+_IDS_A_WRITER = 2**20
 _REGISTER_WRITER = """
 INSERT INTO ledger_state.writers (id, host, pid) VALUES (%(id)s, %(host)s, %(pid)s) ON CONFLICT DO NOTHING
 """
-_WROTE = "SELECT FROM ledger_state.events WHERE run = %(run)s AND position = %(position)s AND writer = %(writer)s"
+_WHO_WROTE = """
+SELECT writer FROM ledger_state.events
+WHERE run = %(run)s AND position > %(since)s AND writer BETWEEN %(first)s AND %(last)s ORDER BY position LIMIT 1
+"""
 # An answer may rest on a commit that no synchronous standby has yet, and only a transaction that writes waits for one.
 # This writes to PostgreSQL's own log alone, and needs no grant.
 _AWAIT_STANDBY: Statement = ("SELECT pg_logical_emit_message(true, 'prefix-ledger', '')", None)
 
-_Batch = dict[str, list[Submission]]  # by run
-_Reached = dict[str, LockedRun]
+
+@dataclass
+class _Writer:
+    """One thread uses it at a time, so an event that bears its id is that thread's.
+
+    When a commit gets no answer, the writer goes on to the next id. The events' id then tells which try made them.
+    """
+
+    id: int = field(default_factory=partial(secrets.randbits, 62))
 
 
 @dataclass
-class _Line:
-    """What a connection keeps from one transaction to the next."""
+class _Batch:
+    """One run's commands for one transaction, over all the tries that they take."""
 
-    wire: Wire
-    writers: set[int] = field(default_factory=set)  # that it has registered. The next may meet a restored database
+    run: str
+    entries: list[Submission]
+    writer: _Writer
+    in_doubt: dict[int, list[Answer]] = field(default_factory=dict)  # what each unanswered try decided, by writer's id
+    since: int = FIRST_POSITION  # none of those can have an event at this position or before it
 
+    @contextmanager
+    def committing(self, answers: list[Answer], since: int) -> Iterator[None]:
+        try:
+            yield
+        except Outdated:
+            raise
+        except BaseException:
+            self.in_doubt[self.writer.id], self.since = answers, min(self.since, since)
+            self.writer.id += 1
+            raise
 
-class _Busy(Exception):
-    """One of a batch's several runs is locked."""
+    def find_committed_try(self, transaction: Transaction, run: RunRow) -> list[Answer] | None:
+        """With the lock held. A draft that is still on its way will be outdated by this writer's next event."""
+        if not self.in_doubt:
+            return None
+        tries = {"run": run.id, "since": self.since, "first": min(self.in_doubt), "last": max(self.in_doubt)}
+        return next((self.in_doubt[writer] for (writer,) in transaction.search((_WHO_WROTE, tries))), None)
+
+    def rollouts(self) -> Sequence[str] | None:
+        """None if a command is on the run as a whole."""
+        if flush := self.entries[0].flush:
+            return flush.cuts.rollout
+        names = {entry.command.get("rollout", "") for entry in self.entries}
+        return None if "" in names else list(names)
+
+    def note_lock_held(self, answers: list[Answer], seconds: float) -> None:
+        """A shard sets its interval by what its flushes cost the run."""
+        if self.entries[0].flush and answers[0]["ok"]:
+            answers[0]["lock_seconds"] = seconds
 
 
 class Journal:
@@ -68,9 +107,9 @@ class Journal:
     def __init__(self, database: Database, patience: float | None = None) -> None:
         self._database = database
         self.patience = max(database.retry.timeout, _LEAST_LOCK_PATIENCE) if patience is None else patience
-        self._free_ids: dict[int, list[int]] = {}  # by process
+        self._free_writers: dict[tuple[int, str], list[_Writer]] = {}  # by process and run
         self._contacts = Contacts()
-        self._reached: dict[str, LockedRun] = {}  # each run, as this journal last saw it
+        self._reached: dict[str, RunRow] = {}  # each run, as this journal last saw it
 
     def __enter__(self) -> Self:
         return self
@@ -81,19 +120,6 @@ class Journal:
     def close(self) -> None:
         self._database.close()
 
-    @contextmanager
-    def _writer(self) -> Iterator[int]:
-        """An id that no other thread is writing under, so that an event which bears it is this thread's."""
-        free = self._free_ids.setdefault(os.getpid(), [])
-        try:
-            writer = free.pop()
-        except IndexError:
-            writer = secrets.randbits(63)
-        try:
-            yield writer
-        finally:
-            free.append(writer)
-
     def apply(self, commands: Sequence[object]) -> list[Answer]:
         """An answer for each command, in order. An `Invalid` may stand for a line that could not be parsed, and
         a `Flush` for many cuts. A command may have been through `prepare` already.
@@ -102,175 +128,136 @@ class Journal:
         committed, and only commands with an `id` are safe to send again.
         """
         with no_cycle_search(len(commands)):
-            return self._apply(commands)
-
-    def _apply(self, commands: Sequence[object]) -> list[Answer]:
-        entries = [sent if isinstance(sent, Submission) else prepare(sent) for sent in commands]
-        with self._writer() as writer:
-            for batch in _batches([entry for entry in entries if not entry.answer]):
-                try:
-                    self._commit(batch, writer)
-                except _Busy:  # waiting for all at once would keep the free runs locked too
-                    for name, own in batch.items():
-                        self._commit({name: own}, writer)
+            entries = [sent if isinstance(sent, Submission) else prepare(sent) for sent in commands]
+            for run, own in _batches([entry for entry in entries if not entry.answer]):
+                with self._writer(run) as writer:
+                    answers = retrying(self._database.retry, partial(self._commit, _Batch(run, own, writer)))
+                for entry, answer in zip(own, answers, strict=True):
+                    entry.answer = answer
         return [entry.answer for entry in entries]
 
     @contextmanager
     def locked(self, run: str) -> Iterator[Transaction]:
         """A transaction that holds the run's lock for as long as upkeep takes, and commits at the end. Not retried."""
-        with self._transaction() as (transaction, _):
-            transaction.lock([run], self.patience)
+        with self._messenger() as messenger:
+            transaction = Transaction(messenger, run, self.patience)
+            transaction.lock()
             with transaction.pinging():
                 yield transaction
-            transaction.run([COMMIT])
+            transaction.commit()
 
     @contextmanager
-    def _transaction(self) -> Iterator[tuple[Transaction, set[int]]]:
-        """Gives the writers that its connection has registered too."""
-        with self._database.pool.session("write") as session:
-            line = session.kept.get("journal") or session.kept.setdefault("journal", _Line(Wire(session.driver)))
-            line.wire.enter()
-            yield Transaction(line.wire), line.writers
-            line.wire.leave()
-
-    def _commit(self, batch: _Batch, writer: int) -> None:
-        gathered: list[tuple[Submission, Flush, list[Submission]]] = []
-        self._commit_gathered({name: list(_as_flushes(own, gathered)) for name, own in batch.items()}, writer)
-        for whole, flush, cuts in gathered:
-            for cut, answer in zip(cuts, flush.answers(whole.answer), strict=True):
-                cut.answer = answer
-
-    def _commit_gathered(self, batch: _Batch, writer: int) -> None:
-        in_doubt: Statement | None = None  # finds the first event of a try whose COMMIT had no answer
-        runs: list[LockedRun] = []
-        reached = {name: self._reached[name] for name in batch if name in self._reached}
-
-        def attempt() -> None:
-            nonlocal in_doubt, runs
-            with self._transaction() as (transaction, registered):
-                found, early = self._lock(transaction, batch, reached, may_split=len(batch) > 1 and not in_doubt)
-                # With the lock held, that try is over. Only this writer's can have put its id at that position.
-                if in_doubt and transaction.run([in_doubt])[0]:
-                    transaction.run([_AWAIT_STANDBY, COMMIT])
-                    return
-                in_doubt = None
-                runs, first_event = self._append(transaction, batch, reached, writer, found, early)
-                unsent: list[Statement] = []
-                if first_event and writer not in registered:
-                    identity = {"id": writer, "host": socket.gethostname(), "pid": os.getpid()}
-                    unsent.append((_REGISTER_WRITER, identity))
-                if runs and not first_event:
-                    unsent.append(_AWAIT_STANDBY)
-                in_doubt = first_event
-                transaction.run([*unsent, COMMIT])
-                if first_event:
-                    registered.add(writer)
-
-        retrying(self._database.retry, attempt)
-        for run in runs:
-            if self._reached.get(run.name) is reached.get(run.name) or run.position > self._reached[run.name].position:
-                self._reached[run.name] = run
-
-    def _lock(
-        self, transaction: Transaction, batch: _Batch, reached: _Reached, *, may_split: bool
-    ) -> tuple[list[list[Row]], EarlyReads | None]:
-        """Gives each run's own row, and after those the rows of any early reads."""
-        early: EarlyReads | None = None
-
-        def reads() -> list[Statement]:
-            nonlocal early
-            [(first, entries), *others] = batch.items()
-            early = EarlyReads.of(reached[first], entries) if first in reached and not others else None
-            positions = {name: reached[name].position if name in reached else 0 for name in batch}
-            return [*starmap(LockedRun.query, positions.items()), *(early.statements if early else ())]
-
+    def _writer(self, run: str) -> Iterator[_Writer]:
+        free = self._free_writers.setdefault((os.getpid(), run), [])
         try:
-            return transaction.lock(batch, 0 if may_split else self.patience, then=reads), early
-        except psycopg.errors.LockNotAvailable:
-            if may_split:
-                raise _Busy from None
-            raise
+            writer = free.pop()
+        except IndexError:
+            writer = _Writer()
+        try:
+            yield writer
+        finally:
+            free.append(writer)
 
-    def _append(
-        self,
-        transaction: Transaction,
-        batch: _Batch,
-        reached: _Reached,
-        writer: int,
-        found: list[list[Row]],
-        early: EarlyReads | None,
-    ) -> tuple[list[LockedRun], Statement | None]:
-        """Gives the runs that took commands, and the query for a first event, if any was appended."""
-        runs, first_event = [], None
-        for (name, sent), rows in zip(batch.items(), found, strict=False):
-            run = LockedRun.from_rows(name, rows)
-            entries = _meant_for(run, name, sent)
-            if entries and (run := _open(transaction, name, run, reached.get(name), entries)):
-                before, appender = run.position, Appender(transaction, run, writer, self._contacts)
-                if early and early.part.run == run.id:
-                    appender.append_loaded(entries, early, found[1:])
-                else:
-                    appender.append(entries)
-                runs.append(run)
-                if run.position > before:
-                    run.last_writer = writer
-                    first_event = (_WROTE, {"run": run.id, "position": before + 1, "writer": writer})
-        return runs, first_event
+    @contextmanager
+    def _messenger(self) -> Iterator[Messenger]:
+        with self._database.pool.session("write") as session:
+            yield session.kept.get("journal") or session.kept.setdefault("journal", Messenger(session.driver))
+
+    def _commit(self, batch: _Batch) -> list[Answer]:
+        """As a draft, if the batch is an ordinary one for a live run. Anything unusual is settled under the lock."""
+        with self._messenger() as messenger:
+            if not batch.in_doubt and can_be_drafted([entry.command for entry in batch.entries]):
+                known = self._reached.get(batch.run) or _look_up(messenger, batch.run)
+                if known and all(entry.uid in (None, known.uid) for entry in batch.entries):
+                    for _ in range(_DRAFTS):
+                        with suppress(Outdated):
+                            return self._commit_draft(messenger, batch, replace(known))
+            return self._commit_locked(messenger, batch)
+
+    def _commit_draft(self, messenger: Messenger, batch: _Batch, run: RunRow) -> list[Answer]:
+        draft, writer = Draft(messenger, run, self.patience), batch.writer.id
+        try:
+            answers = Appender(draft, run, writer, self._contacts).append(batch.entries)
+        except LookupError:  # two reads saw different moments. If that is not the cause, it is raised under the lock
+            raise Outdated from None
+        events = run.position - FIRST_POSITION
+        _sign(draft, messenger, writer, events)
+        with batch.committing(answers, run.last.position):
+            before, seconds = draft.commit(range(writer, writer + _IDS_A_WRITER), batch.rollouts())
+        batch.note_lock_held(answers, seconds)
+        self._note_committed(messenger, run, Mark(before + events, writer) if events else None)
+        return answers
+
+    def _commit_locked(self, messenger: Messenger, batch: _Batch) -> list[Answer]:
+        transaction, writer = Transaction(messenger, batch.run, self.patience), batch.writer.id
+        transaction.lock()
+        started = time.monotonic()
+        with transaction.pinging():
+            run = self._open(transaction, batch)
+            answers = run and batch.find_committed_try(transaction, run)
+            answers = answers or self._decide_locked(transaction, batch, run)
+        if run is None:
+            transaction.commit()
+            return answers
+        events = run.position - run.last.position
+        _sign(transaction, messenger, writer, events)
+        with batch.committing(answers, run.last.position):
+            transaction.commit()
+        batch.note_lock_held(answers, time.monotonic() - started)
+        self._note_committed(messenger, run, Mark(run.position, writer) if events else None)
+        return answers
+
+    def _open(self, transaction: Transaction, batch: _Batch) -> RunRow | None:
+        reached = self._reached.get(batch.run)
+        run = RunRow.find(transaction, batch.run, reached.last.position if reached else 0)
+        if run is None and any(entry.command["op"] == "start" and entry.uid is None for entry in batch.entries):
+            return RunRow.create(transaction, batch.run)
+        if run and reached and reached.uid == run.uid and run.mode == "live":
+            if run.has_lost(reached.last):
+                raise errors.HistoryRewound(
+                    f"run {run.name!r} has lost the event that it had at position {reached.last.position}",
+                    {"expected": reached.last.position, "actual": run.position},
+                )
+            run.hints = reached.hints
+        return run
+
+    def _decide_locked(self, transaction: Transaction, batch: _Batch, run: RunRow | None) -> list[Answer]:
+        refusals = [_why_not(run, batch.run, entry.uid) for entry in batch.entries]
+        taken = [entry for entry, refusal in zip(batch.entries, refusals, strict=True) if refusal is None]
+        answers = Appender(transaction, run, batch.writer.id, self._contacts).append(taken) if run and taken else []
+        decided = iter(answers)
+        return [next(decided) if refusal is None else errors.answer_from(refusal) for refusal in refusals]
+
+    def _note_committed(self, messenger: Messenger, run: RunRow, own_last: Mark | None) -> None:
+        if own_last and own_last.writer is not None:
+            messenger.writers.add(own_last.writer)
+        run.last, known = own_last or run.last, self._reached.get(run.name)
+        if run.mode == "live" and (known is None or known.uid != run.uid or run.last.position >= known.last.position):
+            self._reached[run.name] = run
 
 
-def _as_flushes(
-    entries: list[Submission], gathered: list[tuple[Submission, Flush, list[Submission]]]
-) -> Iterator[Submission]:
-    """Cuts that were sent singly are gathered too, and noted with the one that stands for them."""
-    for _, group in groupby(entries, attrgetter("uid")):
-        own, start = list(group), 0
-        commands = [entry.command for entry in own]
-        while start < len(own):
-            entry, flush = own[start], flush_at(commands, start)
-            if flush:
-                entry = Submission({"op": "flush", "run": flush.run}, "", {}, entry.uid, flush)
-                gathered.append((entry, flush, own[start : start + len(flush)]))
-            yield entry
-            start += len(flush) if flush else 1
+def _look_up(messenger: Messenger, name: str) -> RunRow | None:
+    return RunRow.from_rows(name, messenger.exchange([messenger.render(RunRow.query(name))])[0])
 
 
-def _meant_for(run: LockedRun | None, name: str, entries: list[Submission]) -> list[Submission]:
-    """Those that are for a removed run get their answer here, and leave no event in one that has its name now."""
-    accepted = (None, run and run.uid)
-    for entry in entries:
-        if entry.uid not in accepted:
-            entry.answer = errors.answer_from(was_removed(name))
-    return [entry for entry in entries if entry.uid in accepted]
+def _why_not(run: RunRow | None, name: str, uid: str | None) -> errors.Refusal | None:
+    """These refusals leave no event. So a command for a removed run leaves none in a run that has its name now."""
+    if uid is not None and (run is None or run.uid != uid):
+        return was_removed(name)
+    if run is None:
+        return unknown_run(name)
+    return None if run.mode == "live" else errors.RunReadOnly(f"run {name!r} is {run.mode}")
 
 
-def _open(
-    transaction: Transaction, name: str, run: LockedRun | None, reached: LockedRun | None, entries: list[Submission]
-) -> LockedRun | None:
-    """The run, if it can take commands. Otherwise its entries get their answer here."""
-    if run is None and any(entry.command["op"] == "start" for entry in entries):
-        run = LockedRun.create(transaction, name)
-    if run is None or run.mode != "live":
-        refusal = unknown_run(name) if run is None else errors.RunReadOnly(f"run {name!r} is {run.mode}")
-        for entry in entries:
-            entry.answer = errors.answer_from(refusal)
-        return None
-    if reached and reached.uid == run.uid:
-        _refuse_if_rewound(run, reached)
-        run.hints = reached.hints
-    return run
-
-
-def _refuse_if_rewound(run: LockedRun, reached: LockedRun) -> None:
-    """Other writers may already have filled the lost positions again, so the position alone does not tell."""
-    if run.earlier_writer != reached.last_writer:
-        raise errors.HistoryRewound(
-            f"run {run.name!r} has lost the event that it had at position {reached.position}",
-            {"expected": reached.position, "actual": run.position},
-        )
+def _sign(change: Change, messenger: Messenger, writer: int, events: int) -> None:
+    if not events:
+        change.send(_AWAIT_STANDBY)
+    elif writer not in messenger.writers:
+        change.send((_REGISTER_WRITER, {"id": writer, "host": socket.gethostname(), "pid": os.getpid()}))
 
 
 def prepare(sent: object) -> Submission:
-    """Validates and serialises before any lock is taken. Cuts are small, and most need no JSON."""
+    """Validates and serialises before any lock is taken."""
     if isinstance(sent, errors.Invalid):
         return Submission({}, "", errors.answer_from(sent))
     if isinstance(sent, Flush):
@@ -279,24 +266,25 @@ def prepare(sent: object) -> Submission:
         command = validate(sent)
     except errors.Invalid as invalid:
         return Submission({}, "", errors.answer_from(invalid))
-    data = "" if command["op"] == "cut" else log.data_of(command)
-    return Submission(command, data, {}, _uid_in(cast(Command, sent)["run"]))
+    return Submission(command, log.data_of(command), {}, _uid_in(cast(Command, sent)["run"]))
 
 
 def _uid_in(name: str) -> str | None:
     return name.uid if isinstance(name, ExactName) else None
 
 
-def _batches(entries: list[Submission]) -> Iterator[_Batch]:
-    """Each fits one transaction. Runs are independent, so only the order within a run matters."""
-    batch: _Batch = {}
-    count = size = 0
+def _batches(entries: list[Submission]) -> Iterator[tuple[str, list[Submission]]]:
+    """Each fits one transaction, and a flush has its own. Only the order within a run matters."""
+    by_run: dict[str, list[Submission]] = {}
     for entry in entries:
-        run = entry.command["run"]
-        if count >= MAX_BATCH or size > _MAX_BATCH_BYTES or (len(batch) == _MAX_BATCH_RUNS and run not in batch):
-            yield batch
-            batch, count, size = {}, 0, 0
-        batch.setdefault(run, []).append(entry)
-        count, size = count + (len(entry.flush) if entry.flush else 1), size + len(entry.data)
-    if batch:
-        yield batch
+        by_run.setdefault(entry.command["run"], []).append(entry)
+    for run, own in by_run.items():
+        batch: list[Submission] = []
+        size = 0
+        for entry in own:
+            if batch and (len(batch) >= MAX_BATCH or size > _MAX_BATCH_BYTES or entry.flush or batch[0].flush):
+                yield run, batch
+                batch, size = [], 0
+            batch.append(entry)
+            size += len(entry.data)
+        yield run, batch

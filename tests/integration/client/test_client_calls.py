@@ -70,7 +70,7 @@ def test_asking_again_continues_the_running_call(job):
         ask(rollout, prompt=[1])
     with pytest.raises(errors.AdmissionMismatch, match="top_k was the default and is 3"):
         ask(rollout, sampling={"top_k": 3})
-    assert (call.ids, len(job.events("begin"))) == ([1, 2], 1)
+    assert (call.seal("stop").ids, len(job.events("begin"))) == ([1, 2], 1)
 
 
 @pytest.mark.parametrize(
@@ -235,9 +235,9 @@ def test_one_failure_in_a_bulk_spoils_no_neighbour(job):
     shard, dropped, kept = job.start("a", "b")
     job.run.retire("a", "dropped")
     with pytest.raises(errors.RolloutRetired):
-        shard.calls(CallRequest(each, "t0", PROMPT, max_tokens=10) for each in (dropped, kept, kept))
+        shard.calls(CallRequest(each, "t0", PROMPT, max_tokens=10) for each in (dropped, kept, kept, "new"))
     assert generate(ask(kept), 1).seal("stop").ids == [1]
-    assert len(job.events("begin")) == 1
+    assert len(job.events("begin")) == 2
 
 
 def test_a_bulk_seal_raises_the_failure_of_the_first_call_that_failed(job):

@@ -171,6 +171,7 @@ def test_no_call_begins_between_the_state_and_the_fragment(job):
         shard.watch(state)
         job.run.prepare(0).commit()
         asked[0].result()
+    shard.flush()
     order = "SELECT type FROM ledger.events WHERE type IN ('begin', 'seal', 'fragment') ORDER BY position"
     assert job.column(order) == ["begin", "seal", "fragment", "begin"]
 
@@ -241,7 +242,10 @@ def test_a_fenced_shard_stops(url, job, fence, notices):
 
 def test_a_rollout_that_the_trainer_drops_stops_alone(job):
     shard, dropped, kept = job.start("a", "b")
-    calls = [generate(ask(rollout), 1) for rollout in (dropped, kept)]
+    calls = [ask(rollout) for rollout in (dropped, kept)]
+    shard.flush()
+    for call in calls:
+        generate(call, 1)
     job.run.retire("a", "dropped")
     shard.flush()
     with pytest.raises(errors.RolloutRetired):

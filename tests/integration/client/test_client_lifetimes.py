@@ -11,7 +11,7 @@ import pytest
 
 from prefix_ledger import AsyncLedger, errors
 from prefix_ledger.client.batcher import Batcher
-from prefix_ledger.postgres.write.flush import MOST_CUTS, Cuts, Flush
+from prefix_ledger.postgres.write.flush import Cuts, Flush
 from tests.support.job import ask, generate
 from tests.support.processes import wait_until
 
@@ -65,7 +65,7 @@ def test_a_round_counts_each_cut_of_a_flush():
         rounds.append(len(commands))
         return [{"ok": True}] * len(commands)
 
-    flush = Flush("run", 1, 1, "pack", 0, Cuts._make([[0] * MOST_CUTS] * len(Cuts._fields)))
+    flush = Flush("run", 1, 1, "pack", 0, Cuts._make([[0] * 8192] * len(Cuts._fields)))
     batcher = Batcher(SimpleNamespace(apply=apply, patience=10))
     futures = [batcher.submit([flush]) for _ in range(7)]
     queued.set()

@@ -77,7 +77,8 @@ def _cut_if(condition):
 def test_a_command_with_no_answer_is_sent_again_before_anything_else(job, lose_the_answer):
     shard, losing = lose_the_answer
     [rollout] = shard.rollouts()
-    losing(lambda: ask(rollout))
+    ask(rollout)
+    losing(shard.flush)
     call = generate(ask(rollout), 1)
     losing(shard.flush)
     generate(call, 2)

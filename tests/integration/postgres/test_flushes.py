@@ -6,8 +6,7 @@ import pytest
 from prefix_ledger.audit.admin.rebuild import rebuild
 from prefix_ledger.audit.verify.verifier import verify
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.write import append
-from tests.support.commands import Commands, accepted, refused
+from tests.support.commands import Commands, Flushing, accepted, refused
 from tests.support.journals import journal_on
 from tests.support.operations import operate
 
@@ -42,7 +41,7 @@ def flush(c, number, first=0, **given):
     ]
 
 
-def collected(journal, run="run", send=accepted):
+def collected(journal, run="run", send=lambda journal, *cuts: accepted(Flushing(journal), *cuts)):
     c = running(journal, run)
     cuts = [*flush(c, 0, first=250, incarnation=1), *flush(c, 1, id=None, weight_version=3)]
     keys = [cut["key"] for cut in cuts]
@@ -71,40 +70,47 @@ def test_the_views_show_what_they_would_for_cuts_that_came_one_at_a_time(journal
 
 def test_a_flush_that_is_sent_again_is_answered_and_not_repeated(journal, sql):
     cuts = flush(running(journal), 0)
-    answers, events = journal.apply(cuts), count(sql, "events")
-    assert journal.apply(cuts) == answers == [{"ok": True, "tokens": 4}] * 12
-    assert journal.apply(cuts[7:8]) + journal.apply(cuts[10:]) == answers[:3]
+    answers, events = Flushing(journal).apply(cuts), count(sql, "events")
+    assert Flushing(journal).apply(cuts) == journal.apply(cuts) == answers == [{"ok": True, "tokens": 4}] * 12
+    assert journal.apply(cuts[7:8]) + Flushing(journal).apply(cuts[10:]) == answers[:3]
     assert refused(journal, "id_conflict", {**cuts[7], "tokens": 5}) == {"position": events - 4}
     assert count(sql, "events") == events
 
 
 def test_an_id_that_only_sorts_among_a_flushs_is_new(journal):
     c = running(journal)
-    accepted(journal, *flush(c, 0))
+    accepted(Flushing(journal), *flush(c, 0))
     accepted(journal, *(c.hold(id=name) for name in ("w0.00000003.00000000", "w0.00000003x", "w0.0000000c")))
     refused(journal, "id_conflict", c.hold(id="w0.0000000b"))
 
 
 @pytest.mark.parametrize("earlier", ["a flush", "a collected flush", "a single cut", "an orphan"])
-def test_no_key_is_taken_twice(journal, earlier):
+@pytest.mark.parametrize("as_a_flush", [False, True])
+def test_no_key_is_taken_twice(journal, earlier, as_a_flush):
     if earlier == "a collected flush":
         c, taken = collected(journal), range(12)
     else:
         c, taken = running(journal), range(12) if earlier == "a flush" else [10]
         before = [{**cut, "key": f"pack1#{n}"} for n, cut in enumerate(flush(c, 0)) if n in taken]
-        accepted(journal, *([c.condemn("pack1#10")] if earlier == "an orphan" else before))
+        accepted(
+            Flushing(journal) if earlier == "a flush" else journal,
+            *([c.condemn("pack1#10")] if earlier == "an orphan" else before),
+        )
     names = [f"new{n}" for n in range(8, 14)]
     accepted(journal, *(each for name in names for each in (c.admit(name), c.begin(name))))
-    answers = journal.apply([c.cut(name, f"pack1#{n}") for n, name in enumerate(names, 8)])
+    answers = (Flushing(journal) if as_a_flush else journal).apply(
+        [c.cut(name, f"pack1#{n}") for n, name in enumerate(names, 8)]
+    )
     assert [answer.get("code") for answer in answers] == ["key_reused" if n in taken else None for n in range(8, 14)]
 
 
-def test_only_the_slice_with_an_odd_cut_is_written_in_full(journal, sql, url, monkeypatch):
-    monkeypatch.setattr(append, "SLICE", 3)
-    cuts = flush(running(journal), 0)
-    cuts[4]["offset"], cuts[10]["weight_version"] = 1, 2**40
-    assert [answer.get("code") for answer in journal.apply(cuts)] == [None] * 4 + ["offset_mismatch"] + [None] * 7
-    assert sql.execute("SELECT first_member, cuts FROM ledger_state.flushes ORDER BY 1").fetchall() == [(0, 3), (6, 3)]
+def test_a_flush_with_an_odd_cut_is_written_in_full(journal, sql, url):
+    c = running(journal)
+    wrong, huge = flush(c, 0)[:6], flush(c, 0, first=20, id=None)[6:]
+    wrong[4]["offset"], huge[2]["weight_version"] = 1, 2**40
+    codes = [answer.get("code") for answer in Flushing(journal).apply([*wrong, *huge])]
+    assert codes == [None] * 4 + ["offset_mismatch"] + [None] * 7
+    assert count(sql, "flushes") == 0
     assert verify("run", url).ok
 
 

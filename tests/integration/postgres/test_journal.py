@@ -14,10 +14,9 @@ import pytest
 from prefix_ledger.core import errors
 from prefix_ledger.postgres import log
 from prefix_ledger.postgres.database import Database
-from prefix_ledger.postgres.write.append import SLICE
 from prefix_ledger.postgres.write.journal import Journal
-from prefix_ledger.postgres.write.pipeline import Wire
-from prefix_ledger.postgres.write.transaction import COMMIT, Transaction
+from prefix_ledger.postgres.write.messages import Messenger, Sql
+from prefix_ledger.postgres.write.transaction import COMMIT
 from tests.support.commands import Commands, accepted, entry, refused
 from tests.support.journals import assert_whole_log, journal_on, shown
 from tests.support.processes import spawn_cli
@@ -162,9 +161,9 @@ def test_a_batch_may_name_any_number_of_runs(journal, sql):
     assert sql.execute("SELECT count(*), max(position) FROM ledger.events").fetchone() == (140, 2)
 
 
-def test_a_batch_takes_a_few_statements_for_each_slice_and_none_for_each_command(journal, sql, monkeypatch):
-    sent, send = [], Transaction.send
-    monkeypatch.setattr(Transaction, "send", lambda self, statement: sent.append(statement) or send(self, statement))
+def test_a_batch_takes_as_many_statements_whatever_its_size(journal, sql, monkeypatch):
+    sent, render = [], Messenger.render
+    monkeypatch.setattr(Messenger, "render", lambda self, statement: sent.append(statement) or render(self, statement))
 
     def cost(name, commands):
         run = Commands(name)
@@ -173,26 +172,16 @@ def test_a_batch_takes_a_few_statements_for_each_slice_and_none_for_each_command
         steps = lambda r: [run.admit(r, id=r), run.begin(r), run.cut(r, r), run.seal(r, f"t{r}", 4)]  # noqa: E731
         accepted(journal, *(command for n in range(commands // 4) for command in steps(f"r{n}")))
         assert_whole_log(sql, 1 + commands, name)
-        return len(sent), sent.count(COMMIT)
+        return len(sent), len(shown(sql, "DISTINCT at", "events", name)) - 1
 
     statements, _ = cost("small", 4)
-    assert cost("one-slice", SLICE) == (statements, 1)
-    for commands, commits in ((8192, 1), (16_388, 2)):
-        sent_statements, sent_commits = cost(f"large{commands}", commands)
-        assert (sent_statements < statements * commands / SLICE, sent_commits) == (True, commits)
-
-
-def test_one_cut_holds_the_lock_for_one_round_trip(journal, monkeypatch):
-    accepted(journal, c.start(), c.join(), c.admit("r"), c.begin("r"), c.prepare())
-    waits, wait = [], Wire.wait
-    monkeypatch.setattr(Wire, "wait", lambda *arguments: waits.append(1) or wait(*arguments))
-    accepted(journal, c.cut("r", "k", id="new", incarnation=1))
-    assert len(waits) == 2  # for the lock with all that the cut needs, and for the commit
+    assert cost("large", 8192) == (statements, 1)
+    assert cost("too-large", 16_388)[1] == 2
 
 
 @pytest.mark.parametrize("used", ["id in the batch", "id before", "key in the batch", "key before", "key condemned"])
 def test_a_large_batch_notices_the_one_id_or_key_that_is_not_new(journal, used):
-    names = [f"r{n}" for n in range(3 * SLICE)]
+    names = [f"r{n}" for n in range(1500)]
     accepted(journal, c.start(), *(each for name in [*names, "old"] for each in (c.admit(name), c.begin(name))))
     cuts = [c.cut(name, f"pack#{n}", id=f"client.{n:04}") for n, name in enumerate(names)]
     field, _, when = used.partition(" ")
@@ -283,15 +272,17 @@ def test_a_small_batch_reads_little_of_a_large_run(url, sql, monkeypatch, statis
         if statistics == "current":
             sql.execute("ANALYZE")
 
-    read, run_statements = {}, Transaction.run
+    read, exchange, probe = {}, Messenger.exchange, [Sql(ROWS_READ.encode())]
 
-    def measured(self, statements):
-        if COMMIT not in statements:
-            return run_statements(self, statements)
-        read.update((name, counts) for name, *counts in run_statements(self, [*statements[:-1], (ROWS_READ, None)])[-1])
-        return run_statements(self, [COMMIT])
+    def measured(self, statements, opening=b""):
+        """The server's counters hold only within a transaction, so each message reads them before and after."""
+        end = statements.index(COMMIT) if COMMIT in statements else len(statements)
+        before, *rows = exchange(self, [*probe, *statements[:end], *probe, *statements[end:]], opening)
+        for (name, *old), (_, *new) in zip(before, rows.pop(end), strict=True):
+            read[name] = [so_far + b - a for so_far, a, b in zip(read.get(name, (0, 0)), old, new, strict=True)]
+        return rows
 
-    monkeypatch.setattr(Transaction, "run", measured)
+    monkeypatch.setattr(Messenger, "exchange", measured)
     batches = [
         [c.admit("new", id="new"), c.begin("new"), c.cut("big1", "k", 8), c.seal("big2", "t", 8), c.complete("big2")],
         [c.supersede("big4"), c.consume("big4", attempt=2), c.retire("big5"), c.supersede("big7", carry=False)],
@@ -299,10 +290,12 @@ def test_a_small_batch_reads_little_of_a_large_run(url, sql, monkeypatch, statis
         [c.prepare(), c.fragment(2, calls=[entry("new")]), c.join()],
     ]
     for batch in batches:
-        with journal_on(url) as journal:  # a session's counters start at zero
+        read.clear()
+        with journal_on(url) as journal:
             accepted(journal, *batch)
         assert sum(rows for rows, _ in read.values()) > 0
         assert {name: (rows, blocks) for name, (rows, blocks) in read.items() if rows > 60 or blocks > 100} == {}
+    read.clear()
     with journal_on(url) as journal:
         accepted(journal, c.restore())
     assert max(rows for rows, _ in read.values()) < 10 * 900  # each key looks up its rollout's capture

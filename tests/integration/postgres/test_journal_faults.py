@@ -16,8 +16,11 @@ import pytest
 
 from prefix_ledger.core import errors
 from prefix_ledger.postgres import schema
+from prefix_ledger.postgres.connections import connect
 from prefix_ledger.postgres.embedded.server import Server
 from prefix_ledger.postgres.write import append
+from prefix_ledger.postgres.write.messages import Messenger
+from prefix_ledger.postgres.write.transaction import COMMIT
 from prefix_ledger.runtime.retry import Retry
 from tests.support.commands import Commands, accepted
 from tests.support.journals import assert_whole_log, journal_on, shown
@@ -42,9 +45,9 @@ def cut_at_commit(proxy, moment, times=1):
     cuts = []
 
     def on_send(data):
-        if b"COMMIT\0" in data and len(cuts) < times and moment != "after":
+        if b";COMMIT" in data and len(cuts) < times and moment != "after":
             cuts.append(moment)
-            raise Proxy.Cut(data[: data.index(b"COMMIT\0")] if moment == "before" else data)
+            raise Proxy.Cut(data[: data.index(b";COMMIT")] if moment == "before" else data)
 
     def on_receive(data):
         if b"COMMIT\0" in data and len(cuts) < times and moment == "after":
@@ -58,11 +61,12 @@ def cut_at_commit(proxy, moment, times=1):
 @with_or_without_ids
 @pytest.mark.parametrize("moment", ["before", "during", "after"])
 def test_a_connection_cut_around_commit(proxy, tcp_url, sql, moment, ids):
-    other = Commands("other")
+    other, answers = Commands("other"), []
     with journal_on(proxy.url(tcp_url)) as journal:
-        cuts = cut_at_commit(proxy, moment, times=3)
-        answers = journal.apply([c.start(), *admits(5, ids), c.join(), other.start(), other.restore(from_scratch=True)])
-    assert cuts == [moment] * 3
+        for batch in ([c.start()], [*admits(5, ids), c.join()], [other.start(), other.restore(from_scratch=True)]):
+            cuts = cut_at_commit(proxy, moment, times=3)
+            answers += journal.apply(batch)
+            assert cuts == [moment] * 3
     assert all(answer["ok"] for answer in answers)
     assert (answers[6]["incarnation"], answers[8]["launch"]) == (1, 2)
     assert_whole_log(sql, 7)
@@ -86,6 +90,33 @@ def test_another_writers_event_at_the_position_in_doubt_is_not_taken_for_ours(pr
     assert_whole_log(sql, 3)
 
 
+@pytest.mark.parametrize("arrives", ["before the next try", "after it", "after a later batch"])
+def test_a_draft_that_arrives_late_is_not_applied_twice(url, sql, monkeypatch, arrives):
+    """The network holds it back, and its writer gives up. Deciding it again would read nothing that it has changed."""
+    held_back, exchange = [], Messenger.exchange
+
+    def deliver():
+        with connect(url) as connection:
+            return exchange(Messenger(connection), *held_back)[0][0][0]
+
+    def losing(self, statements, opening=b""):
+        if COMMIT in statements and not held_back:
+            held_back.extend([statements, opening])
+            assert arrives != "before the next try" or deliver() == "appended"
+            raise psycopg.OperationalError("the connection is lost")
+        return exchange(self, statements, opening)
+
+    with journal_on(url, Retry(timeout=0) if arrives == "after a later batch" else None) as journal:
+        accepted(journal, c.start())
+        monkeypatch.setattr(Messenger, "exchange", losing)
+        if arrives == "after a later batch":
+            with pytest.raises(errors.DatabaseUnreachable):
+                journal.apply([c.hold("h", held=False)])
+        accepted(journal, c.hold("h", held=False))
+    assert deliver() == "outdated"
+    assert_whole_log(sql, 2)
+
+
 def test_without_retries_a_lost_answer_is_an_error_and_the_id_finds_it(proxy, tcp_url, sql):
     with journal_on(proxy.url(tcp_url), Retry(timeout=0)) as journal:
         accepted(journal, c.start())
@@ -97,7 +128,7 @@ def test_without_retries_a_lost_answer_is_an_error_and_the_id_finds_it(proxy, tc
 
 
 def test_the_commit_of_a_failed_transaction_is_an_error(url):
-    with journal_on(url) as journal, pytest.raises(errors.DatabaseRefused, match="nothing was committed"):  # noqa: SIM117
+    with journal_on(url) as journal, pytest.raises(errors.DatabaseRefused, match="transaction is aborted"):  # noqa: SIM117
         with journal.locked("run") as transaction, pytest.raises(psycopg.DataError):
             transaction.run([("SELECT 1 / 0", None)])
 
@@ -146,15 +177,16 @@ WHERE locktype = 'advisory' AND granted AND datname = current_database() AND wai
 
 
 class FrozenWriter:
-    """A process that is SIGSTOPped while it holds the lock of a run of its own. The proxy only picks the moment."""
+    """A process that is SIGSTOPped in the middle of a batch for a run of its own. The proxy only picks the moment."""
 
-    def __init__(self, stack, port, tcp_url, tmp_path, where, ids):
+    def __init__(self, stack, port, tcp_url, tmp_path, where, ids, locks_first):
         self.c, self.frozen = Commands(f"{where}-{ids}"), threading.Event()
         sent = [self.c.admit(f"r{n}", id=f"r{n}" if ids else None, meta={"pad": "x" * 60_000}) for n in range(250)]
         self.earlier = []
         if where == "mid-result":  # retries, so that the server has their first events to send back
             self.earlier = [{**command, "rollout": f"e{n}", "id": f"e{n}"} for n, command in enumerate(sent)]
         self.batch = self.earlier + sent[: 250 if where == "mid-parameter" else 3]
+        self.batch += [self.c.finish()] * locks_first
         with journal_on(tcp_url) as journal:
             accepted(journal, self.c.start(), *self.earlier)
         file = tmp_path / self.c.run
@@ -172,7 +204,10 @@ class FrozenWriter:
             self.process.send_signal(signal.SIGSTOP)
 
 
-def test_a_frozen_writer_is_ended_by_a_waiter_and_carries_on_when_it_wakes(postgres_server, tcp_url, sql, tmp_path):
+@pytest.mark.parametrize("locks_first", [False, True], ids=["a draft holds nothing", "a holder is ended"])
+def test_a_frozen_writer_lets_others_through_and_carries_on_when_it_wakes(
+    postgres_server, tcp_url, sql, tmp_path, locks_first
+):
     cases = [(where, ids) for where in ("idle", "mid-parameter", "mid-result") for ids in (False, True)]
 
     def waiter(writer):
@@ -180,10 +215,10 @@ def test_a_frozen_writer_is_ended_by_a_waiter_and_carries_on_when_it_wakes(postg
             accepted(journal, writer.c.join())
 
     with ExitStack() as stack:  # all at once, so that the test waits out one stall and not six
-        writers = [FrozenWriter(stack, postgres_server.port, tcp_url, tmp_path, *case) for case in cases]
+        writers = [FrozenWriter(stack, postgres_server.port, tcp_url, tmp_path, *case, locks_first) for case in cases]
         for writer in writers:
             assert os.WIFSTOPPED(os.waitpid(writer.process.pid, os.WUNTRACED)[1])
-        waits = ["ClientRead"] * 4 + ["ClientWrite"] * 2
+        waits = (["ClientRead"] * 4 + ["ClientWrite"] * 2) * locks_first
         wait_until(lambda: sorted(wait for _, wait in sql.execute(HOLDERS)) == waits)
         with ThreadPoolExecutor(len(writers)) as pool:
             list(pool.map(waiter, writers))
@@ -209,7 +244,7 @@ def test_healthy_slow_writers_are_not_ended(url, sql, monkeypatch):
     def hold(run):
         with journal_on(url, Retry(timeout=0)) as journal:
             if run.run == "deciding":
-                accepted(journal, run.admit("r0"), *(run.begin("r0x", call=str(n)) for n in range(2500)))
+                accepted(journal, run.admit("r0"), run.restore(from_scratch=True))
                 return
             with journal.locked(run.run) as transaction:
                 holding.wait(60)
@@ -217,17 +252,17 @@ def test_healthy_slow_writers_are_not_ended(url, sql, monkeypatch):
 
     def wait(run):
         with journal_on(url) as journal:
-            accepted(journal, run.join())
+            accepted(journal, run.hold())
 
     with journal_on(url) as journal:
-        accepted(journal, *(run.start() for run in runs), runs[0].admit("r0x"))
+        accepted(journal, *(run.start() for run in runs))
     monkeypatch.setattr(append, "submit", slow_submit)
     with ThreadPoolExecutor(6) as pool:
         holders = [pool.submit(hold, run) for run in runs]
         holding.wait(60)
         for each in [*holders, *(pool.submit(wait, run) for run in runs)]:
             each.result()
-    assert shown(sql, "position, type", "events", "deciding")[-1] == (2504, "join")
+    assert shown(sql, "position, type", "events", "deciding")[-1] == (4, "hold")
 
 
 @pytest.fixture(scope="module")

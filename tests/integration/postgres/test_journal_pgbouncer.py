@@ -10,7 +10,7 @@ from prefix_ledger.postgres import schema
 from prefix_ledger.postgres.connections import connect
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.write.journal import Journal
-from prefix_ledger.postgres.write.pipeline import Wire
+from prefix_ledger.postgres.write.messages import Messenger
 from prefix_ledger.postgres.write.transaction import Transaction
 from tests.support.commands import Commands, accepted
 from tests.support.journals import assert_whole_log, journal_on
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.peers
 c = Commands()
 
 
-def test_migrating_writing_and_reading_leave_no_session_state(postgres_server, empty_url):
+def test_migrating_writing_and_reading_leave_only_prepared_statements(postgres_server, empty_url):
     def write(number):
         with Database(pooled) as database, Journal(database) as journal:
             for step in range(15):
@@ -32,7 +32,8 @@ def test_migrating_writing_and_reading_leave_no_session_state(postgres_server, e
 
     leftovers = """
     SELECT name FROM pg_settings WHERE source = 'session' AND name <> 'application_name'
-    UNION ALL SELECT name FROM pg_prepared_statements UNION ALL SELECT mode FROM pg_locks WHERE locktype = 'advisory'
+    UNION ALL SELECT name FROM pg_prepared_statements WHERE name !~ '^prefix_ledger_[0-9a-f]{24}$'
+    UNION ALL SELECT mode FROM pg_locks WHERE locktype = 'advisory'
     """
     with psycopg.connect(empty_url, autocommit=True) as sql, pgbouncer(postgres_server, sql.info.dbname) as pooled:
         schema.migrate(pooled)
@@ -43,6 +44,7 @@ def test_migrating_writing_and_reading_leave_no_session_state(postgres_server, e
         assert_whole_log(sql, 2 + 5 * 15 * 3)
         with connect(pooled, autocommit=False) as first, connect(pooled, autocommit=False) as second:
             assert [each.execute(leftovers).fetchall() for each in (first, second)] == [[], []]
+            assert all(each.execute("SELECT FROM pg_prepared_statements").rowcount > 5 for each in (first, second))
 
 
 def test_a_stalled_holder_is_ended_through_the_pool(postgres_server, database, sql):
@@ -51,8 +53,8 @@ def test_a_stalled_holder_is_ended_through_the_pool(postgres_server, database, s
         closing(connect(pooled)) as stalled,
         journal_on(pooled) as journal,
     ):
-        holder = Transaction(Wire(stalled))
-        holder.lock(["run"], 10)
+        holder = Transaction(Messenger(stalled), "run", 10)
+        holder.lock()
         accepted(journal, c.start())
         with pytest.raises(psycopg.OperationalError):
             holder.run([("SELECT", None)])

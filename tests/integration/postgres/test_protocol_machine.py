@@ -18,10 +18,11 @@ from prefix_ledger.postgres import log
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.projections import PROJECTIONS, RUN_COLUMNS, TOMBSTONES, run_row
 from prefix_ledger.postgres.write import bulk_condemn, bulk_fragment
-from prefix_ledger.postgres.write.append import Appender
+from prefix_ledger.postgres.write.draft import Draft, Outdated
 from prefix_ledger.postgres.write.journal import Journal
+from prefix_ledger.postgres.write.transaction import Transaction
 from tests.support.command_source import CommandSource
-from tests.support.commands import Commands
+from tests.support.commands import Commands, Flushing
 from tests.support.oracle import Oracle, keys_of, payloads_of
 
 EXAMPLES = int(os.environ.get("MACHINE_EXAMPLES", "16"))
@@ -198,13 +199,54 @@ class Machine:
         assert ("protected",) not in run.rows(["state"], "ledger.protection")
 
 
+class Racing:
+    """Has a rival commit the first part of each batch after the rest has been read for, or decided.
+
+    The rest was made up for the state that the first part leaves, so a draft that is wrongly let through shows.
+    """
+
+    def __init__(self, journal, rival, monkeypatch, reached):
+        self.journal, self.rival, self.reached, self.random = journal, rival, reached, Random(0)
+        self.ahead, self.answers = [], []
+        self.interrupt(monkeypatch, Draft, "run", chance=0.1)
+        self.interrupt(monkeypatch, Draft, "commit", chance=1)
+        self.interrupt(monkeypatch, Transaction, "lock", chance=1)
+
+    def interrupt(self, monkeypatch, owner, name, chance):
+        real = getattr(owner, name)
+
+        def interrupted(*arguments):
+            races = bool(self.ahead) and self.random.random() < chance and not self.let_the_rival_go()
+            try:
+                result = real(*arguments)
+            except Outdated:
+                self.reached["outdated"] += 1
+                raise
+            self.reached["appended after a rival"] += races and name == "commit"
+            return result
+
+        monkeypatch.setattr(owner, name, interrupted)
+
+    def let_the_rival_go(self):
+        ahead, self.ahead = self.ahead, []
+        self.answers += self.rival.apply(ahead)
+
+    def apply(self, commands):
+        answers = []
+        while len(answers) < len(commands):
+            split = len(answers) + self.random.choice([0, 1, 1, 2, 5])
+            self.ahead, self.answers = commands[len(answers) : split], answers
+            own = self.journal.apply(commands[split : split + self.random.choice([1, 1, 3, 10, 100])])
+            self.let_the_rival_go()
+            answers += own
+        return answers
+
+
 def take_large_batches_paths(monkeypatch, reached):
     thresholds = {
-        "write.append.SLICE": 2,
         "write.bulk_condemn.MANY_KEYS": 1,
         "write.bulk_fragment.MANY_CALLS": 1,
         "write.inserts._MANY_ROWS": 2,
-        "load.batch_state._NAMES_A_STATEMENT": 2,
         "load.unused_names._FEW": 1,
     }
     for name, value in thresholds.items():
@@ -214,28 +256,32 @@ def take_large_batches_paths(monkeypatch, reached):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *arguments: reached.update([case]) or real(*arguments))
 
-    count(Appender, "_append_in_slices", "slices")
     count(bulk_condemn, "move_condemned", "keys moved by the server")
     count(bulk_fragment, "capture_the_rest", "rollouts captured by the server")
 
 
 @pytest.mark.timeout(max(600, EXAMPLES * 20))
 @pytest.mark.parametrize("as_if_large", [False, True], ids=["small batches", "the paths of large ones"])
-def test_postgres_agrees_with_the_oracle_and_with_replay(url, monkeypatch, as_if_large):
+@pytest.mark.parametrize("raced", [False, True], ids=["alone", "with a rival"])
+def test_postgres_agrees_with_the_oracle_and_with_replay(url, monkeypatch, as_if_large, raced):
     reached = Counter()
     if as_if_large:
         take_large_batches_paths(monkeypatch, reached)
     with Database(url) as database, Journal(database) as journal, psycopg.connect(url, autocommit=True) as sql:
         sql.execute("SET jit = off")
+        writer = Flushing(journal)
+        if raced:
+            writer = Racing(writer, Flushing(Journal(database)), monkeypatch, reached)
         for seed in range(EXAMPLES):
-            Machine(journal, sql, seed, reached).play()
+            Machine(writer, sql, seed, reached).play()
         for table in ("flushes", "chunk_tombstones"):
             [(reached[table],)] = sql.execute(f"SELECT count(*) FROM ledger_state.{table}")
     print(dict(reached))
     hard_cases = ["commit", "rollback", "revived keys", "released by keep", "moves", "condemn", "kept", "retried"]
     hard_cases += ["came back", "came back twice", "trimmed", "too new to capture", "flushes", "chunk_tombstones"]
     hard_cases += ["withdraw", "left by the redo"]
-    hard_cases += ["slices", "keys moved by the server", "rollouts captured by the server"] * as_if_large
+    hard_cases += ["keys moved by the server", "rollouts captured by the server"] * as_if_large
+    hard_cases += ["outdated", "appended after a rival"] * raced
     assert {case: reached[case] for case in hard_cases if reached[case] < 5} == {}
     # A few rare codes may not come up. Each has a test of its own as well.
     assert len(set(REFUSALS) - reached.keys()) <= 4, set(REFUSALS) - reached.keys()

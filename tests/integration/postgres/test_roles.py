@@ -13,7 +13,7 @@ from prefix_ledger.core.errors import DatabaseRefused
 from prefix_ledger.postgres import roles
 from prefix_ledger.postgres.connections import connect
 from prefix_ledger.postgres.embedded.server import Server
-from prefix_ledger.postgres.write.pipeline import Wire
+from prefix_ledger.postgres.write.messages import Messenger
 from prefix_ledger.postgres.write.transaction import Transaction
 from tests.support.command_source import CommandSource
 from tests.support.commands import Commands, digest
@@ -143,8 +143,8 @@ def test_an_administrator_finishes_what_the_migrating_user_may_not(own_server):
     assert operate(owner, "migrate").stderr == ""
 
     with closing(connect(login(admin, "writer"))) as frozen:
-        holder = Transaction(Wire(frozen))
-        holder.lock([c.run], 60)
+        holder = Transaction(Messenger(frozen), c.run, 60)
+        holder.lock()
         assert send(login(admin, "collector"), c.condemn("loose"))["condemned"] == ["loose"]
         with pytest.raises(psycopg.OperationalError):
             holder.run([("SELECT", None)])

@@ -13,7 +13,7 @@ import pytest
 
 from prefix_ledger.core import errors
 from prefix_ledger.postgres.connections import connect
-from prefix_ledger.postgres.write.pipeline import Wire
+from prefix_ledger.postgres.write.messages import Messenger
 from prefix_ledger.postgres.write.transaction import Transaction
 from tests.support.commands import Commands, accepted
 from tests.support.journals import journal_on
@@ -21,10 +21,34 @@ from tests.support.journals import journal_on
 c = Commands()
 
 
+def run_on(connection, statement):
+    return Transaction(Messenger(connection), "run", 0).run([statement])
+
+
 def test_a_cursor_need_not_be_an_iterator_as_it_is_not_in_psycopg_3_2(url, monkeypatch):
     monkeypatch.delattr(psycopg.Cursor, "__next__", raising=False)
-    with closing(Wire(connect(url))) as wire:
-        assert Transaction(wire).run([("SELECT 1", {})]) == [[(1,)]]
+    with connect(url) as connection:
+        assert run_on(connection, ("SELECT 1", {})) == [[(1,)]]
+
+
+@pytest.mark.parametrize("standard_strings", ["on", "off"])
+def test_any_text_arrives_as_it_was_sent(url, sql, standard_strings):
+    names = ["'", "\\", "\\'); SELECT 1 / 0; --", '"{a,b}"', "$$", "%s %(run)s %b", "NULL", "é😀"]
+    with journal_on(f"{url}&options=-cstandard_conforming_strings%3D{standard_strings}") as journal:
+        accepted(journal, c.start())
+        for some in (names[:4], *([name] for name in names[4:])):
+            accepted(journal, *(c.admit(name, id=name, meta={name: name}) for name in some))
+    admitted = "SELECT rollout, id, data -> 'meta' FROM ledger.events WHERE type = 'admit' ORDER BY position"
+    assert sql.execute(admitted).fetchall() == [(name, name, {name: name}) for name in names]
+
+
+def test_a_connection_keeps_a_bounded_number_of_prepared_statements(url, monkeypatch):
+    monkeypatch.setattr("prefix_ledger.postgres.write.messages._MOST_PREPARED", 3)
+    with connect(url) as connection:
+        transaction = Transaction(Messenger(connection), "run", 0)
+        for number in [*range(10), *range(10)]:
+            assert transaction.run([(f"SELECT {number}", {})]) == [[(number,)]]
+        assert connection.execute("SELECT FROM pg_prepared_statements").rowcount <= 4
 
 
 @pytest.mark.parametrize("change", ["RENAME keep TO kept", "ALTER keep SET DEFAULT 1"])
@@ -66,10 +90,10 @@ def test_the_end_of_a_long_tls_record_is_not_waited_for_on_the_socket(postgres_s
     with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
         threading.Thread(target=end_tls, args=(listener, context, postgres_server.port), daemon=True).start()
         url = tcp_url.replace(f":{postgres_server.port}/", f":{listener.getsockname()[1]}/")
-        wire = Wire(connect(f"{url}?sslmode=require&gssencmode=disable&channel_binding=disable"))
-        with closing(wire), socket.fromfd(wire.connection.fileno(), socket.AF_INET, socket.SOCK_STREAM) as raw:
+        connection = connect(f"{url}?sslmode=require&gssencmode=disable&channel_binding=disable")
+        with closing(connection), socket.fromfd(connection.fileno(), socket.AF_INET, socket.SOCK_STREAM) as raw:
             try:
-                assert pool.submit(Transaction(wire).run, [statement]).result(30) == [[("x" * 6000,)] * 5]
+                assert pool.submit(run_on, connection, statement).result(30) == [[("x" * 6000,)] * 5]
             finally:
                 raw.shutdown(socket.SHUT_RDWR)  # or a failure would be a hang
                 pool.shutdown()

@@ -2,10 +2,10 @@
 
 import pytest
 
-from prefix_ledger.core.validation import validate
 from prefix_ledger.postgres.queries.contacts import Contacts
-from prefix_ledger.postgres.write.append import Appender, Submission
-from prefix_ledger.postgres.write.projector import LockedRun
+from prefix_ledger.postgres.write.append import Appender
+from prefix_ledger.postgres.write.journal import prepare
+from prefix_ledger.postgres.write.run_row import RunRow
 from tests.support.commands import Commands, accepted, entry
 from tests.support.journals import journal_on
 
@@ -37,13 +37,12 @@ def every_kind_of_write(run):
 
 
 def rows_handled(journal, command):
-    submission = Submission(validate(command), "", {})
     with journal.locked(command["run"]) as transaction:
-        appender = Appender(transaction, LockedRun.find(transaction, command["run"]), 1, Contacts())
+        appender = Appender(transaction, RunRow.find(transaction, command["run"]), 1, Contacts())
         [[(before,)]] = transaction.run([(ROWS_HANDLED, None)])
-        appender.append([submission])
+        [answer] = appender.append([prepare(command)])
         [[(after,)]] = transaction.run([(ROWS_HANDLED, None)])
-    assert submission.answer["ok"], submission
+    assert answer["ok"], command
     return after - before
 
 

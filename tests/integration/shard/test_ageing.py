@@ -50,18 +50,27 @@ def test_auto_keeps_all_shards_together_under_a_quarter_of_the_time():
     interval = FlushInterval("auto")
     assert interval.seconds(shards=1) == 1
     for seconds in (0.01, 0.01, 90):
-        interval.note_flush(seconds)
+        interval.note_flush(1, seconds)
     assert interval.seconds(shards=1) == 1
     for seconds in (0.5, 0.5):
-        interval.note_flush(seconds)
+        interval.note_flush(1, seconds)
     assert all(0.1 < shards * 0.5 / interval.seconds(shards) < 0.25 for shards in (1, 4, 32))
+
+
+@pytest.mark.parametrize(
+    ("shards", "calls", "seconds"), [(1, 8, 1), (1, 256, 5.7), (4, 64, 6), (1, 4096, 15), (125, 524, 15)]
+)
+def test_auto_keeps_the_log_under_a_gigabyte_a_day_up_to_15_seconds(shards, calls, seconds):
+    interval = FlushInterval("auto")
+    interval.note_flush(calls, 0.01)
+    assert interval.seconds(shards) == pytest.approx(seconds, abs=0.1)
 
 
 def test_auto_counts_the_shards_and_times_its_flushes(job):
     job.launch(["w0", "w1", "w2"])
-    shard = job.join(flush_seconds="auto")
+    shard = job.ledger.join("job", "w0")
     generate(ask(shard.rollout("a")), 1)
-    wait_until(lambda: shard._writer.poller.shards == 3 and shard._writer.interval._recent)
+    wait_until(lambda: shard._writer.poller.shards == 3 and shard._writer.interval._lock_seconds)
     assert job.column("SELECT tokens FROM ledger.calls") == [1]
 
 

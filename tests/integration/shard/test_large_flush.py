@@ -18,7 +18,7 @@ TOKENS = "SELECT tokens FROM ledger.calls ORDER BY rollout"
 @pytest.fixture
 def running(job, monkeypatch):
     """A shard and its five calls, which make three parts."""
-    monkeypatch.setattr(flush, "_CALLS_A_PART", 2)
+    monkeypatch.setattr(flush, "CALLS_A_PART", 2)
     shard, *rollouts = job.start(*"abcde")
     return shard, [generate(ask(rollout), n) for n, rollout in enumerate(rollouts, 1)]
 

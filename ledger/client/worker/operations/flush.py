@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import count
@@ -23,7 +22,7 @@ from prefix_ledger.stores.payload import TokenDigest
 _log = logging.getLogger("prefix_ledger")
 _MOST_WASTE = 8  # a pack, over the part of it that is likely to be needed longest
 _SMALL_PACK_BYTES = 16 * 2**10  # not worth a second write
-_CALLS_A_PART = 2048
+CALLS_A_PART = 2048
 
 
 class Request(NamedTuple):
@@ -59,9 +58,11 @@ def cut(sender: Sender, requests: list[Request]) -> Task[None]:
     else:
         wanted = {call: call.tokens for each in requests for call in each.calls or () if call in sender.state.running}
     due = sender.poller.due
-    seconds = yield from _cut_in_parts(sender, wanted, due.weight_version if due else None)
-    if of_all and seconds is not None:
-        requests[0].interval.note_flush(seconds)
+    lock_seconds = yield from _cut_in_parts(sender, wanted, due.weight_version if due else None)
+    if asked or sender.has_begins_overdue:
+        sender.send_begins()
+    if of_all and lock_seconds:
+        requests[0].interval.note_flush(len(wanted), lock_seconds)
     behind = sum(call.durable < tokens and call in sender.state.running for call, tokens in wanted.items())
     if asked and behind:
         if (due := sender.poller.due or due) is None:
@@ -72,8 +73,8 @@ def cut(sender: Sender, requests: list[Request]) -> Task[None]:
         )
 
 
-def _cut_in_parts(sender: Sender, wanted: Mapping[CallState, int], awaiting: int | None) -> Task[float | None]:
-    """Each part is stored while the one before it is recorded. Gives the time that the ledger took, if it had work."""
+def _cut_in_parts(sender: Sender, wanted: Mapping[CallState, int], awaiting: int | None) -> Task[float]:
+    """Each part is stored while the one before it is recorded. Gives the time for which that held the lock."""
 
     def start(packs: list[list[CallState]]) -> _Part:
         chunks = _Chunks([], [], [], [], [])
@@ -93,7 +94,7 @@ def _cut_in_parts(sender: Sender, wanted: Mapping[CallState, int], awaiting: int
                 sender.abandon(following.uploading)
             raise
         upload.raise_if_failed()
-    return sum(times) if times else None
+    return sum(times)
 
 
 def _encode(
@@ -133,14 +134,14 @@ def _encode(
 def _in_parts(packs: list[list[CallState]]) -> Iterator[list[list[CallState]]]:
     """A pack that does not fit in the rest of a part is split."""
     part: list[list[CallState]] = []
-    room = _CALLS_A_PART
+    room = CALLS_A_PART
     for calls in packs:
         while calls:
             part.append(calls[:room])
             calls, room = calls[room:], room - len(part[-1])
             if not room:
                 yield part
-                part, room = [], _CALLS_A_PART
+                part, room = [], CALLS_A_PART
     if part:
         yield part
 
@@ -166,9 +167,9 @@ def _by_likely_end(wanted: Mapping[CallState, int]) -> list[list[CallState]]:
 
 
 def _record(sender: Sender, chunks: _Chunks, upload: Upload) -> float:
-    """Gives the time that the ledger took."""
+    """Gives the time for which the cuts held the run's lock."""
     series = [slice(*bounds) for bounds in _series(sender, chunks, upload.keys)]
-    flushes = []
+    flushes, lock_seconds = [], []
     for own in series:
         rollouts, calls, *rest = zip(*chunks.fields[own], strict=True)
         attempts = [call.rollout.attempt for call in chunks.calls[own]]  # only now: one may begin during the upload
@@ -177,6 +178,7 @@ def _record(sender: Sender, chunks: _Chunks, upload: Upload) -> float:
 
     def settle(answers: list[Answer]) -> None:
         for flush, own, whole in zip(flushes, series, answers, strict=True):
+            lock_seconds.append(whole.get("lock_seconds", 0))
             sent = zip(
                 flush.answers(whole), chunks.calls[own], chunks.digests[own], chunks.prompt_arrays[own], strict=True
             )
@@ -190,9 +192,8 @@ def _record(sender: Sender, chunks: _Chunks, upload: Upload) -> float:
                     if not expected and flush.cuts.offset[nth] == call.durable:
                         _log.warning("a cut was refused, and its tokens are kept: %s", refusal.message)
 
-    started = time.monotonic()
     sender.send(flushes, settle)
-    return time.monotonic() - started
+    return sum(lock_seconds)
 
 
 def _series(sender: Sender, chunks: _Chunks, keys: list[str]) -> list[list[int]]:

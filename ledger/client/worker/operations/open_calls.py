@@ -15,7 +15,7 @@ from prefix_ledger.client.worker.state import CallState, RolloutState, Stored
 from prefix_ledger.client.worker.token_buffer import TokenBuffer
 from prefix_ledger.client.worker.writer import ShardWriter, raise_first
 from prefix_ledger.core import errors, resume
-from prefix_ledger.core.commands import Answer
+from prefix_ledger.core.commands import Answer, Command
 from prefix_ledger.core.once_format import call_name
 from prefix_ledger.core.resume import Ending, Left, Policy, Restart
 from prefix_ledger.stores import chains
@@ -76,7 +76,7 @@ def open_calls(writer: ShardWriter, openings: list[Opening], redo: Redo) -> Step
             each.error = yield from offload(_explained, writer.run, each.asked, each.error)
         problem = _problem(each)
         if each.loaded and _may_be_ahead(writer, each, problem):
-            each.hides = yield from _was_under_way(each, each.loaded, redo)
+            each.hides = yield from _was_under_way(writer.run, each, each.loaded, redo)
         if problem and not each.hides and (yield from _would_fail_every_start(writer, each.asked, problem)):
             each.policy = each.policy._replace(on_mismatch="restart")
         if not each.hides:
@@ -127,12 +127,14 @@ def _may_be_ahead(writer: ShardWriter, opening: Opening, problem: errors.LedgerE
     return writer.went_forward and opening.policy.on_mismatch == "fail" and isinstance(problem, errors.WeightsRegressed)
 
 
-def _was_under_way(opening: Opening, loaded: _Loaded, redo: Redo) -> Steps[bool]:
+def _was_under_way(run: RunLink, opening: Opening, loaded: _Loaded, redo: Redo) -> Steps[bool]:
     """Whether the call had begun under the caller's weights. If not, the caller is skipping ahead."""
     call = opening.call or opening.asked
     if call.hidden_version is not None or (loaded.buffer.oldest_version or 0) <= opening.policy.weight_version:
         return True
-    return (yield from redo.had_begun(call))
+    begin = yield from offload(run.queries.first_asked, call.rollout.name, call.name, call.terms.admission)
+    version = (begin or {}).get("meta", {}).get("weight_version")  # only a `begin` that was sent late has one
+    return (version is not None and version <= opening.policy.weight_version) or (yield from redo.had_begun(call))
 
 
 def _would_fail_every_start(writer: ShardWriter, call: CallState, problem: errors.LedgerError) -> Steps[bool]:
@@ -193,15 +195,16 @@ def _open(sender: Sender, openings: list[Opening]) -> None:
             [sender.command("supersede", each, carry=True, reason=why) for each in contested], lambda _: None
         )
 
-    commands = [find.admission(sender, rollout) for rollout in new]
-    for each in first.values():
-        call, is_new = each.asked, each.asked.name not in each.asked.rollout.left
-        commands.append(
-            sender.begin(call, each.restart)
-            if is_new or each.restart
-            else sender.consume(call, each.version_to_consume)
-        )
-    sender.send(commands, settle)
+    def command(opening: Opening) -> Command:
+        if opening.restart or opening.asked.name not in opening.asked.rollout.left:
+            return sender.begin(opening.asked, opening.restart)
+        return sender.consume(opening.asked, opening.version_to_consume)
+
+    are_new = not any(each.restart or name in rollout.left for (rollout, name), each in first.items())
+    if are_new and not new and sender.begin_later([each.asked for each in first.values()]):
+        settle([{"ok": True}] * len(first))
+    else:
+        sender.send([*(find.admission(sender, rollout) for rollout in new), *map(command, first.values())], settle)
     for each in openings:
         rollout, name = each.asked.rollout, each.asked.name
         each.error = rollout.over or first.get((rollout, name), each).error
