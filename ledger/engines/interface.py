@@ -49,8 +49,6 @@ def check_settings(request: Request) -> None:
             raise UsageError(f"`{name}` must be {wanted}, not {getattr(request, name)}.", {"setting": name})
     if isinstance(request.stop, str) or not all(isinstance(stop, str) and _is_text(stop) for stop in request.stop):
         raise UsageError("`stop` must be a list of Unicode texts, none of them empty.", {"setting": "stop"})
-    if request.json_schema is not None and request.prefix:
-        raise UsageError("A request with a JSON schema cannot continue from a prefix.")
 
 
 def _is_text(text: str) -> bool:
@@ -129,6 +127,8 @@ class Engine(Closing, ABC):
         if self.free <= 0:
             raise UsageError(f"The engine is full: its capacity is {self.capacity}.")
         check_settings(request)
+        if request.json_schema is not None and request.prefix and "json_schema" not in self.continues:
+            raise UsageError("On this engine, a request with a JSON schema cannot continue from a prefix.")
         if request.json_schema is not None and not self._takes_schema:
             raise UsageError("A JSON schema needs a vLLM, SGLang or llama.cpp server.")
         self.tokenizer.check_fits(request.prompt)

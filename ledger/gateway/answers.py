@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, HttpError, Json
 
+ENDING = ("finish_reason", "stop_reason", "weight_versions")  # a client gets these only once the answer is durable
 _TEXT = frozenset({"content", "reasoning", "reasoning_content", "refusal", "text", "arguments"})
 
 

@@ -102,7 +102,8 @@ class App:
         query = http.scope["query_string"].decode("latin-1")
         whole = Request(http.scope["path"], parsed, self._headers_for_engine(given), query)
         requests.check(whole)
-        return None if any(map(parsed.get, _NOT_DURABLE)) else whole
+        # A client of vLLM's plug-in keeps its tokens itself.
+        return None if any(map(parsed.get, _NOT_DURABLE)) or "prefix_ledger" in parsed else whole
 
     def _is_token(self, given: str) -> bool:
         given = given.removeprefix("Bearer ")

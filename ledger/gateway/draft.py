@@ -27,8 +27,9 @@ class Observer(Protocol):
 class Draft:
     """A backend fills it. `head` has the response's own fields, and `choice` is its one choice.
 
-    A draft that is not `continuable` gets a `tape` in their place, which is kept only once it is whole. `headers` are
-    those of the engine's reply.
+    A reply that is given as the engine wrote it has a `tape` in their place. That is not so if it `is_rewritten`, to
+    be merged with others or added to. `headers` are those of the engine's reply. A draft that `is_spoiled` has tokens
+    that the engine fails on, so that the next request must start afresh.
     """
 
     def __init__(self, name: str, request: Request, continuable: bool, observer: Observer) -> None:
@@ -38,6 +39,7 @@ class Draft:
         self.prompt: Sequence[int] | None = None
         self.ids, self.logprobs = array("I"), array("d")
         self.last = Tokens()
+        self.is_rewritten = self.is_spoiled = False
         self.choice: Json = {}
         self.tape: Tape | None = None
         self.headers: RawHeaders = []
@@ -46,7 +48,7 @@ class Draft:
 
     def identify(self, name: str) -> None:
         """Its seed and its id follow from its rollout's name, so they are the same after a crash."""
-        digest = hashlib.blake2b(name.encode(), digest_size=12).hexdigest()
+        self.name = digest = hashlib.blake2b(name.encode(), digest_size=12).hexdigest()
         self.seed = int(digest, 16) % 2**31
         self.head |= {
             CHAT: {"id": f"chatcmpl-{digest}"},
@@ -89,5 +91,6 @@ class Draft:
         """Gives up what there is, so that the whole answer is asked for again."""
         if self.has_been_heard:
             raise stream_broken()
+        is_first_try = self.continuable and self.prompt is None
         self.continuable, self.choice, self.tape = False, {}, None
-        self.observer.restarted()
+        (self.observer.began if is_first_try else self.observer.restarted)()

@@ -21,7 +21,6 @@ from prefix_ledger.gateway.sample import Answer, Sample
 from prefix_ledger.gateway.service import Service
 from prefix_ledger.gateway.tape import Tape
 
-_ENDING = ("finish_reason", "stop_reason", "weight_versions")
 _NO_TEXT: dict[str, Json] = {CHAT: {"delta": {}}, COMPLETIONS: {"text": ""}, GENERATE: {"token_ids": []}}
 CLIENT_LEFT = 499  # nginx's status for it
 _MOST_MODELS = 3  # that one request is started on, if the server's keeps changing
@@ -84,7 +83,7 @@ class Reply:
             sample.listeners.append(listener)
             sample.task.add_done_callback(lambda _: self._news.set())
             if sample.draft.choice:  # of a key whose stream is running
-                listener({name: value for name, value in sample.draft.choice.items() if name not in _ENDING})
+                listener({name: value for name, value in sample.draft.choice.items() if name not in answers.ENDING})
             elif sample.draft.tape:
                 listener(None)
         try:
@@ -178,7 +177,9 @@ class Reply:
     async def _send_what_was_not_heard(self, whole: list[Json]) -> None:
         for index, answer in enumerate(whole) if self._whole.streamed else ():
             if index not in self._heard:
-                self._queue(index, {name: value for name, value in answer["choice"].items() if name not in _ENDING})
+                self._queue(
+                    index, {name: value for name, value in answer["choice"].items() if name not in answers.ENDING}
+                )
         if self._unsent:
             await self._send_deltas(whole[0]["head"])
 
@@ -200,7 +201,7 @@ class Reply:
             content = orjson.dumps(answers.response(self._whole.route, whole, per_prompt))
             await self._outlet.whole(200, content, self._headers, "application/json")
             return
-        endings = [{name: each["choice"][name] for name in _ENDING if name in each["choice"]} for each in whole]
+        endings = [{name: each["choice"][name] for name in answers.ENDING if name in each["choice"]} for each in whole]
         body = b"".join(self._chunk(index, ending, {}) for index, ending in enumerate(endings))
         if self._whole.wants_usage:
             body += event({**self._head, "choices": [], "usage": answers.usage(whole, per_prompt)})

@@ -2,7 +2,8 @@
 
 The result `prompt` has the prompt's ids, which a chat template that prints the date would not give again. The result
 `answer` has the response, so that a replay is the same to the last tool call's id, and needs no parser. A request that
-cannot be continued is one sample however many choices it has, and its answer is the engine's reply on a `Tape`.
+cannot be continued is one sample however many choices it has. Its answer is the engine's reply on a `Tape`, as are most
+of those from vLLM's plug-in.
 """
 
 from __future__ import annotations
@@ -79,6 +80,7 @@ class Sample:
         self.is_paused = self.is_gone = False
         self.is_first_asked = place.is_new
         self._shows_versions = home.weights.has_trainer and request.wants_ids
+        self.draft.is_rewritten = self._shows_versions or asking.whole.choices > 1
         self.rollout: AsyncRollout | None = None
         self._call: AsyncCall | None = None
         self._opening: asyncio.Task[None] | None = None
@@ -112,7 +114,8 @@ class Sample:
             raise
         except HttpError as error:
             # A refusal that concerns the request itself would only be repeated.
-            if error.status in (400, 413, 422) or (error.status < 500 and self.is_first_asked and not self.draft.ids):
+            is_hopeless = error.status in (400, 413, 422) or self.draft.is_spoiled
+            if is_hopeless or (error.status < 500 and self.is_first_asked and not self.draft.ids):
                 await self.discard()
             raise
         finally:
@@ -188,7 +191,9 @@ class Sample:
             await rollout.complete(calls=[])
         else:
             call.append(draft.last.ids, draft.last.logprobs, weight_version=version)
-            await call.seal(sealed_as(draft.choice["finish_reason"]), complete=True)
+            await call.seal(
+                sealed_as(draft.choice.get("finish_reason") or draft.last.finish_reason or ""), complete=True
+            )
         return answer
 
     def began(self) -> None:

@@ -141,8 +141,8 @@ class Vllm(PretrainedServer):
 
     def find_what_continues(self) -> None:
         self._source = vllm.VllmSource(self.endpoint, self.name)
-        found = self.connection.run(vllm.find_what_continues(self.endpoint.ask_patiently, self.name))
-        self.continues = self._source.continues = found
+        self.connection.run(self._source.probe())
+        self.continues = self._source.continues
 
     def _stream(self, rest: Rest) -> AsyncGenerator[Tokens]:
         return self._source.stream(rest)

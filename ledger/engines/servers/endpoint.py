@@ -37,6 +37,7 @@ UNEXPECTED = (LookupError, TypeError, ValueError, AttributeError)  # from pickin
 _CONNECT_SECONDS = 10.0
 _FIRST_CONTACT_RETRIES = 3
 _TOO_LONG = re.compile(rb"context (length|size)|maximum (allowed|model) length", re.IGNORECASE)
+_HAS_ENDED = re.compile(rb'"message":"The saved answer has a (token|stop string) that ends it')  # from vLLM's plug-in
 _VERSION_IN_PATH = re.compile(r"/v\d\w*(/|$)")
 
 
@@ -216,7 +217,8 @@ class Endpoint:
             advice = "The prompt and the tokens asked for do not fit its context."
         else:
             advice = "Its log has the reason."
-        return UsageError(f"{self.description} refused a request with HTTP {status}. {advice}", {"status": status})
+        details = {"status": status} | ({"has_ended": True} if _HAS_ENDED.search(reply.content) else {})
+        return UsageError(f"{self.description} refused a request with HTTP {status}. {advice}", details)
 
     @contextmanager
     def understanding(self) -> Iterator[None]:

@@ -5,14 +5,26 @@ from __future__ import annotations
 import math
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from typing import Any, Self
 
-from prefix_ledger.core.errors import Interrupted, UsageError
+from aiohttp import ClientResponse
+
+from prefix_ledger.core.errors import EngineFault, Interrupted, UsageError
+from prefix_ledger.core.resume import can_continue
 from prefix_ledger.engines.servers.endpoint import UNEXPECTED, Ask, Endpoint, Json
+from prefix_ledger.engines.servers.witness import ask_again
 from prefix_ledger.engines.source import Rest, Source, Tokens
 
 # The reasons that vLLM, SGLang, DeepSeek and routers give for an answer that they broke off.
 INTERRUPTIONS = ("abort", "aborted", "error", "cancelled", "server_interrupted", "insufficient_system_resource")
+PLUGIN_FIELD, PLUGIN_HEADER = "prefix_ledger", {"x-prefix-ledger-protocol": "1"}
+# Its repetition penalty counts the prompt, where a continuation has its prefix. The rest need that to be output.
+_ALWAYS = frozenset({"repetition_penalty"})
+_WITH_PLUGIN = frozenset(
+    {"structured_outputs", "response_format", "json_schema", "presence_penalty", "frequency_penalty", "bad_words"}
+    | {"thinking_token_budget", "stop"}
+)
 _COMPLETIONS = "/v1/completions"
 _REASONS: dict[object, str | None] = {"tool_calls": "stop", **dict.fromkeys(INTERRUPTIONS)}  # as the tokens have them
 _PROBE_TOKENS, _PROBE_CUT = 12, 4
@@ -21,11 +33,21 @@ SILENCE_SECONDS = 3600.0  # a request may wait its turn behind a whole batch
 
 def tokens_of(choice: Json) -> Tokens:
     """From a chunk of a chat, a completion or `generate`. A chunk that reports an abort can still carry tokens."""
-    listed, reason = choice.get("logprobs") or {}, choice.get("finish_reason")
+    listed = choice.get("logprobs") or {}
     logprobs = listed.get("token_logprobs") or [entry["logprob"] for entry in listed.get("content") or ()]
+    return _tokens(choice.get("token_ids") or [], logprobs, choice)
+
+
+def tokens_of_record(record: Json) -> Tokens:
+    """From our plug-in, whose protocol is in docs/guides/vllm.md."""
+    return _tokens(record["ids"], record["logprobs"], record)
+
+
+def _tokens(ids: list[int], logprobs: list[Any], ending: Json) -> Tokens:
     if None in logprobs:  # JSON has no NaN, so servers send null
         logprobs = [math.nan if each is None else each for each in logprobs]
-    return Tokens(choice.get("token_ids") or [], logprobs, _REASONS.get(reason, reason), choice.get("stop_reason"))
+    reason = ending.get("finish_reason")
+    return Tokens(ids, logprobs, _REASONS.get(reason, reason), ending.get("stop_reason"))
 
 
 def raise_if_aborted(choice: Json) -> None:
@@ -37,9 +59,26 @@ def ended_early() -> Interrupted:
     return Interrupted("its stream ended early", is_answer=True)
 
 
+def is_from_plugin(response: ClientResponse) -> bool:
+    return all(response.headers.get(name) == value for name, value in PLUGIN_HEADER.items())
+
+
+def is_plugins_refusal(status: int, content: bytes) -> bool:
+    return status == 400 and b'"param":"%b"' % PLUGIN_FIELD.encode() in content
+
+
+async def find_plugin(ask: Ask) -> frozenset[str] | None:
+    """What the server continues with our plug-in, or None if it does not have that."""
+    try:
+        about = await ask_again(ask, "/v1/prefix-ledger", None)
+        return _ALWAYS.union(_WITH_PLUGIN, ["seed"] * about["seed"]) if about["protocol"] == 1 else None
+    except (Interrupted, *UNEXPECTED):  # a router may answer an unknown path in any way
+        return None
+
+
 async def find_what_continues(ask: Ask, model: str) -> frozenset[str]:
-    """Its repetition penalty counts the prompt, where a continuation has its prefix. The rest depends on the server."""
-    return frozenset(["repetition_penalty", *["seed"] * await _resumes_a_seed(ask, model)])
+    """What the server continues with the saved tokens in a request's prompt."""
+    return _ALWAYS.union(["seed"] * await _resumes_a_seed(ask, model))
 
 
 async def _resumes_a_seed(ask: Ask, model: str) -> bool:
@@ -74,6 +113,16 @@ class VllmSource(Source):
         self.fields: Callable[[], Json] = dict
         self.weight_version: Callable[[], int | None] = lambda: None
         self.top = 0
+        self._found = _ALWAYS
+
+    @property
+    def continues(self) -> frozenset[str]:  # type: ignore[override]
+        """The plug-in gives no other tokens' log-probabilities."""
+        return self._found - _WITH_PLUGIN if self.top else self._found
+
+    async def probe(self) -> None:
+        endpoint = self._endpoint
+        self._found = await find_plugin(endpoint.ask) or await find_what_continues(endpoint.ask_patiently, self.model)
 
     @classmethod
     async def connect(cls, url: str | Endpoint, model: str | None = None) -> Self:
@@ -86,7 +135,7 @@ class VllmSource(Source):
                 if (card := cards.get(source.model)) is None:
                     raise UsageError(f"The server has no model {model!r}. It has {[*cards][:8]}.")
                 source.context_length = card.get("max_model_len") or cards[card["parent"]]["max_model_len"]
-                source.continues = await find_what_continues(endpoint.ask_patiently, source.model)
+                await source.probe()
                 return source
         except BaseException:
             await endpoint.close()
@@ -102,12 +151,42 @@ class VllmSource(Source):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def stream(self, rest: Rest) -> AsyncGenerator[Tokens]:
-        endpoint, prompt = self._endpoint, rest.ids
+    def stream(self, rest: Rest) -> AsyncGenerator[Tokens]:
         body = {"model": self.model, "seed": rest.seed and rest.seed % 2**31, **rest.sampling, **self.fields()}
+        body.pop("eos_token_id", None)  # it is for the ledger, and the server has its own
+        plainly = self.continues - _WITH_PLUGIN
+        needs_plugin = (
+            rest.prefix and plainly != self.continues and not can_continue(rest.sampling, plainly, strict=False)
+        )
+        return (self._after_output if needs_plugin else self._after_prompt)(body, rest)
+
+    async def _after_output(self, body: Json, rest: Rest) -> AsyncGenerator[Tokens]:
+        """The plug-in takes the prefix as output, so the limits are the whole call's."""
+        endpoint, saved = self._endpoint, len(rest.prefix)
+        if "min_tokens" in body:  # once it has been met, only a stop string in the last token can have ended the call
+            body["min_tokens"] = saved + (body["min_tokens"] or -1)
+        body |= {"prompt": rest.prompt, "max_tokens": saved + rest.max_tokens, "stream": False, "logprobs": None}
+        body[PLUGIN_FIELD] = {"ids": rest.prefix, "logprobs": [0.0] * saved, "repeat": False}
+        try:
+            with endpoint.understanding():
+                async with endpoint.exchange(_COMPLETIONS, body, PLUGIN_HEADER) as response:
+                    if not is_from_plugin(response):
+                        cause = "came back without the prefix-ledger plug-in, which a call needs in order to continue"
+                        raise EngineFault(f"{self.description} {cause}. Start the job again.")
+                    async for records in endpoint.events(response):
+                        for record in records:
+                            yield replace(tokens_of_record(record), weight_version=self.weight_version())
+                            raise_if_aborted(record)
+        except UsageError as error:
+            if not error.details.get("has_ended"):
+                raise
+            yield Tokens(finish_reason="stop")
+        raise ended_early()
+
+    async def _after_prompt(self, body: Json, rest: Rest) -> AsyncGenerator[Tokens]:
+        endpoint, prompt = self._endpoint, rest.ids
         body |= {"prompt": prompt, "max_tokens": rest.max_tokens, "stream": True, "logprobs": self.top}
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        body.pop("eos_token_id", None)  # it is for the ledger, and the server has its own
         with endpoint.understanding():
             async with endpoint.exchange(_COMPLETIONS, body) as response, aclosing(endpoint.events(response)) as stream:
                 async for events in stream:

@@ -21,7 +21,9 @@ class Model:
     context_length: int = 0
     is_vllm: bool = False
     continues: frozenset[str] | None = None
-    """As a source's, or None if it can continue nothing."""
+    """As a source's, or None if it cannot take saved tokens in a prompt."""
+    plugin: frozenset[str] | None = None
+    """What our plug-in continues, if the server has it."""
 
 
 class Backend(ABC):

@@ -220,9 +220,11 @@ class Server(Endpoint):
         return replace(able, witness=model.witness)
 
     def _warn_once(self, model: Model) -> None:
-        if model.continues is None and not self._has_warned:
+        if model.continues is None and model.plugin is None and not self._has_warned:
             self._has_warned = True
-            advice = " Start vLLM with --enable-scale-out, and no per-token extras, for that." * model.is_vllm
+            advice = (
+                " Install prefix-ledger beside vLLM, or start it with --enable-scale-out, for that." * model.is_vllm
+            )
             _log.warning("%s cannot continue an unfinished answer, so only whole ones are kept.%s", self.url, advice)
 
     async def close(self) -> None:

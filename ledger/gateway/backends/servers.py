@@ -18,11 +18,12 @@ from prefix_ledger.engines.servers.endpoint import AWAY, UNEXPECTED, base_url
 from prefix_ledger.errors import Interrupted
 from prefix_ledger.gateway.backends import verbatim, vllm
 from prefix_ledger.gateway.backends.base import Backend, Model
+from prefix_ledger.gateway.backends.plugin import PluginAnswer
 from prefix_ledger.gateway.backends.server import Server
 from prefix_ledger.gateway.draft import Draft
 from prefix_ledger.gateway.headers import KEY_HEADERS, for_client
 from prefix_ledger.gateway.metrics import Metrics
-from prefix_ledger.gateway.requests import HttpError, OtherModel, Request
+from prefix_ledger.gateway.requests import EngineReply, HttpError, OtherModel, Request
 
 T = TypeVar("T")
 
@@ -53,21 +54,24 @@ class Servers(Backend):
             server.doubt_models()
 
     def can_continue(self, request: Request, model: Model) -> bool:
-        return vllm.can_continue(request, model)
+        return vllm.plugin_continues(request, model) or vllm.can_continue(request, model)
 
     async def generate(self, draft: Draft, model: Model) -> None:
-        was_sent = False
+        was_sent, with_plugin = False, PluginAnswer(draft)
 
         async def attempt(server: Server) -> None:
             nonlocal was_sent
-            found = await server.model_for(draft.request, for_saved_work=bool(draft.ids) and len(self._servers) > 1)
+            request = draft.request
+            found = await server.model_for(request, for_saved_work=bool(draft.ids) and len(self._servers) > 1)
             has_its_weights = draft.observer.weights_were_updated() or witness.agree(model.witness, found.witness)
             if found.identity != model.identity or not has_its_weights:
                 raise OtherModel
-            if draft.continuable and not vllm.can_continue(draft.request, found):
-                draft.restart()
             server.generating += 1
             try:
+                if draft.continuable and vllm.plugin_continues(request, found) and await with_plugin.generate(server):
+                    return
+                if draft.continuable and (draft.tape or not vllm.can_continue(request, found)):
+                    draft.restart()
                 if draft.continuable:
                     await vllm.generate(server, draft, found)
                 if not draft.continuable:
@@ -82,7 +86,13 @@ class Servers(Backend):
                 was_sent = False
                 draft.restart()
 
-        await self._persist(draft.request, attempt, lambda: len(draft.ids), before_retrying)
+        try:
+            await self._persist(draft.request, attempt, lambda: len(draft.ids), before_retrying)
+        except EngineReply as reply:
+            # A server that is well has failed on these very tokens several times, and would for each later request.
+            if reply.status == 500 and draft.ids and not draft.is_spoiled:
+                draft.is_spoiled = all([await server.is_up(draft.request) for server in self._servers])
+            raise
 
     async def _persist(
         self,

@@ -11,7 +11,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from prefix_ledger.engines import Progress, Rest, Tokens, loop
-from prefix_ledger.engines.servers.vllm import ended_early, find_what_continues, raise_if_aborted, tokens_of
+from prefix_ledger.engines.servers.vllm import (
+    ended_early,
+    find_plugin,
+    find_what_continues,
+    raise_if_aborted,
+    tokens_of,
+)
 from prefix_ledger.gateway import answers
 from prefix_ledger.gateway.backends.base import Model
 from prefix_ledger.gateway.backends.continuation import Deltas, TextSource, continue_draft
@@ -39,13 +45,17 @@ _NOT_KEPT = (
     *("return_token_offsets", "prompt_embeds", "features", "content_parts", "kv_transfer_params", "ec_transfer_params"),
 )
 _PROMPT = ("messages", "prompt", "tools", "token_ids", "sampling_params")
+_OWN_LOGPROBS = {COMPLETIONS: (None, 0), GENERATE: (None, 0, 1)}
 _TEXT_PARTS = ("text", "refusal", "thinking")
 _LEAST_PAUSE = 0.02
 
 
 async def probe(server: Server, name: str, model: Model, request: Request) -> Model:
     """Finds out with a few short requests what this server can continue."""
-    model = replace(model, is_vllm=True)
+    ask, plugin = partial(server.ask_for, request=request), None
+    with suppress(HttpError):
+        plugin = await find_plugin(ask)
+    model = replace(model, is_vllm=True, plugin=plugin)
     try:
         first = await server.ask_for(
             GENERATE, {"model": name, "token_ids": [0], "sampling_params": {"max_tokens": 1}}, request
@@ -59,18 +69,33 @@ async def probe(server: Server, name: str, model: Model, request: Request) -> Mo
         return model
     continues = frozenset({"repetition_penalty"})
     with suppress(HttpError):
-        continues = await find_what_continues(partial(server.ask_for, request=request), name)
+        continues = await find_what_continues(ask, name)
     return replace(model, continues=continues | {"stop"})  # stop strings are matched here
 
 
+def plugin_continues(request: Request, model: Model) -> bool:
+    """Only a restart gives a seeded request its own draws, unless the server resumes a seed."""
+    seed = {name: request.settings.get(name) for name in ("seed", "temperature")}
+    if model.plugin is None or not _can_be_kept(request):
+        return False
+    return seed["seed"] == -1 or loop.can_continue(seed, model.plugin)
+
+
+def _can_be_kept(request: Request) -> bool:
+    if not has_plain_counts(request) or request.choices > 1 or request.max_tokens == 0:
+        return False
+    if (
+        request.route in (COMPLETIONS, GENERATE)
+        and request.settings.get("logprobs") not in _OWN_LOGPROBS[request.route]
+    ):
+        return False
+    return request.settings.get("prompt_logprobs") is None and not any(map(request.body.get, _NOT_KEPT))
+
+
 def can_continue(request: Request, model: Model) -> bool:
-    """By the request as it came. What the server makes of it is checked again before continuing."""
+    """Without the plug-in, and by the request as it came. What the server makes of it is checked before continuing."""
     body, settings = request.body, request.settings
-    if request.route not in WITH_CHOICES or not has_plain_counts(request) or request.choices > 1:
-        return False
-    if model.continues is None or any(body.get(name) for name in _NOT_KEPT):
-        return False
-    if settings.get("prompt_logprobs") is not None or request.max_tokens == 0:
+    if model.continues is None or request.route not in WITH_CHOICES or not _can_be_kept(request):
         return False
     if settings.get("stop") and settings.get("min_tokens"):
         return False
@@ -81,9 +106,7 @@ def can_continue(request: Request, model: Model) -> bool:
     if not loop.can_continue(sampling, model.continues, strict=request.route == GENERATE):
         return False
     if request.route == GENERATE:
-        return body.get("output_mode") != "text" and settings.get("logprobs") in (None, 0, 1)
-    if request.route == COMPLETIONS and settings.get("logprobs"):
-        return False
+        return body.get("output_mode") != "text"
     return body.get("include_reasoning") is not False and _is_all_text(body)
 
 

@@ -128,6 +128,13 @@ def test_a_stream_moves_to_another_endpoint_with_the_same_model_only(serve, engi
     assert (engine.generated, wrong.generated, other.generated) == (25, 0, 35)
 
 
+def test_tokens_that_a_healthy_server_keeps_failing_on_are_not_tried_for_ever(gateway, engine):
+    engine.faults.extend([("abort", 10), 500, 500, 500])
+    assert gateway.post(CHAT, BODIES[CHAT]).status_code == 500
+    assert whole(gateway.ask(CHAT, BODIES[CHAT])) == expected(engine, CHAT)
+    assert [route for route, *_ in engine.requests] == [CHAT, GENERATE, GENERATE, GENERATE, CHAT]
+
+
 def test_the_wait_for_an_engine_ends_and_loses_nothing(serve, engine, threads):
     gateway = serve("--endpoint", engine.url, "--server-wait", "0.5")
     engine.hold_at = 30
