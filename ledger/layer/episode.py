@@ -8,7 +8,7 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from prefix_ledger.client.call import AsyncCall, Call
 from prefix_ledger.client.restore.redo import NOTE
+from prefix_ledger.client.results import CallResult
 from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, CallT, Rollout
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking
 from prefix_ledger.client.worker.operations import once
@@ -26,6 +27,7 @@ from prefix_ledger.layer.randomness import own_randomness, seed_of
 from prefix_ledger.runtime.threads import hears_signals
 
 if TYPE_CHECKING:
+    from prefix_ledger.engines import Source
     from prefix_ledger.layer.worker import BaseWorker
 
 RolloutT = TypeVar("RolloutT", bound=BaseRollout[Any])
@@ -225,3 +227,20 @@ class AsyncEpisode(BaseEpisode[AsyncRollout, AsyncCall]):
     tool = awaitable(_Async._tool)
     reward = awaitable(_Async._reward)
     complete = awaitable(_Async._complete)
+
+    async def generate(
+        self,
+        source: Source,
+        prompt_ids: Sequence[int],
+        sampling: Mapping[str, Any] | None = None,
+        *,
+        max_tokens: int,
+        seed: int | None = None,
+        **options: Any,
+    ) -> CallResult:
+        """The next turn, from what is stored of it and from the source for the rest. `options` are as for `call`."""
+        from prefix_ledger.engines import continue_call  # a job that brings its own loop need not load the engines
+
+        call = await self.call(prompt_ids, sampling, max_tokens=max_tokens, continues=source.continues, **options)
+        with self.guarded():
+            return await continue_call(call, prompt_ids, source, seed=seed)
