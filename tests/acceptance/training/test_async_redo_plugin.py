@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from prefix_ledger.audit.verify import verify
+from prefix_ledger.audit.verify.verifier import verify
 from tests.support.outages import IMPATIENCE, database_away
 from tests.support.processes import ROOT, kill_group, spawn
 
