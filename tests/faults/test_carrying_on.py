@@ -67,10 +67,13 @@ def test_it_ends_with_the_weights_of_an_unbroken_job(fault, tmp_path):
             steps += [step() for _ in range(5)]
             job.stdin.close()
             started = time.monotonic()
-            assert job.wait(120) == 0
+            status = job.wait(120)
+            if fault == "frozen database":
+                signal_server(server, signal.SIGCONT)
             print(
                 f"waits: {sum(each['seconds'] for each in steps):.1f} s, and {time.monotonic() - started:.1f} s to exit"
             )
+    assert status == 0
     total, expected = 300, []
     for number in range(16):
         total += 300 * (total % 7 + 1)

@@ -109,7 +109,7 @@ class ShardWriter:
         self._upkeep = upkeep.Upkeep()
         self._waiting: list[_Job] = []
         self._set_aside: list[_Batch] = []
-        self._flushing = self._tidying = self._flushed_on_notice = False
+        self._flushing = self._tidying = self._flushed_on_notice = self._last_flush_failed = False
         self._last_flush = self._urgent_allowed = self._next_upkeep = time.monotonic()
         _writers.add(self)
         self._thread = threading.Thread(target=self._serve, name="prefix-ledger-shard", daemon=True)
@@ -313,8 +313,9 @@ class ShardWriter:
     def _note_flushed(self, error: Exception | None) -> None:
         self._flushing = False
         self._urgent_allowed = time.monotonic() + (_SECONDS_AFTER_A_FAILURE if error else _GATHER_URGENT_SECONDS)
-        if error and self.poller.stopped is None:
+        if error and self.poller.stopped is None and not self._last_flush_failed:  # an outage may last for days
             _log.warning("a background flush failed, and its tokens are kept: %s", token_free(error))
+        self._last_flush_failed = error is not None
 
     def _note_tidied(self, error: Exception | None) -> None:
         self._tidying = False
