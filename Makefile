@@ -5,6 +5,7 @@
 # make test-gym       the NeMo Gym adapter, on the same Python, with the real Gym
 # make test-vllm      the vLLM plug-in in the real vLLM, on both of its model runners
 # make test-verl      the verl plug-in, in an environment of its own, with the real verl on Ray
+# make test-async     asynchronous trainers going forward after a kill: verl's, TRL's and the example's
 # make test-old-trl   the TRL plug-in on the oldest TRL that it supports
 # make test-clients   the gateway under Inspect, verifiers and three agent libraries, on the real vLLM
 # make soak           ten million simulated steps (SEED=... for others), a crash at each step, and all tests at length
@@ -41,7 +42,7 @@ PYTEST = $(if $(POSTGRESQL),PREFIX_LEDGER_PG_BIN="$$PWD/.tools/postgresql-$(POST
 	PATH="$$(cd $(BIN) && pwd):$$PATH" OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive \
 	$(BIN)/python -m pytest -n $(WORKERS) --dist loadfile --no-loadscope-reorder
 
-.PHONY: bench drill test test-newest soak test-gym test-vllm test-verl test-old-trl test-clients lint schema newest peers tools
+.PHONY: bench drill test test-newest soak test-gym test-vllm test-verl test-async test-old-trl test-clients lint schema newest peers tools
 .NOTPARALLEL:
 # The tests start hundreds of processes, and each would compile the package again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -77,7 +78,12 @@ test-vllm: $(VENV)/.peers tools
 
 test-verl:
 	$(MAKE) .venv-verl/.verl VENV=.venv-verl
-	$(MAKE) test VENV=.venv-verl PEERS= MARKS=isolated WORKERS=0 TESTS=$(VERL_TESTS)
+	$(MAKE) test VENV=.venv-verl PEERS= MARKS=isolated WORKERS=0 TESTS="$(VERL_TESTS)"
+
+test-async:
+	$(MAKE) test PEERS=1 WORKERS=1 ARGS='-k "redo and (async or timed)"' \
+		TESTS="tests/acceptance/training tests/integration/layer tests/integration/trl"
+	$(MAKE) test-verl VERL_TESTS=tests/integration/verl/test_verl_redo.py
 
 # It goes in a folder of its own, ahead of the newest TRL. It has no asynchronous rollout loop to subclass.
 test-old-trl: $(VENV)/.peers tools

@@ -11,10 +11,10 @@ import ray
 from verl.trainer.ppo.v1 import AgentLoopManagerTQ, PPOTrainer
 
 from prefix_ledger.errors import UsageError
-from prefix_ledger.integrations.verl import saves, settings
-from prefix_ledger.integrations.verl.launch import open_launch
+from prefix_ledger.integrations.verl import format_2, saves, settings, weights
 from prefix_ledger.integrations.verl.training import Training
 from prefix_ledger.integrations.verl.worker import DurableWorker
+from prefix_ledger.layer.output_dir import OutputDir
 
 
 def _calling_trainer() -> Any:
@@ -45,10 +45,30 @@ class DurableManager(AgentLoopManagerTQ):
         return manager
 
     def _fit(self, trainer: Any, stock: Callable[[Any], object], chosen: settings.Settings, manager: Any) -> None:
-        position = saves.loaded(trainer)
-        with open_launch(trainer, self.agent_loop_workers, chosen, position.label) as launch:
-            self._training = Training(trainer, launch, position.drawn)
+        options, workers = trainer.config.trainer, self.agent_loop_workers
+        saved, drawn = saves.loaded(trainer)
+        shards = {f"worker-{index}": worker for index, worker in enumerate(workers)}
+        where = {"run": chosen.run, "url": chosen.url, "store": chosen.store}
+        resume = options.resume_mode != "disable"
+        with OutputDir(options.default_local_dir, saved, trainer="verl", resume=resume, **where) as folder:
+            open_job = partial(
+                folder.open_job,
+                weight_version=trainer.global_steps,
+                **weights.evidence(trainer, chosen.fingerprint),
+                forward=chosen.forward,
+                required=chosen.required,
+                keep_for=chosen.keep_for,
+                shard=None,
+                workers=list(shards),
+                timed_batches=trainer.trainer_mode != "sync",
+            )
+            is_old = folder.is_of_format_2 and chosen.fingerprint is None
+            job, old = format_2.open_job(trainer, open_job) if is_old else (open_job(), {})
+            ray.get([each.join.remote(job.invitation, name, chosen.slice_tokens, old) for name, each in shards.items()])
+            self._training = Training(trainer, job, workers, drawn)
             self._training.fit(partial(stock, manager))
+            ray.get([worker.leave.remote() for worker in workers])
+            folder.finish(job)
 
     def generate_sequences(self, prompts: Any) -> None:
         if self._training is None or "validate" in prompts:

@@ -1,89 +1,48 @@
-"""verl's checkpoints: which one it has loaded, and committing the ledger's once a save is whole."""
+"""verl's checkpoints: which one it has loaded, and saving one together with the ledger's."""
 
 from __future__ import annotations
 
-import logging
-import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from prefix_ledger import Checkpoint
-from prefix_ledger.integrations.digests import digest
-from prefix_ledger.integrations.housekeeping import sync, sync_folder
+from prefix_ledger import Job, Save, read_save
 from prefix_ledger.integrations.patching import replaced
-from prefix_ledger.integrations.verl.launch import Launch
-
-_log = logging.getLogger("prefix_ledger")
+from prefix_ledger.layer.identity import digest
+from prefix_ledger.runtime.syncing import sync
 
 _LOADER_STATE = "data.pt"
 _TRACKER = "latest_checkpointed_iteration.txt"
 _KEY = "prefix_ledger"
 
 
-class Position(NamedTuple):
-    """What the ledger calls a save's weights, and how many prompts had been drawn by then.
+def _folder(trainer: Any) -> Path:
+    return Path(trainer.config.trainer.default_local_dir) / f"global_step_{trainer.global_steps}"
 
-    It is kept in the data loader's state. A file of its own would outlast a save by stock verl into the same folder.
+
+def loaded(trainer: Any) -> tuple[Save, int]:
+    """The save, and how many prompts had been drawn by then.
+
+    That count is in the data loader's state. Without it, stock verl was the last to write the folder.
     """
-
-    label: str
-    drawn: int
-
-
-def _folder(trainer: Any, step: int) -> Path:
-    return Path(trainer.config.trainer.default_local_dir) / f"global_step_{step}"
-
-
-def loaded(trainer: Any) -> Position:
-    options, step = trainer.config.trainer, trainer.global_steps
-    if step == 0:
-        return Position("start", 0)
-    folder = Path(options.resume_from_path) if options.resume_mode == "resume_path" else _folder(trainer, step)
+    options = trainer.config.trainer
+    if trainer.global_steps == 0:
+        return Save(), 0
+    folder = Path(options.resume_from_path) if options.resume_mode == "resume_path" else _folder(trainer)
     file = folder / _LOADER_STATE
     state = torch.load(file, weights_only=False) if file.exists() else {}  # as verl has just done
-    if _KEY in state:
-        return Position(**state[_KEY])
-    return Position(f"global_step_{step}-{digest((file if state else folder).stat().st_mtime_ns)}", 0)
+    if _KEY not in state:
+        return Save(folder, f"{folder.name}-{digest((file if state else folder).stat().st_mtime_ns)}"), 0
+    label = state[_KEY].get("label")  # release 0.2.0 kept that here too
+    return Save(folder, label) if label else read_save(folder), state[_KEY]["drawn"]
 
 
-class Saves:
-    """A save is whole once verl's tracker names it. After an asynchronous one, that is some steps later."""
-
-    def __init__(self, trainer: Any, launch: Launch) -> None:
-        self._trainer, self._launch = trainer, launch
-        self._tracker = Path(trainer.config.trainer.default_local_dir) / _TRACKER
-        self._tracked_before: tuple[str, int] | None = None
-        self.unfinished: Checkpoint | None = None
-
-    def save(self, stock: Callable[[], object], drawn: int) -> None:
-        step, loader = self._trainer.global_steps, self._trainer.train_dataloader
-        self.commit_if_whole()
-        if self.unfinished:
-            late = self.unfinished.weight_version
-            _log.warning("the save of step %d has not ended by step %d, so a resume from it reuses nothing", late, step)
-            self.unfinished.abort()
-        # A later launch may save other weights under the same step.
-        position = Position(f"global_step_{step}-{uuid.uuid4().hex[:16]}", drawn)
-        self.unfinished, self._tracked_before = self._launch.prepare(step, position.label), self._tracked()
-        state = {**loader.state_dict(), _KEY: position._asdict()}
-        with replaced(loader, "state_dict", lambda: state):
-            stock()
-        self.commit_if_whole()
-
-    def commit_if_whole(self) -> None:
-        checkpoint, tracked = self.unfinished, self._tracked()
-        # An earlier launch may have left the same step in the tracker.
-        if checkpoint and tracked and tracked != self._tracked_before and tracked[0] == str(checkpoint.weight_version):
-            sync_folder(_folder(self._trainer, checkpoint.weight_version))
-            sync(self._tracker)
-            checkpoint.commit()
-            self.unfinished = None
-
-    def _tracked(self) -> tuple[str, int] | None:
-        try:
-            return self._tracker.read_text().strip(), self._tracker.stat().st_mtime_ns
-        except FileNotFoundError:
-            return None
+def save(trainer: Any, job: Job, drawn: int, stock: Callable[[], object]) -> None:
+    folder, loader = _folder(trainer), trainer.train_dataloader
+    state = {**loader.state_dict(), _KEY: {"drawn": drawn}}
+    with job.save(folder, trainer.global_steps), replaced(loader, "state_dict", lambda: state):
+        stock()
+        for path in (*folder.rglob("*"), folder.parent / _TRACKER):  # verl loads the save that this file names
+            sync(path)

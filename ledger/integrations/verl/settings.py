@@ -14,10 +14,12 @@ from psycopg.conninfo import conninfo_to_dict
 from prefix_ledger.errors import UsageError
 
 _MODES = ("sync", "colocate_async", "separate_async")
+_NEVER_SAVED = "verl never finishes such a save, so no restart could load it"
 # Each setting that must be off, and why.
 _REFUSED = {
     "actor_rollout_ref.rollout.full_determinism": "each slice of a call would draw the same random numbers",
-    "actor_rollout_ref.rollout.enable_rollout_routing_replay": "routed experts are not stored",
+    "actor_rollout_ref.actor.checkpoint.async_save": _NEVER_SAVED,
+    "critic.checkpoint.async_save": _NEVER_SAVED,
     "skip.rollout_tq.enable": "it trains on rollouts that the ledger has not seen",
     "trainer.v1.sampler.custom_sampler.path": "the ledger could not tell whether it forms the same batches again",
 }
@@ -32,6 +34,9 @@ class Settings:
     store: str | None = None
     slice_tokens: int = 256
     keep_for: float | str | None = None
+    required: bool = False
+    forward: bool = True
+    fingerprint: Any = None
 
 
 def read(config: Any, machines: int) -> Settings:
@@ -39,10 +44,13 @@ def read(config: Any, machines: int) -> Settings:
     known = [each.name for each in fields(Settings)]
     if unknown := [str(name) for name in given if name not in known] if isinstance(given, Mapping) else ["a value"]:
         raise UsageError(f"prefix_ledger takes the settings {', '.join(known)}, not {', '.join(unknown)}")
-    settings = Settings(**given)
+    settings = Settings(**(OmegaConf.to_container(given, resolve=True) if given else {}))
     for name in ("run", "url", "store"):
         if not isinstance(getattr(settings, name), str | None):
             raise UsageError(f"prefix_ledger.{name} must be text, so put it in quotes")
+    for name in ("required", "forward"):
+        if not isinstance(getattr(settings, name), bool):
+            raise UsageError(f"prefix_ledger.{name} must be True or False")
     if type(settings.slice_tokens) is not int or settings.slice_tokens < 1:
         raise UsageError("prefix_ledger.slice_tokens must be a whole number above 0")
     if settings.url:
@@ -71,17 +79,10 @@ def _refused(config: Any) -> Iterator[str]:
     for name, reason in _REFUSED.items():
         if OmegaConf.select(config, name):
             yield f"{name}: {reason}"
+    if config.actor_rollout_ref.rollout.name == "trtllm":
+        yield "actor_rollout_ref.rollout.name=trtllm: that server ignores max_tokens, so it cannot be asked for a slice"
     mode = config.trainer.v1.trainer_mode
     if mode not in _MODES:
         yield f"trainer.v1.trainer_mode={mode}: it knows only {', '.join(_MODES)}"
-    if mode != "sync":
-        return
-    if config.trainer.v1.sync.get("parameter_sync_step", 1) != 1:
+    if mode == "sync" and config.trainer.v1.sync.get("parameter_sync_step", 1) != 1:
         yield "trainer.v1.sync.parameter_sync_step: the parts of a step would be formed by timing"
-    if config.algorithm.use_kl_in_reward and config.algorithm.kl_ctrl.type != "fixed":
-        yield "algorithm.kl_ctrl.type: verl does not save an adaptive coefficient, so a redo would learn other weights"
-    for role in ("actor_rollout_ref.actor", "critic"):
-        for contents in (f"{role}.checkpoint.save_contents", f"{role}.checkpoint.load_contents"):
-            listed = OmegaConf.select(config, contents)
-            if listed is not None and (missing := [each for each in ("optimizer", "extra") if each not in listed]):
-                yield f"{contents} without {' and '.join(missing)}: a redo would learn other weights"

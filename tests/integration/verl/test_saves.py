@@ -1,57 +1,107 @@
-"""Saves that end later, a job that has changed, and jobs that must not train."""
+"""Which run a job finds, jobs that have changed, and jobs that must not train."""
+
+import shutil
+import subprocess
 
 import pytest
 
-from prefix_ledger import Ledger
 from prefix_ledger.audit import read_rollouts
-from prefix_ledger.integrations.housekeeping import run_name_for
+from tests.support.processes import ROOT, run_cli
 from tests.support.verl.jobs import ACTOR, PLUG_IN, SWITCH, Job
 
 pytestmark = [pytest.mark.isolated, pytest.mark.timeout(1400)]
 
-
-def states(job):
-    rows = job.sql("SELECT weight_version, state FROM ledger.checkpoints ORDER BY checkpoint")
-    return [tuple(each) for each in rows if each.weight_version]
+STORE = "+prefix_ledger.store"
 
 
-def test_an_asynchronous_save_counts_once_it_has_ended_and_a_changed_job_rolls_back(tmp_path, model, url):
-    saving = {f"{ACTOR}.checkpoint.async_save": True, "trainer.save_freq": 2, "trainer.total_training_steps": 5}
-    job = Job(tmp_path, model, url, saving)
+def killed_in_step(job, step, changes=()):
+    return job.killed(changes, version=step - 1, held=4, holds=[{"versions": [step - 1], "at": 20}])
 
-    # The save of step 2 is still under way, so verl starts again from the first weights.
-    first = job.killed(version=3, held=4, holds=[{"versions": [3], "at": 20}], save_takes=2)
-    assert states(job) == [(2, "open")]
-    # Now it ends in step 4, and that of step 4 is under way.
-    second = job.killed(version=4, held=4, holds=[{"versions": [4], "at": 20}], save_takes=2)
-    assert second.learned(1, 3) == first.learned()
+
+def runs(job):
+    """Whether each has finished, oldest first."""
+    return [each.finished for each in job.sql("SELECT finished FROM ledger.runs ORDER BY started_at")]
+
+
+def test_a_harmless_change_in_another_folder_keeps_the_work_and_another_loss_ends_the_redo(tmp_path, model, url):
+    job = Job(tmp_path, model, url, {"trainer.save_freq": 2, "trainer.total_training_steps": 6})
+    del job.settings[STORE]
+    first = killed_in_step(job, 4)
+    assert any((tmp_path / "saves/_prefix_ledger/store").rglob(".packs/*"))
+
+    requeued = {
+        "trainer.default_local_dir": tmp_path / "requeued",
+        "trainer.resume_mode": "resume_path",
+        "trainer.resume_from_path": tmp_path / "saves/global_step_2",
+        "trainer.save_freq": 100,
+        f"{ACTOR}.ppo_micro_batch_size_per_gpu": 2,
+    }
+    second = killed_in_step(job, 6, requeued)
+    assert second.learned(3, 3) == first.learned(3, 3) and second.metric("ledger/drift")[3] == 0
     assert first.answered().isdisjoint(second.generated())
-    assert states(job) == [(2, "aborted"), (2, "committed"), (4, "open")]
 
-    third = job.run(save_takes=2)
-    assert third.learned(3, 4) == second.learned(3, 4)
-    assert [each["update"] for each in third.learned()] == [3] * 8 + [4] * 8 + [5] * 8
-    assert {version for _, version, _ in third.generated()} == {4}
-    assert second.answered().isdisjoint(third.generated())
-    assert "the save of step 4 has not ended by step 5" in third.output
-    assert "stays open, because verl's last save has not ended" in third.output
+    changed = job.run({**requeued, f"{ACTOR}.entropy_coeff": 5})
+    assert "this step gave other weights" in changed.output and changed.metric("ledger/drift")[3] > 0.25
+    assert trained_tokens(changed, 4) <= changed.answered()
+    assert runs(job) == [True]
 
-    changed = job.run({f"{ACTOR}.optim.lr": 0.02, "trainer.total_training_steps": 4})
-    assert f"{ACTOR}.optim.lr was 0.01 and is 0.02" in changed.output
-    trained = {
+
+def trained_tokens(launch, first_step=1):
+    return {
         (each["sample"], each["update"] - 1, place)
-        for each in changed.learned()
+        for each in launch.learned(first_step)
         for place, is_own in enumerate(each["mask"], each["start"])
         if is_own
     }
-    assert len(changed.learned()) == 2 * 8 and trained <= changed.answered()
+
+
+def test_a_deleted_folder_is_a_new_job_which_finishes_the_old_run(tmp_path, model, url):
+    job = Job(tmp_path, model, url, {"trainer.total_training_steps": 2})
+    killed_in_step(job, 2)
+    shutil.rmtree(tmp_path / "saves")
+    again = job.run()
+    assert trained_tokens(again) <= again.answered() and len(again["rewarded"]) == 2 * 8
+    assert runs(job) == [True, True]
+
+
+def the_last_release(folder):
+    """Unpacks 0.2.0 from the project's history, and gives the environment in which it is the one imported."""
+    folder.mkdir()
+    archive = subprocess.run(["git", "archive", "401f37d"], cwd=ROOT, capture_output=True, check=True).stdout
+    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
+    package = shutil.copytree(folder / "ledger", folder / "path/prefix_ledger")
+    for part in ("cli", "gc", "migrations"):
+        shutil.copytree(folder / part, package / part)
+    return {"PYTHONPATH": str(package.parent)}
+
+
+@pytest.mark.parametrize("mode", ["sync", "colocate_async"])
+def test_an_unfinished_run_of_the_last_release_goes_forward_as_it_did(mode, tmp_path, model, empty_url, monkeypatch):
+    steps = {"trainer.save_freq": 2, "trainer.total_training_steps": 5, "trainer.v1.trainer_mode": mode}
+    job = Job(tmp_path, model, empty_url, {**steps, "data.shuffle": False}, rows=32)
+    ledger, old = {"PREFIX_LEDGER_URL": empty_url}, the_last_release(tmp_path / "old")
+    assert run_cli("migrate", env=ledger | old).returncode == 0
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", old["PYTHONPATH"])
+        holds = [{"versions": [0, 1, 2], "at": 20, "samples": ["row0.1"]}] if mode != "sync" else []
+        first = job.killed(version=3, held=1, holds=[*holds, {"versions": [3], "at": 30}])
+    assert first.metric("ledger/reused_tokens") and not first.metric("ledger/protected")
+    assert run_cli("migrate", env=ledger).returncode == 0
+    resumed = job.run()
+
+    if mode == "sync":
+        assert resumed.learned(3, 3) == first.learned(3, 3) and first.answered().isdisjoint(resumed.generated())
+        assert len(first["rewarded"]) + len(resumed["rewarded"]) == 5 * 8
+    else:
+        assert "rolls back to weight version 2" in resumed.output
+        assert min(place for sample, _, place in resumed.generated() if sample == "row0.1") > 6
+    assert runs(job) == [True]
 
 
 def test_the_one_setting_is_enough(tmp_path, model):
     job = Job(tmp_path, model, None, {SWITCH: PLUG_IN[SWITCH], "trainer.total_training_steps": 1})
-    assert len(job.run().learned()) == 8
-    with Ledger.connect() as embedded:
-        assert embedded.attach(run_name_for(tmp_path / "saves", "verl")).is_finished()
+    assert job.run().metric("ledger/protected") == {1: 1}
+    assert "saves-" in run_cli("runs").stdout
 
 
 def test_a_job_that_cannot_have_the_ledger_stops(tmp_path, model):

@@ -23,7 +23,7 @@ async def answer(prompt_ids, sampling_params):
 
 @pytest.fixture
 def rig():
-    source = Slices(answer, SimpleNamespace(spans=[]), 0)
+    source = Slices(answer, SimpleNamespace(spans=[]), 0, routes=False)
     source.slice_tokens = 5
     return Rig(source, [1, 2], SAMPLING)
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -45,6 +46,17 @@ SETTINGS = {
     "trainer.logger": "[console]",
     "trainer.val_before_train": False,
 }
+ASYNCHRONOUS = {
+    "colocate_async": {"trainer.v1.trainer_mode": "colocate_async"},
+    "separate_async": {
+        "trainer.v1.trainer_mode": "separate_async",
+        "trainer.v1.separate_async.parameter_sync_step": 2,
+        "algorithm.rollout_correction.bypass_mode": True,
+        f"{ROLLOUT}.nnodes": 1,
+        f"{ROLLOUT}.checkpoint_engine.backend": "file",
+        f"{ROLLOUT}.checkpoint_engine.custom_backend_module": "tests.support.verl.server",
+    },
+}
 ENVIRONMENT = {
     "VERL_USE_EXTERNAL_MODULES": "tests.support.verl.no_gpu",
     "HF_HUB_OFFLINE": "1",
@@ -72,6 +84,15 @@ class Launch:
             for each in self["answered"]
             for offset in range(each["tokens"])
         }
+
+    def go_on(self, place):
+        """Lets the trainer pass a place at which the plan has it stall."""
+        (self.folder / place).touch()
+
+    def metric(self, name):
+        """Its value at each step, as verl printed it."""
+        steps = dict(re.findall(rf"step:(\d+) .*?{name}:(?:np\.float\d+\()?([\d.e+-]+)", self.output))
+        return {int(step): float(value) for step, value in steps.items()}
 
     def learned(self, first=1, last=1000):
         return [each for each in self["learned"] if first <= each["update"] <= last]
@@ -139,20 +160,34 @@ class Job:
         with self.started(changes, **plan) as (launch, driver):
 
             def is_time():
-                assert driver.poll() is None, (launch.folder / "driver.log").read_text()[-6000:]
                 samples = {each["sample"] for each in launch["held"] if each["version"] == version}
                 return len(samples) >= held and samples >= set(among) and self._is_at_rest(launch) and also()
 
-            wait_until(is_time, timeout=600, interval=0.25)
+            self.wait_until(launch, driver, is_time)
         return launch
+
+    def killed_in(self, place, changes=(), **plan):
+        """It dies in an update or a save, such as "save 4", once all that the server has answered is durable."""
+        with self.started(changes, stalls=[place], **plan) as (launch, driver):
+            self.wait_until(launch, driver, lambda: launch["stalled"] and self._has_all_tokens(launch))
+        return launch
+
+    def wait_until(self, launch, driver, condition):
+        def is_time():
+            assert driver.poll() is None, (launch.folder / "driver.log").read_text()[-6000:]
+            return condition()
+
+        wait_until(is_time, timeout=600, interval=0.25)
 
     def _is_at_rest(self, launch):
         """What is not held is complete, and the ledger has all that was answered."""
         if not self.url:
             return True
         [(waiting,)] = self.sql("SELECT count(*) FROM ledger.rollouts WHERE NOT complete AND rollout LIKE '%.0'")
-        [(stored,)] = self.sql(_TOKENS_OF_THIS_LAUNCH)
-        return not waiting and stored == len(launch.answered())
+        return not waiting and self._has_all_tokens(launch)
+
+    def _has_all_tokens(self, launch):
+        return not self.url or self.sql(_TOKENS_OF_THIS_LAUNCH) == [(len(launch.answered()),)]
 
 
 # A seal has all of its call's tokens, and says how many of them were stored before.

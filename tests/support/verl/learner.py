@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import time
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -20,6 +21,14 @@ def _jagged(rows):
     return torch.nested.as_nested_tensor(rows, layout=torch.jagged)
 
 
+def _stall_if_planned(place):
+    """The test then kills the job there, or lets it go on."""
+    if place in notes.plan().get("stalls", []) and not notes.path(place).exists():
+        notes.note("stalled")
+        while not notes.path(place).exists():
+            time.sleep(0.05)
+
+
 def weights_digest(model):
     return hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in model.parameters())).hexdigest()[:12]
 
@@ -31,7 +40,6 @@ class Learner(BaseEngine):
     def __init__(self, model_config, engine_config, optimizer_config, checkpoint_config):
         self.module = AutoModelForCausalLM.from_pretrained(model_config.local_path)
         self._optimizer = torch.optim.AdamW(self.module.parameters(), lr=optimizer_config.lr)
-        self._saves_later, self._unfinished_save = checkpoint_config.async_save, None
         self._updates = 0
 
     def initialize(self):
@@ -61,14 +69,13 @@ class Learner(BaseEngine):
         self._optimizer.zero_grad()
 
     def optimizer_step(self):
+        _stall_if_planned(f"update {self._updates + 1}")
+        time.sleep(notes.plan().get("update_seconds", 0))
         self._optimizer.step()
         return 0.0
 
     def lr_scheduler_step(self):
         self._updates += 1
-        if self._unfinished_save and self._updates >= self._unfinished_save[0]:
-            self._unfinished_save[1]()
-            self._unfinished_save = None
 
     def forward_backward_batch(self, data, loss_function, forward_only=False):
         chosen, entropies = [], []
@@ -103,20 +110,11 @@ class Learner(BaseEngine):
                 )
 
     def save_checkpoint(self, local_path, hdfs_path=None, global_step=0, max_ckpt_to_keep=None):
-        """An asynchronous save ends some updates later, and then writes verl's tracker, as Megatron's does."""
         folder = Path(local_path)
         folder.mkdir(parents=True, exist_ok=True)
         torch.save([self.module.state_dict(), self._optimizer.state_dict(), self._updates], folder / "partial.pt")
-
-        def finish():
-            (folder / "partial.pt").rename(folder / "state.pt")
-            if self._saves_later:
-                (folder.parents[1] / "latest_checkpointed_iteration.txt").write_text(str(global_step))
-
-        if self._saves_later:
-            self._unfinished_save = self._updates + notes.plan().get("save_takes", 1), finish
-        else:
-            finish()
+        _stall_if_planned(f"save {global_step}")
+        (folder / "partial.pt").rename(folder / "state.pt")
 
     def load_checkpoint(self, local_path, hdfs_path=None, del_local_after_load=False):
         weights, optimizer, self._updates = torch.load(Path(local_path) / "state.pt")

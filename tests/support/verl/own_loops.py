@@ -21,5 +21,7 @@ class OwnLoop(AgentLoopBase):
             response_ids=output.token_ids + observation,
             response_mask=[1] * len(output.token_ids) + [0] * len(observation),
             response_logprobs=output.log_probs and output.log_probs + [0.0] * len(observation),
+            routed_experts=output.routed_experts,
+            extra_fields=output.extra_fields,
             metrics={},
         )

@@ -4,8 +4,11 @@ A token's draw depends on the weights, the context and the sample alone, so two 
 """
 
 import asyncio
+import math
+import time
 import zlib
 
+import numpy as np
 import ray
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -15,6 +18,11 @@ from verl.workers.rollout.replica import RolloutReplica, RolloutReplicaRegistry,
 
 from tests.support.verl import notes, task
 from tests.support.verl.learner import weights_digest
+
+
+def experts_for(context):
+    """Two layers of two experts, for each token that the model has read. It never reads the last one."""
+    return np.array([[[place, token], [token, place]] for place, token in enumerate(context[:-1])], np.uint8)
 
 
 class Server:
@@ -30,6 +38,7 @@ class Server:
         self._model.load_state_dict(weights)
         self._version = version
         notes.note("published", version=version, weights=weights_digest(self._model))
+        notes.note("clock", version=version, seconds=time.monotonic())
 
     async def sleep(self):
         pass
@@ -51,8 +60,11 @@ class Server:
         default = min(self._lengths[1], sum(self._lengths) - len(prompt_ids))
         stops = [self._tokenizer.eos_token_id, *sampling_params.get("stop_token_ids", [])]
         aborts, version, weights = self._aborts, self._version, weights_digest(self._model)
-        holds = [each for each in notes.plan().get("holds", []) if version in each["versions"]]
+        plan = notes.plan()
+        holds = [each for each in plan.get("holds", []) if version in each["versions"]]
         limits = [each["at"] for each in holds if request_id.endswith(tuple(each.get("samples", [".1"])))]
+        if len(prompt_ids) > plan.get("longest_input", math.inf):
+            raise ValueError("the input is too long")
         ids, logprobs = [], []
         while len(ids) < sampling_params.get("max_tokens", default) and not (ids and ids[-1] in stops):
             context = prompt_ids + ids
@@ -67,13 +79,15 @@ class Server:
             logprobs.append(logprob)
             made = {"version": version, "weights": weights, "id": token, "logprob": logprob}
             notes.note("generated", sample=request_id, place=len(context), **made)
-            await asyncio.sleep(0)
+            await asyncio.sleep(plan.get("token_seconds", 0))
         notes.note("answered", sample=request_id, version=version, prompt_tokens=len(prompt_ids), tokens=len(ids))
+        speculation = {"spec_num_draft_tokens": 2 * len(ids), "spec_num_accepted_tokens": 1, "spec_num_verify_steps": 1}
         return TokenOutput(
             token_ids=ids,
+            routed_experts=experts_for(prompt_ids + ids) if plan.get("experts") else None,
             log_probs=logprobs if sampling_params.get("logprobs") else None,
             stop_reason="completed" if aborts == self._aborts else "aborted",
-            extra_fields={"global_steps": version},
+            extra_fields={"global_steps": version, **(speculation if plan.get("speculates") else {})},
         )
 
     @torch.no_grad()

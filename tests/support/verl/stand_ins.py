@@ -1,5 +1,7 @@
 """verl loads this as the model's `external_lib`. It registers the stand-ins, and names each request's sample."""
 
+import os
+
 from verl.experimental.agent_loop import SingleTurnAgentLoop, ToolAgentLoop
 from verl.workers.rollout.llm_server import LLMServerClient
 
@@ -17,3 +19,9 @@ def naming_its_sample(run):
 for loop in (SingleTurnAgentLoop, ToolAgentLoop):
     loop.run = naming_its_sample(loop.run)
 LLMServerClient._vllm_request_id = lambda self, request_id: notes.sample.get() or request_id
+
+if notes.FOLDER in os.environ and (patience := notes.plan().get("patience")):
+    from prefix_ledger import Retry
+    from prefix_ledger.client import protection  # which an older release, also run here, does not have
+
+    protection.Retry = lambda **_: Retry(timeout=patience)  # so that a test of an outage does not wait for minutes

@@ -1,28 +1,27 @@
 """The plug-in's agent-loop worker in this process, with verl's router, reward worker and queue on a cluster."""
 
 import asyncio
+import copy
 import functools
 import itertools
 import json
 import os
 from contextlib import contextmanager
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import ray
 import transfer_queue
 from hydra import compose, initialize_config_module
-from verl.experimental.reward_loop import RewardLoopManager
+from omegaconf import OmegaConf
+from verl.experimental.reward_loop import RewardLoopManager, RewardLoopWorker
 from verl.utils import tensordict_utils
 from verl.utils.config import omega_conf_to_dataclass
 from verl.workers.rollout.llm_server import LLMServerClient
 from verl.workers.rollout.replica import TokenOutput
 from verl.workers.rollout.router import get_router_handle
 
-from prefix_ledger import AsyncLedger
-from prefix_ledger.integrations.verl.launch import Invitation
-from prefix_ledger.integrations.verl.session import Session, current
-from prefix_ledger.integrations.verl.slices import SlicingClient
+from prefix_ledger import join_async_job
+from prefix_ledger.integrations.verl.slices import Playing, SlicingClient, current
 from prefix_ledger.integrations.verl.worker import DurableWorker
 from tests.support.services.ray_cluster import ray_cluster
 from tests.support.verl import notes, own_loops, task  # noqa: F401
@@ -52,12 +51,18 @@ class Services:
         self._rewards = RewardLoopManager(config).reward_loop_workers
         self._numbers = itertools.count()
 
-    def launch(self, url, run, rows, *, slice_tokens=8, fields=(), learning="same", meanwhile=None, **plan):
+    def launch(self, job, rows, *, slice_tokens=8, fields=(), changes=(), meanwhile=None, **plan):
         """One step on these rows, until it ends or the long samples are held. It has `outputs` and `failure` too."""
         (self._notes.folder / "plan.json").write_text(json.dumps(plan))
         launch = Launch(self._notes.folder / f"launch-{next(self._numbers)}")
-        invitation = Invitation(url, run.name, run.launch, slice_tokens, learning, 0)
-        launch.failure = asyncio.run(self._work(invitation, _prompts(rows, dict(fields)), "holds" in plan, meanwhile))
+        config = copy.deepcopy(self.config)
+        for name, value in dict(changes).items():
+            OmegaConf.update(config, name, value)
+        # A reward worker for each launch would be slow to start, so the usual one stays unless its settings change.
+        rewards = self._rewards if config.reward == self.config.reward else self._new_rewards(config)
+        worker = DurableWorker(config, self._client, None, rewards)
+        work = self._work(worker, job, slice_tokens, _prompts(rows, dict(fields)), "holds" in plan, meanwhile)
+        launch.failure = asyncio.run(work)
         ray.get([self._server.abort_all_requests.remote()])
         ray.get(self._server.resume_generation.remote())
         launch.folder.mkdir()
@@ -69,12 +74,14 @@ class Services:
         transfer_queue.kv_clear(keys, "train")
         return launch
 
-    async def _work(self, invitation, prompts, is_held, meanwhile):
-        worker = DurableWorker(self.config, self._client, None, self._rewards)
-        await worker.join(invitation, "worker-0")
+    def _new_rewards(self, config):
+        return [ray.remote(RewardLoopWorker).remote(config)]
+
+    async def _work(self, worker, job, slice_tokens, prompts, is_held, meanwhile):
+        await worker.join(job.invitation, "worker-0", slice_tokens, {})
         if meanwhile:
             meanwhile()
-        await worker.generate(prompts, None)
+        await worker.generate([prompts], 0)
         while worker.background_tasks and not (is_held and await self._is_held(len(prompts))):
             await asyncio.sleep(0.05)
         [failure] = await asyncio.gather(worker.report(), return_exceptions=True)
@@ -109,20 +116,21 @@ def _instant_server(prompt_tokens, end):
     return server, get_router_handle({"only": server})
 
 
-async def requests_for(config, url, run, prompt_tokens, lengths, slice_tokens):
+async def requests_for(config, job, prompt_tokens, lengths, slice_tokens):
     """The lengths that came out, and the tokens that went in and out of each request."""
     model = omega_conf_to_dataclass(config.actor_rollout_ref.model)
     server, router = _instant_server(prompt_tokens, model.tokenizer.eos_token_id)
-    limits = SimpleNamespace(max_model_len=10**6, prompt_length=prompt_tokens, response_length=10**5, ignore_eos=False)
-    client = SlicingClient(LLMServerClient(config, router), limits, model, slice_tokens)
+    limits = OmegaConf.merge(config, {"data": {"max_prompt_length": prompt_tokens, "max_response_length": 10**5}})
+    limits = OmegaConf.merge(limits.actor_rollout_ref.rollout, {"max_model_len": 10**6})
+    client = SlicingClient(LLMServerClient(config, router), limits, model, slice_tokens, lambda: 0)
 
-    async def call(shard, name, length):
-        current.set(Session(await shard.rollout(name), "origin", 0))
-        return len((await client.generate(name, prompt_ids=[length] * prompt_tokens, sampling_params={})).token_ids)
+    async def call(length, episode):
+        current.set(Playing(episode, "origin"))
+        return len((await client.generate("any", prompt_ids=[length] * prompt_tokens, sampling_params={})).token_ids)
 
-    async with await AsyncLedger.connect(url) as ledger:
-        shard = await ledger.join(run.name, "worker-0", flush_seconds="auto")
-        made = await asyncio.gather(*(call(shard, str(number), length) for number, length in enumerate(lengths)))
+    async with join_async_job(job.invitation, "worker-0") as worker:
+        plays = (worker.play(str(number), functools.partial(call, length)) for number, length in enumerate(lengths))
+        made = await asyncio.gather(*plays)
     return made, await server.requests.remote()
 
 
@@ -135,7 +143,8 @@ def _prompts(indices, fields):
 def _output(key):
     data = transfer_queue.kv_batch_get([key], "train")
     extra = data["extra_fields"][0]
+    tensors = ("prompts", "responses", "rm_scores", "rollout_log_probs", "routed_experts")
     return {
-        **{name: data[name][0].tolist() for name in ("responses", "rm_scores", "rollout_log_probs") if name in data},
-        **{name: extra.get(name) for name in ("reward_extra_info", "tool_rewards")},
+        **{name: data[name][0].tolist() for name in tensors if name in data},
+        **{name: extra.get(name) for name in ("reward_extra_info", "tool_rewards", "spec_num_draft_tokens")},
     }

@@ -1,10 +1,13 @@
-"""What decides the learning. If any of it changes between launches, the stored work belongs to another past."""
+"""Going forward in a run that release 0.2.0 left unfinished. Nothing here is used for any other run.
+
+That release recorded no weights. It judged a restart by this list of settings, and put the list's digest into every
+call. So the list must come out exactly as it did, and must never be edited.
+"""
 
 from __future__ import annotations
 
-import hashlib
 import re
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,9 +17,9 @@ from huggingface_hub import try_to_load_from_cache
 from omegaconf import OmegaConf
 from verl.utils.import_utils import resolve_config_path
 
-from prefix_ledger.integrations.digests import data_digest, digest
+from prefix_ledger import AsyncEpisode, Job
+from prefix_ledger.layer.identity import digest, of_data, of_file
 
-# A setting that is not known to be harmless counts, so that one of the user's own does.
 _HARMLESS = re.compile(
     r"prefix_ledger|ray_kwargs|transfer_queue|global_profiler|skip"
     r"|trainer\.(?!(nnodes|n_gpus_per_node|critic_warmup|balance_batch|v1)\b).*"
@@ -25,22 +28,42 @@ _HARMLESS = re.compile(
     r"|free_cache_engine|max_num_seqs|max_num_batched_tokens|checkpoint_engine|agent\.(num_workers|.*manager_class)))"
     r"|.*\.(_target_|profiler|checkpoint|use_shm|(param|optimizer|grad)_offload)|reward\.num_workers"
 )
-# The ledger can name only so many parts when it says what differs, so each of these is one.
 _WHOLE = re.compile(
     r"critic|distillation|actor_rollout_ref\.ref|reward\.reward_model|trainer\.v1\..*"
     r"|.*\.(fsdp_config|megatron|veomni|torchtitan|lora|mtp|qat|disaggregation|engine_kwargs)"
 )
 _TOOL_CLASSES = "actor_rollout_ref.rollout.multi_turn.tool_config_path"
 _LOOP_CLASSES = "actor_rollout_ref.rollout.agent.agent_loop_config_path"
-_PIECES, _PIECE_BYTES = 64, 16384  # of each file: all of a source file, and a sample of weights
 
 
-def learning(trainer: Any) -> dict[str, Any]:
+def open_job(trainer: Any, open_with: Callable[..., Job]) -> tuple[Job, dict[str, str]]:
+    """Gives the job, and for each rollout that it has found the digest that the rollout's calls were made with."""
+    fingerprint = _fingerprint(trainer)
+    job = open_with(fingerprint=fingerprint)
+    if trainer.trainer_mode != "sync" and any(outcome == "trained" for outcome, _ in job.run.redo()):
+        job.close()  # the order within those batches was not recorded, so no redo can rebuild the weights
+        job = open_with(fingerprint=fingerprint, forward=False)
+    return job, dict.fromkeys(job.run.live(), digest(fingerprint))
+
+
+async def score(episode: AsyncEpisode, outputs: list[Any], stock: Callable[[], Awaitable[object]]) -> None:
+    last, tokens = outputs[-1], digest([(each.prompt_ids, each.response_ids, each.response_mask) for each in outputs])
+
+    async def call() -> object:
+        await stock()
+        return last.reward_score, last.extra_fields.get("reward_extra_info")
+
+    last.reward_score, details = await episode.once(f"reward-{tokens}", call)
+    if details is not None:
+        last.extra_fields["reward_extra_info"] = details
+
+
+def _fingerprint(trainer: Any) -> dict[str, Any]:
     config = OmegaConf.to_container(trainer.config, resolve=True)
     dataset = trainer.train_dataset
     return {
         **_settings("", config),
-        "train_dataset": digest(len(dataset), data_digest(getattr(dataset, "dataframe", None))),
+        "train_dataset": digest(len(dataset), of_data(getattr(dataset, "dataframe", None))),
         "tool classes": _modules(trainer.config, _TOOL_CLASSES),
         "agent loop classes": _modules(trainer.config, _LOOP_CLASSES),
         "verl": version("verl"),
@@ -71,32 +94,19 @@ def _depends_on_the_end(optimizer: dict[str, Any]) -> bool:
 
 
 def _contents(location: str) -> str:
-    """Of a file, a model's folder, a module or a model from the hub. Where a file lies says nothing about it."""
+    """Of a file, a model's folder, a module or a model from the hub."""
     if location.startswith("pkg://"):
         return _module(location.removeprefix("pkg://").replace("/", "."))
-    path = Path(location.removeprefix("file://")).expanduser()
-    if path.is_file():
-        return _sample(path)
-    if path.is_dir():
-        return digest([(file.name, _sample(file)) for file in sorted(path.iterdir()) if file.is_file()])
+    if (path := Path(location.removeprefix("file://")).expanduser()).exists():
+        return of_file(path)
     if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*\w", location):
         return digest(location, re.findall(r"[0-9a-f]{40}", str(try_to_load_from_cache(location, "config.json"))))
     return digest(location)
 
 
-def _sample(file: Path) -> str:
-    size = file.stat().st_size
-    hashed = hashlib.sha256(str(size).encode())
-    with file.open("rb") as opened:
-        for offset in range(0, size, max(size // _PIECES, _PIECE_BYTES)):
-            opened.seek(offset)
-            hashed.update(opened.read(_PIECE_BYTES))
-    return hashed.hexdigest()[:16]
-
-
 def _module(name: str) -> str:
     spec = find_spec(name)
-    return _sample(Path(spec.origin)) if spec and spec.origin and spec.has_location else digest(name)
+    return of_file(Path(spec.origin)) if spec and spec.origin and spec.has_location else digest(name)
 
 
 def _modules(config: Any, setting: str) -> list[str]:
