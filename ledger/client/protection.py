@@ -105,7 +105,7 @@ class OptionalProtection(Protection):
         if not self.is_lost:
             seconds = seconds or max(self._seconds_left(), min(GRACE_SECONDS, self._patience))
             try:
-                return (yield from within(seconds, steps, but_callbacks=has_callbacks))
+                return (yield from within(seconds, steps, but_callbacks=has_callbacks, gives_up=lambda: self.is_lost))
             except _OUTAGES as error:
                 self._lose(error)
         self.raise_if_fenced()

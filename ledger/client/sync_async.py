@@ -84,10 +84,13 @@ def _bounded(step: Step, deadline: float = math.inf) -> _Bounded:
     return _Bounded(step.step, min(step.deadline, deadline)) if isinstance(step, _Bounded) else _Bounded(step, deadline)
 
 
-def within(seconds: float, steps: Steps[T], *, but_callbacks: bool = False) -> Steps[T]:
+def within(
+    seconds: float, steps: Steps[T], *, but_callbacks: bool = False, gives_up: Callable[[], bool] | None = None
+) -> Steps[T]:
     """Raises `OutOfTime` if the steps still wait after so long. What they have set going may yet take effect.
 
-    With `but_callbacks` the clock stands still while a function of the user's runs, or is awaited.
+    With `but_callbacks` the clock stands still while a function of the user's runs, or is awaited. Once `gives_up`
+    says so, the next wait is out of time at once.
     """
     deadline, own = time.monotonic() + seconds, set[float]()
     resume: Callable[[], Step] = steps.__next__
@@ -101,6 +104,7 @@ def within(seconds: float, steps: Steps[T], *, but_callbacks: bool = False) -> S
                     deadline += time.monotonic() - resumed
                 else:
                     deadline += (time.monotonic() - resumed) * but_callbacks
+                    deadline = resumed if gives_up and gives_up() else deadline
                     own.add(deadline)
                     resume = functools.partial(steps.send, (yield _bounded(step, deadline)))
             except BaseException as error:

@@ -1,6 +1,7 @@
 """A job whose database or store goes away: the same results, and nothing wrong is reused afterwards."""
 
 import asyncio
+import math
 import time
 
 import numpy as np
@@ -10,7 +11,7 @@ from prefix_ledger import Retry, errors, join_job, open_async_job, open_job
 from prefix_ledger.audit.verify.verifier import verify
 from prefix_ledger.client import protection
 from tests.support.job import PROMPT, ask, generate
-from tests.support.outages import PATIENCE, database_away
+from tests.support.outages import PATIENCE, database_away, store_away
 from tests.support.processes import wait_until
 
 
@@ -104,6 +105,18 @@ def test_a_call_keeps_its_tokens_and_a_tool_runs_once(learner, outage):
             second = generate(ask(again, "t1", [*PROMPT, 1, 2, 3, 9]), 7)
             assert second.seal("stop", complete=True).prompt_ids == [*PROMPT, 1, 2, 3, 9]
             assert (rollout.done, rollout.results(), runs) == (True, {"tool": "answer"}, [1])
+
+
+def test_a_result_does_not_wait_again_for_an_outage_that_its_function_has_met(
+    learner, impatient, tmp_path, monkeypatch
+):
+    with learner.open() as job:
+        call = generate(ask(job.rollout("a")), 1)
+        limits = [PATIENCE, math.inf]  # for the seal, and for the `once` around it
+        monkeypatch.setattr(job._protection, "_seconds_left", lambda: limits.pop() if limits else 0)
+        monkeypatch.setattr(job.shard._writer, "retry", Retry(timeout=math.inf))
+        with store_away(tmp_path / "store"):
+            assert call.rollout.once("tool", lambda: call.seal("stop").ids) == [1]
 
 
 def test_a_slow_tool_is_no_outage(learner, impatient):
