@@ -22,12 +22,12 @@ from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, CallT, Rollo
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking
 from prefix_ledger.client.worker.operations import once
 from prefix_ledger.core import errors
+from prefix_ledger.engines import Source, continue_call
 from prefix_ledger.layer import identity
 from prefix_ledger.layer.randomness import own_randomness, seed_of
 from prefix_ledger.runtime.threads import hears_signals
 
 if TYPE_CHECKING:
-    from prefix_ledger.engines import Source
     from prefix_ledger.layer.worker import BaseWorker
 
 RolloutT = TypeVar("RolloutT", bound=BaseRollout[Any])
@@ -239,8 +239,6 @@ class AsyncEpisode(BaseEpisode[AsyncRollout, AsyncCall]):
         **options: Any,
     ) -> CallResult:
         """The next turn, from what is stored of it and from the source for the rest. `options` are as for `call`."""
-        from prefix_ledger.engines import continue_call  # a job that brings its own loop need not load the engines
-
         call = await self.call(prompt_ids, sampling, max_tokens=max_tokens, continues=source.continues, **options)
         with self.guarded():
             return await continue_call(call, prompt_ids, source, seed=seed)
