@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from prefix_ledger.jobs.generate.shards.worker import patiently
 from prefix_ledger.postgres.database import Database
+from prefix_ledger.runtime.retry import Retry, retrying
 from prefix_ledger.stores.registry import open_store
 from prefix_ledger.stores.run_folder import RunFolder
 
@@ -77,4 +77,4 @@ class DrillViews:
         if (store := self.store()) is None:
             return 0
         with closing(RunFolder(open_store(store, self.run))) as folder:
-            return patiently(lambda: sum(1 for _ in folder.objects()))
+            return retrying(Retry(), lambda: sum(1 for _ in folder.objects()))

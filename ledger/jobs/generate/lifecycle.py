@@ -25,7 +25,7 @@ from prefix_ledger.jobs.generate.settings import Job
 from prefix_ledger.jobs.generate.shards.pool import ShardPool
 from prefix_ledger.jobs.generate.shards.process_pool import STOP_SIGNALS, ProcessPool
 from prefix_ledger.jobs.generate.shards.supervisor import Supervisor
-from prefix_ledger.jobs.generate.shards.worker import awaiting_the_server
+from prefix_ledger.runtime.retry import Retry, retrying
 
 _SPARE_NAMES = 4  # a lost ledger leaves its runs' folders in the store, and their names cannot be used again
 
@@ -192,9 +192,9 @@ def _tokenizer(job: Job, saved: Plan | None, signals: list[int], note: Note) -> 
             note(job.waiting_note(cause))
         is_quiet = False
 
-    tokenizer = awaiting_the_server(
+    tokenizer = retrying(
+        Retry(job.server_wait if saved else 0),  # a server that a saved job has used is known to exist
         lambda: open_tokenizer(job.model, job.endpoint, kind=job.server, wait=job.server_wait, on_wait=on_wait),
-        job.server_wait if saved else 0,
     )
     if saved and saved.started is None:
         tokenizer._follow_first_release()

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import queue
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any
 
 from prefix_ledger import Call, CallRequest, Ending, Invitation, Retry, Rollout, Shard, errors, join_job
 from prefix_ledger.engines import Engine, Output, Request, noise_seed, open_engine
@@ -17,8 +17,8 @@ from prefix_ledger.engines.servers import witness
 from prefix_ledger.engines.tokenizer import stop_at_end
 from prefix_ledger.jobs.generate.settings import SHAPING
 from prefix_ledger.jobs.generate.shards.pool import Advanced, Ended, Failed, News, Orders, Ready, Task, Waiting, Work
+from prefix_ledger.runtime.retry import retrying
 
-T = TypeVar("T")
 OnWait = Callable[[str], None]
 
 DRAIN_SECONDS = 30.0
@@ -30,23 +30,12 @@ _CALL = "completion"
 def engine_for(orders: Orders, on_wait: OnWait, threads: int | None = None) -> Engine:
     job = orders.job
     options: dict[str, Any] = {"kind": job.server, "capacity": job.concurrency, "threads": threads}
-    engine = awaiting_the_server(
-        lambda: open_engine(job.model, job.endpoint, wait=job.server_wait, on_wait=on_wait, **options), job.server_wait
-    )
+    # An engine soon gives up a first contact, but this server is known to exist.
+    connect = partial(open_engine, job.model, job.endpoint, wait=job.server_wait, on_wait=on_wait, **options)
+    engine = retrying(Retry(job.server_wait), connect)
     if orders.first_release:
         engine.tokenizer._follow_first_release()
     return engine
-
-
-def awaiting_the_server(connect: Callable[[], T], seconds: float) -> T:
-    """For a first contact, which an engine gives up soon, with a server that is known to exist."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            return connect()
-        except errors.EngineUnreachable:
-            if time.monotonic() >= deadline:
-                raise
 
 
 def work(
@@ -60,9 +49,8 @@ def work(
     tell = _in_turn(tell)
     try:
         invitation = Invitation(orders.run, orders.launch, url, required=True, poll_seconds=_POLL_SECONDS)
-        with patiently(
-            lambda: join_job(invitation, orders.shard)
-        ) as worker:  # first, or loading would hold up a checkpoint
+        # It joins before it loads a model, which would otherwise hold up a checkpoint.
+        with retrying(Retry(), lambda: join_job(invitation, orders.shard)) as worker:
             shard = worker.shard
             with make_engine(orders, lambda cause: tell(Waiting(cause))) as engine:
                 if engine.identity != orders.model_identity:
@@ -82,7 +70,7 @@ def work(
 
 
 def _in_turn(tell: Callable[[News], None]) -> Callable[[News], None]:
-    """A served engine's threads have news too."""
+    """A served engine's thread has news too."""
     lock = threading.Lock()
 
     def locked(news: News) -> None:
@@ -98,16 +86,6 @@ def _promise_to_drain(shard: Shard) -> None:
         shard.flush_on_sigterm()
     else:  # only the main thread may take a signal, and a drain with no wait is the same promise
         shard.drain(0)
-
-
-def patiently(action: Callable[[], T]) -> T:
-    """For a first contact, which the client does not retry, with a database or store that is known to exist."""
-    pause_after = Retry().pauses()
-    while True:
-        try:
-            return action()
-        except (errors.DatabaseUnreachable, errors.StoreUnreachable) as error:
-            time.sleep(pause_after(error))
 
 
 class _Loop:
