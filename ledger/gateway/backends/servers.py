@@ -57,7 +57,7 @@ class Servers(Backend):
         return vllm.plugin_continues(request, model) or vllm.can_continue(request, model)
 
     async def generate(self, draft: Draft, model: Model) -> None:
-        was_sent, with_plugin = False, PluginAnswer(draft)
+        was_sent, with_plugin, saved = False, PluginAnswer(draft), len(draft.ids)
 
         async def attempt(server: Server) -> None:
             nonlocal was_sent
@@ -89,8 +89,8 @@ class Servers(Backend):
         try:
             await self._persist(draft.request, attempt, lambda: len(draft.ids), before_retrying)
         except EngineReply as reply:
-            # A server that is well has failed on these very tokens several times, and would for each later request.
-            if reply.status == 500 and draft.ids and not draft.is_spoiled:
+            # An earlier request left these tokens, and a server that is well cannot get past them. No later one would.
+            if reply.status == 500 and 0 < saved == len(draft.ids) and not draft.is_spoiled:
                 draft.is_spoiled = all([await server.is_up(draft.request) for server in self._servers])
             raise
 

@@ -129,10 +129,10 @@ def test_a_stream_moves_to_another_endpoint_with_the_same_model_only(serve, engi
 
 
 def test_tokens_that_a_healthy_server_keeps_failing_on_are_not_tried_for_ever(gateway, engine):
-    engine.faults.extend([("abort", 10), 500, 500, 500])
-    assert gateway.post(CHAT, BODIES[CHAT]).status_code == 500
+    engine.faults.extend([("abort", 10), *[500] * 6])
+    assert [gateway.post(CHAT, BODIES[CHAT]).status_code for _ in range(2)] == [500, 500]
     assert whole(gateway.ask(CHAT, BODIES[CHAT])) == expected(engine, CHAT)
-    assert [route for route, *_ in engine.requests] == [CHAT, GENERATE, GENERATE, GENERATE, CHAT]
+    assert [route for route, *_ in engine.requests] == [CHAT, *[GENERATE] * 6, CHAT]
 
 
 def test_the_wait_for_an_engine_ends_and_loses_nothing(serve, engine, threads):
