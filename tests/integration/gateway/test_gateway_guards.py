@@ -1,5 +1,6 @@
 """Who may ask, how much, and what is never stored."""
 
+import re
 import socket
 
 from prefix_ledger import Ledger
@@ -56,7 +57,8 @@ def test_no_key_or_text_reaches_an_event_or_a_log(gateway, engine, tmp_path):
     events = repr(gateway.query("SELECT * FROM ledger.events"))
     assert "canary" not in events + gateway.log.read_text() + gateway.http.get("/metrics").text
     stored = b"".join(path.read_bytes() for path in (tmp_path / "store").rglob("*") if path.is_file())
-    assert b"canary" not in stored
+    # The store has a request's body, for `rollouts`, and none of its headers.
+    assert set(re.findall(rb"canary(?:-[a-z]+)?", stored)) == {b"canary-prompt", b"canary-stop", b"canary-user"}
 
 
 def test_a_bad_request_gets_openais_error_and_leaves_nothing(gateway, engine):

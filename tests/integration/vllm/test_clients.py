@@ -24,6 +24,7 @@ from tests.support.engines.vllm_plugin import (
     events_of,
     gist,
     http,
+    post,
     responses,
     words,
 )
@@ -203,6 +204,12 @@ def test_several_choices_under_a_grammar_each_continue(vllm, valve, gateway, str
 def test_what_the_plugin_cannot_continue_is_still_answered(vllm, gateway):
     for route, body in [chat(logprobs=True, top_logprobs=2), words(temperature=1, seed=5, frequency_penalty=1)]:
         assert gist(text_of(gateway.url, route, body, next(_keys))) == gist(text_of(vllm.url, route, body, "-"))
+    # The gateway does not look for this setting, so it is the plug-in that refuses.
+    route, body = REQUESTS["token_route"]
+    body = body | {"sampling_params": body["sampling_params"] | {"logprobs": 1, "logprob_token_ids": [7]}}
+    assert "cannot be continued" in post(vllm.url, route, body, {}).text
+    assert gist(text_of(gateway.url, route, body, next(_keys))) == gist(text_of(vllm.url, route, body, "-"))
+    assert gateway.metric("restarts_total") == 0
     route, body = chat(max_tokens=10**6)
     assert gateway.post(route, body).json() == http.post(vllm.url + route, json=body).json()
 
