@@ -81,15 +81,15 @@ test-verl:
 	$(MAKE) test VENV=.venv-verl PEERS= MARKS=isolated WORKERS=0 TESTS="$(VERL_TESTS)"
 
 test-async:
-	$(MAKE) test PEERS=1 WORKERS=1 ARGS='-k "redo and (async or timed)"' \
+	SOAK=1 $(MAKE) test PEERS=1 WORKERS=1 ARGS='-k "redo and (async or timed)"' \
 		TESTS="tests/acceptance/training tests/integration/layer tests/integration/trl"
 	$(MAKE) test-verl VERL_TESTS=tests/integration/verl/test_verl_redo.py
 
-# It goes in a folder of its own, ahead of the newest TRL. It has no asynchronous rollout loop to subclass.
+# It goes in a folder of its own, ahead of the newest TRL. Its asynchronous trainer is another one.
 test-old-trl: $(VENV)/.peers tools
 	$(INSTALL) --no-deps --upgrade --target $(VENV)/oldest-trl "trl==1.16.*"
 	OLDEST_TRL="$$(cd $(VENV)/oldest-trl && pwd)" $(MAKE) test PEERS= MARKS=isolated WORKERS=2 \
-		ARGS='-k "not async_loop"' TESTS=tests/integration/trl
+		ARGS=--ignore=tests/integration/trl/test_async.py TESTS=tests/integration/trl
 
 test-clients: $(VENV)/.peers tools
 	$(FETCH) agents verifiers

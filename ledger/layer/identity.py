@@ -124,7 +124,9 @@ def _describe(value: Any, seen: set[int], whole: bool) -> object:
 
 
 def _is_own(file: str | None) -> bool:
-    return file is not None and not file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
+    """This package is not the program's own even where it is installed from its source."""
+    others = sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/"
+    return file is not None and not file.startswith(others) and "-packages" not in file
 
 
 def _hashed(value: object) -> str:

@@ -1,4 +1,4 @@
-"""TRL's GRPO and RLOO on the ledger: after a kill, training goes on from the stored rollouts."""
+"""TRL's online trainers on the ledger: after a kill, training goes on from the stored rollouts."""
 
 from __future__ import annotations
 
@@ -6,17 +6,15 @@ import os
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from prefix_ledger.integrations.trl.hooks import DurableTrain
-from prefix_ledger.integrations.trl.launch import Destination
+from prefix_ledger.integrations.trl.ranks import Options
+from prefix_ledger.integrations.trl.train import DurableTrain
 
 if TYPE_CHECKING:
-    from trl import GRPOTrainer, RLOOTrainer
+    from trl import AsyncGRPOTrainer, GRPOTrainer, RLOOTrainer
 
-    from prefix_ledger.integrations.trl.async_loop import DurableRolloutLoop
+__all__ = ["durable"]
 
-__all__ = ["DurableRolloutLoop", "durable"]
-
-TrainerT = TypeVar("TrainerT", bound="GRPOTrainer | RLOOTrainer")
+TrainerT = TypeVar("TrainerT", bound="GRPOTrainer | RLOOTrainer | AsyncGRPOTrainer")
 
 
 def durable(
@@ -28,23 +26,16 @@ def durable(
     fingerprint: Any = None,
     forward: bool = True,
     keep_for: float | str | timedelta | None = None,
+    required: bool = False,
 ) -> TrainerT:
     """Makes `trainer.train` keep its rollouts, tool results and rewards in the ledger, and returns the same trainer.
 
-    `run` is by default made from `output_dir`. `url` and `store` are as for `Ledger.connect` and `start_or_restore`.
+    `run` is by default the one that the loaded checkpoint names. `url` and `store` are as for `open_job`.
     `fingerprint` describes what decides the rollouts or rewards and cannot be seen from here, such as a remote judge.
     `forward=False` gives up the work since the loaded checkpoint.
     `keep_for`, such as "12h", keeps the trained rollouts that long, for `prefix-ledger rollouts` to read.
+    If the database or the store goes away, training carries on unprotected. With `required` it stops instead.
     A setting that cannot work is refused here, with a `UsageError` that names it.
     """
-    trainer.train = DurableTrain(trainer, Destination(run, url, store, forward, keep_for), fingerprint)
+    trainer.train = DurableTrain(trainer, Options(run, url, store, fingerprint, forward, keep_for, required))
     return trainer
-
-
-def __getattr__(name: str) -> Any:
-    """The loop is loaded on first use, because older versions of TRL have no such base class."""
-    if name != "DurableRolloutLoop":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from prefix_ledger.integrations.trl.async_loop import DurableRolloutLoop
-
-    return DurableRolloutLoop

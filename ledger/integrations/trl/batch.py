@@ -1,31 +1,38 @@
-"""One generation batch in one process: its rollouts, their calls and their results, whether new or stored."""
+"""One generation batch in one process: its rollouts, their calls and their results, whether new or stored.
+
+A complete rollout is read whole when the batch begins, and never asked for again. So an outage in the middle of a batch
+cannot make one process generate alone, or leave an environment without the state that its rollout needs to go on.
+"""
 
 from __future__ import annotations
 
 import functools
 import json
+import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from prefix_ledger import CallRequest, Rollout
-from prefix_ledger.errors import PayloadError, RolloutExists, UsageError
-from prefix_ledger.integrations.digests import digest
-from prefix_ledger.integrations.trl import fingerprint
-from prefix_ledger.integrations.trl.launch import ASIDE, Launch, from_all
-from prefix_ledger.integrations.trl.position import Position
-from prefix_ledger.integrations.trl.randomness import seed_of
+from prefix_ledger import CallRequest, Episode, Rollout, Trajectory, Worker
+from prefix_ledger.errors import Departed, PayloadError, UsageError
+from prefix_ledger.integrations.trl import candidates, fingerprint
+from prefix_ledger.integrations.trl.base_hooks import data_parallel_rank
+from prefix_ledger.integrations.trl.ranks import from_all
 from prefix_ledger.integrations.trl.turn import Backend, Row, Sigterm
+from prefix_ledger.layer.identity import digest
+from prefix_ledger.layer.randomness import seed_of
 
-COUNTS = ("reused_tokens", "generated_tokens", "reused_rollouts")
+ASIDE = ".rewards"  # ends the name of a rollout that only holds slow rewards, and that no step learns from
 # What TRL's generation gives for each row: its ids, their log-probabilities, and in newer versions their candidates.
 Columns = tuple[list[Any] | None, ...]
 
+_log = logging.getLogger("prefix_ledger")
+
 
 def encode(value: object, what: str) -> bytes:
-    """JSON that may hold NaN, with arrays and tensors as lists. A pickle would let the store run code here."""
+    """JSON that may hold NaN, with arrays and tensors as lists. Anything else would not come back as it was."""
 
     def as_list(item: Any) -> object:
         if not hasattr(item, "tolist"):
@@ -35,63 +42,77 @@ def encode(value: object, what: str) -> bytes:
     return json.dumps(value, default=as_list).encode()
 
 
+class _Ended:
+    """A call of a complete rollout, as a back end sees a call."""
+
+    done, remaining = True, 0
+
+    def __init__(self, result: Any) -> None:
+        self.result, self.ids, self.logprobs, self.tokens = result, result.ids, result.logprobs, result.tokens
+        self.sampling: dict[str, Any] = {}
+
+
 class Batch:
-    """`replayed` says that every process found all its rollouts complete, so that nothing at all has to run."""
+    """`stored` has the complete rollouts by row. `replayed` says that every process has them all, and runs nothing."""
 
     def __init__(
-        self, trainer: Any, launch: Launch, position: Position, inputs: Sequence[Any], learning: dict[str, Any]
+        self, trainer: Any, worker: Worker, number: object, inputs: Sequence[Any], learning: dict[str, Any]
     ) -> None:
-        self._trainer, self._launch, self._shard, self._position = trainer, launch, launch.shard, position
+        self._trainer, self._worker, self._shard, self._number = trainer, worker, worker.shard, number
         self._version: int = trainer.state.global_step
-        self.number = position.batches
-        position.batches += 1
         first = trainer.args.process_index * len(inputs)
-        self.names = [f"{self.number}.{first + row}" for row in range(len(inputs))]
+        self.names = [f"{number}.{first + row}" for row in range(len(inputs))]
         self._inputs = [digest(row) for row in inputs]
         self._generation = fingerprint.generation(trainer, learning)
-        self.own_fingerprint = learning.get("fingerprint")
-        self.is_scored = False
         self._contexts: dict[int, list[int]] = {}
         self.turns = 0
-        self.rollouts: list[Rollout] = []
-        self.replayed = False
+        self.episodes: list[Episode] = []
+        self.stored: dict[int, Trajectory] = {}
+        self.replayed = self.has_departed = False
+        self.completed: list[str] = []
         self.counts: Counter[str] = Counter()
 
     def seed(self, *place: object) -> int:
-        return seed_of(self._trainer.args.seed, self.names[0], *place)
+        first = data_parallel_rank(self._trainer) * len(self.names)
+        return seed_of(self._trainer.args.seed, f"{self._number}.{first}", *place)
+
+    def seed_of_generation(self) -> int:
+        """The processes of one colocated engine must all draw the same tokens."""
+        args = self._trainer.args
+        if not (args.use_vllm and args.vllm_mode == "colocate" and args.vllm_tensor_parallel_size > 1):
+            return self.seed("_generate_single_turn", self.turns)
+        return seed_of(args.seed, self._number, self.turns, args.process_index // args.vllm_tensor_parallel_size)
 
     def _open(self, prompts: Sequence[object]) -> None:
         """All processes check what is stored before any uses it, so that they leave the redo together."""
         asked = [
             f"{digest(*each, self._version)} {self._generation}" for each in zip(self._inputs, prompts, strict=True)
         ]
-        if self._launch.run.launch > 1 and any(from_all(self._is_elsewhere())):
-            self._launch.claim([*self.names, self.names[0] + ASIDE])
-        objection = self._objection(asked)
-        verdicts = from_all((objection, all(rollout.done for rollout in self.rollouts)))
-        if reason := next((reason for reason, _ in verdicts if reason), None):
-            self._launch.end_redo(reason)
+        verdicts = from_all((self._objection(asked), len(self.stored), self._worker.protected))
+        reason = next((reason for reason, _, _ in verdicts if reason), None)
+        if any(count for _, count, _ in verdicts) and not verdicts[0][2]:
+            reason = "an outage has kept the weights from being checked"
+        if reason:
+            self._start_again(reason)
             self._admit(asked)
-        self.replayed = not reason and all(done for _, done in verdicts)
-        self.counts["reused_rollouts"] = sum(rollout.done for rollout in self.rollouts)
-
-    def _is_elsewhere(self) -> bool:
-        try:
-            self._shard.rollouts([*self.names, self.names[0] + ASIDE])
-        except RolloutExists:
-            return True
-        return False
+        self.replayed = not reason and all(count == len(asked) for _, count, _ in verdicts)
+        self.counts["reused_rollouts"] = len(self.stored)
 
     def _admit(self, asked: list[str]) -> list[Any]:
-        self.rollouts = self._shard.rollouts(self.names)
+        self.episodes = self._worker.episodes(self.names)
         return self.once("input", range(len(asked)), asked.__getitem__)
 
     def _objection(self, asked: list[str]) -> str | None:
         try:
             stored = self._admit(asked)
-            self._launch.run.read([rollout.name for rollout in self.rollouts if rollout.done])
+            done = {row: episode.name for row, episode in enumerate(self.episodes) if episode.rollout.done}
+            if done:
+                read: list[Trajectory] = self._worker.attempt(lambda: self._worker.run.read(done.values()), [])
+                if not read:
+                    return f"batch {self._number} cannot be read during an outage"
+                self.stored = dict(zip(done, read, strict=True))
         except PayloadError as error:
-            return f"what is stored of batch {self.number} cannot be read ({error.code})"
+            return f"what is stored of batch {self._number} cannot be read ({error.code})"
         for name, was, now in zip(self.names, stored, asked, strict=True):
             if was.split()[0] != now.split()[0]:
                 return f"the prompt or the row of data of rollout {name} is not the one stored"
@@ -99,55 +120,82 @@ class Batch:
                 return "the model, a tool or a setting of generation has changed"
         return None
 
+    def _start_again(self, reason: str) -> None:
+        """If the batch was trained on, that also ends the redo."""
+        run, self.stored = self._worker.run, {}
+        if self._trainer.accelerator.is_main_process:
+            _log.warning("run %s: %s, so the rollouts from here on start again", run.name, reason)
+        with self._trainer.accelerator.main_process_first():
+            self._worker.attempt(lambda: run.supersede(self.names, carry=False, reason=reason), None)
+
+    def raise_if_departed(self) -> None:
+        """For a later turn or a tool that a complete rollout does not have. The caller begins the batch again."""
+        self._raise_failure()
+        if any(from_all(self.has_departed)):
+            self._start_again(reason := f"batch {self._number} does not go the way that is stored")
+            raise Departed(reason)
+
+    def _raise_failure(self) -> None:
+        """TRL takes any exception in a tool for the tool's own, and would train on the ledger's."""
+        for episode in self.episodes:
+            with episode.guarded():
+                pass
+
     def once(self, name: str, rows: Sequence[int], value: Callable[[int], Any]) -> list[Any]:
         """The result of that name of each of these rows. `value` makes those that are not stored."""
-        asked = {self.rollouts[row]: row for row in rows}
-        return self._shard.once(name, asked, lambda missing: [value(asked[rollout]) for rollout in missing])
+        asked = {self.episodes[row].rollout: row for row in rows if row not in self.stored}
+        made = iter(self._shard.once(name, asked, lambda missing: [value(asked[rollout]) for rollout in missing]))
+        return [self.stored[row].results.get(name) if row in self.stored else next(made) for row in rows]
 
     def _begin_turn(self, prompts: Sequence[Any]) -> tuple[str, list[int]]:
         """The name of this turn's calls, and the row that each prompt belongs to."""
+        self._raise_failure()
         self.turns += 1
         if self.turns == 1:
             self._open(prompts)
             return "turn-0", list(range(len(prompts)))
         # TRL does not say which rows go on after their tools. They keep their order, and each extends its last turn.
-        rows, candidates = [], iter(self._contexts.items())
+        rows, earlier = [], iter(self._contexts.items())
         for prompt in prompts:
-            row = next((row for row, context in candidates if prompt[: len(context)] == context), None)
+            row = next((row for row, context in earlier if prompt[: len(context)] == context), None)
             if row is None:
                 raise UsageError("durable needs each turn's prompt to begin with the tokens of the turn before")
             rows.append(row)
         return f"turn-{self.turns - 1}", rows
 
-    def _must_generate(self, here: bool) -> bool:
-        """Where TRL's processes generate together, one that has nothing left to do must take part all the same."""
-        args = self._trainer.args
-        together = args.use_vllm and (args.vllm_mode == "server" or args.vllm_tensor_parallel_size > 1)
-        # A step's first generation sends vLLM the weights, which is a collective. A later turn cannot do that alone.
-        here |= args.use_vllm and self.turns == 1 and not self.replayed and args.world_size > 1
-        return any(from_all(here)) if together or self.turns == 1 else here
+    def _must_generate(self, lacks_tokens: bool) -> bool:
+        """Generating is a collective under FSDP, under ZeRO-3 and with vLLM, so no process decides alone to skip it.
 
-    def _request(
-        self, row: int, name: str, prompt_ids: Any, budget: int, backend: Backend | None = None
-    ) -> CallRequest:
-        return CallRequest(
-            self.rollouts[row],
-            name,
-            prompt_ids,
-            backend.sampling if backend else {},
-            max_tokens=budget,
-            weight_version=self._version,
-            on_mismatch="restart",
-            continues=backend.continues if backend else (),
+        The processes of a tool loop need not meet at each turn. So each then does what it would in stock TRL.
+        """
+        if self.replayed or self._trainer.args.world_size == 1:
+            return lacks_tokens and not self.replayed
+        return bool(getattr(self._trainer, "tools", None)) or any(from_all(lacks_tokens))
+
+    def _calls(self, name: str, requests: Mapping[int, tuple[Any, int]], backend: Backend | None = None) -> list[Any]:
+        """Given each row's prompt and budget."""
+        sampling, continues = (backend.sampling, backend.continues) if backend else ({}, ())
+        terms: dict[str, Any] = {"weight_version": self._version, "on_mismatch": "restart", "continues": continues}
+        asked = self._shard.calls(
+            CallRequest(self.episodes[row].rollout, name, prompt, sampling, max_tokens=budget, **terms)
+            for row, (prompt, budget) in requests.items()
+            if row not in self.stored
         )
+        new = iter(asked)
+        return [self._ended(row, name, ids) if row in self.stored else next(new) for row, (ids, _) in requests.items()]
+
+    def _ended(self, row: int, name: str, prompt: list[int]) -> _Ended:
+        """If the rollout has no such call, its last takes the batch to the point where all processes meet."""
+        calls = {call.name: call for call in self.stored[row].calls}
+        call = calls.get(name, self.stored[row].calls[-1])
+        self.has_departed |= call.prompt_ids != prompt
+        return _Ended(call)
 
     def turn(self, prompts: list[list[int]], backend: Backend, stock: Callable[[], object]) -> Columns:
         """Generates what is not stored of a call for each prompt."""
         name, rows = self._begin_turn(prompts)
-        calls = self._shard.calls(
-            self._request(row, name, prompt, backend.budget(prompt), backend)
-            for row, prompt in zip(rows, prompts, strict=True)
-        )
+        requests = {row: (prompt, backend.budget(prompt)) for row, prompt in zip(rows, prompts, strict=True)}
+        calls = self._calls(name, requests, backend)
         reused = sum(call.tokens for call in calls)
         if self._must_generate(not all(call.done for call in calls)):
             running = list(map(Row, calls, prompts, [self.seed(name, row) for row in rows]))
@@ -157,7 +205,8 @@ class Batch:
                 self._shard.seal({row.call: row.ending for row in running if not row.call.done})
         self.counts.update(reused_tokens=reused, generated_tokens=sum(call.tokens for call in calls) - reused)
         self._contexts = {row: prompt + call.ids for row, prompt, call in zip(rows, prompts, calls, strict=True)}
-        return [call.ids for call in calls], [call.logprobs for call in calls]
+        sets = [candidates.read(call.result) for call in calls] if candidates.WIDTH in backend.sampling else None
+        return [call.ids for call in calls], [call.logprobs for call in calls], sets
 
     def whole_turn(self, prompts: Sequence[Any], generate: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """For generation that shows no token until it returns. Its output is stored as one result, of the first row.
@@ -166,11 +215,19 @@ class Batch:
         """
         name, rows = self._begin_turn(prompts)
         fresh = functools.cache(lambda: encode(generate(), "the output of generation"))
-        result = f"{name}-{digest(prompts)}"
-        stored = not rows or result in self.rollouts[rows[0]].results()
-        if self._must_generate(not stored):
+        result, first = f"{name}-{digest(prompts)}", rows[0] if rows else None
+        if first is None:  # only other processes have tool calls left
+            is_stored = True
+        elif first in self.stored:
+            is_stored = result in self.stored[first].results
+            self.has_departed |= not is_stored
+        else:
+            is_stored = result in self.episodes[first].rollout.results()
+        if self.turns == 1:
+            self.raise_if_departed()
+        if self._must_generate(not is_stored):
             fresh()
-        if not rows:  # only other processes have tool calls left
+        if first is None:
             return defaultdict(list)
 
         def with_its_calls(_: int) -> bytes:
@@ -178,30 +235,36 @@ class Batch:
             self._record(name, rows, prompts, json.loads(fresh()))
             return fresh()
 
-        output: dict[str, Any] = json.loads(self.once(result, rows[:1], with_its_calls)[0])
+        if (encoded := self.once(result, [first], with_its_calls)[0]) is None:  # it has departed, so anything will do
+            end = [[self._trainer.eos_token_ids[0]] for _ in rows]
+            return {"completion_ids": end, "logprobs": [[0.0] for _ in rows], "sampling_mask": [[ids] for ids in end]}
+        output: dict[str, Any] = json.loads(encoded)
         self._record(name, rows, prompts, output)
-        self.counts["reused_tokens" if stored else "generated_tokens"] += sum(map(len, output["completion_ids"]))
+        self.counts["reused_tokens" if is_stored else "generated_tokens"] += sum(map(len, output["completion_ids"]))
         return output
 
     def _record(self, name: str, rows: list[int], prompts: Sequence[Any], output: dict[str, Any]) -> None:
         completions, prompt_ids = output["completion_ids"], output.get("prompt_ids", prompts)
         if not len(completions) == len(prompt_ids) == len(rows):
             raise UsageError(f"{len(rows)} prompts got {len(completions)} completions")
-        calls = self._shard.calls(
-            self._request(row, name, prompt, max(len(ids), 1))
-            for row, prompt, ids in zip(rows, prompt_ids, completions, strict=True)
-        )
+        listed = list(zip(rows, prompt_ids, completions, strict=True))
+        calls = self._calls(name, {row: (prompt, max(len(ids), 1)) for row, prompt, ids in listed})
         for call, ids, logprobs in zip(calls, completions, output["logprobs"] or [None] * len(rows), strict=True):
             if not call.done:
                 call.append(ids, np.array(logprobs or [None] * len(ids), dtype=float))
         self._shard.seal({call: "stop" for call in calls if not call.done})
-        self._contexts = {row: prompt + ids for row, prompt, ids in zip(rows, prompt_ids, completions, strict=True)}
+        self._contexts = {row: prompt + ids for row, prompt, ids in listed}
 
+    @functools.cached_property
     def aside(self) -> Rollout:
         """Where this process keeps the batch's slow rewards, each under a digest of its inputs."""
-        return self._shard.rollout(self.names[0] + ASIDE)
+        return self._worker.rollout(self.names[0] + ASIDE)
 
     def complete(self) -> None:
-        self._shard.complete([rollout for rollout in self.rollouts if not rollout.done])
-        self._position.unretired += [*self.names, self.aside().name]
-        self.is_scored = True
+        unfinished = [episode for row, episode in enumerate(self.episodes) if row not in self.stored]
+        if getattr(self._trainer, "environments", None):
+            for episode in unfinished:
+                episode.complete()  # which stores its environment's answers
+        else:
+            self._shard.complete([episode.rollout for episode in unfinished])
+        self.completed = [*self.names, *([self.aside.name] if "aside" in vars(self) else [])]

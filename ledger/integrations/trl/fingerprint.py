@@ -1,25 +1,19 @@
-"""What decides the learning, what decides the tokens, and what decides a reward.
+"""Digests of what decides a job's tokens and its rewards, which hold none of the user's text.
 
-A fingerprint goes into the ledger's log, so it has numbers and digests, and no text of the user's.
+The weights show whether the learning is the same. So the whole of `learning` is compared only where they cannot: for
+a run that format 2 recorded without them, and for a batch that a checkpoint holds half learned.
 """
 
 from __future__ import annotations
 
-import functools
-import hashlib
-import inspect
 import re
-import sysconfig
 from typing import Any
 
-import torch
 import transformers
 import trl
-from datasets.fingerprint import Hasher
 
-from prefix_ledger.integrations.digests import data_digest, digest
+from prefix_ledger.layer.identity import digest, of_code, of_data, of_function, of_model
 
-_SAMPLED_WEIGHTS = 1024  # of each tensor
 # A setting that is not known to be harmless counts, so that one of a newer TRL does.
 _HARMLESS = re.compile(
     r"_.*|(logging|log|eval|save|hub|trackio|ddp|do|vllm_server|gradient_checkpointing|activation_checkpointing)(_.*)?"
@@ -31,7 +25,7 @@ _HARMLESS = re.compile(
 )
 _GENERATION = re.compile(
     r"model|tokenizer|fingerprint|rollout_func|(tool|environment) \d+|seed|temperature|top_[pk]|min_p"
-    r"|repetition_penalty"
+    r"|repetition_penalty|chat_template_kwargs"
     r"|generation_kwargs|max_completion_length|max_tool_calling_iterations|use_vllm|vllm_structured_outputs_regex"
 )
 _SCHEDULES_WITHOUT_AN_END = ("constant", "constant_with_warmup", "inverse_sqrt", "reduce_lr_on_plateau")
@@ -43,14 +37,14 @@ def learning(trainer: Any, own: object = None) -> dict[str, Any]:
     optimizer, scheduler = trainer.optimizer, trainer.lr_scheduler
     groups = [{**group, "params": len(group["params"])} for group in optimizer.param_groups] if optimizer else None
     return {
-        **settings(args),
+        **_settings(args),
         "processes": args.world_size,
-        "model": _model(trainer.model),
+        "model": of_model(trainer.model),
         "tokenizer": digest(len(getattr(tokenizer, "tokenizer", tokenizer)), tokenizer.chat_template),
-        "train_dataset": data_digest(trainer.train_dataset),
+        "train_dataset": of_data(trainer.train_dataset),
         "optimizers": digest(type(optimizer), groups, scheduler and (type(scheduler), scheduler.state_dict())),
-        "rollout_func": digest(_describe(getattr(trainer, "rollout_func", None), set())),
-        **functions(trainer),
+        "rollout_func": of_code(getattr(trainer, "rollout_func", None)),
+        **_functions(trainer),
         **({} if own is None else {"fingerprint": digest(own)}),
     }
 
@@ -62,12 +56,17 @@ def generation(trainer: Any, learning: dict[str, Any]) -> str:
     return digest({name: value for name, value in learning.items() if _GENERATION.fullmatch(name)}, sampling)
 
 
-def identity(function: Any) -> str:
-    """Of a reward function as it is now, with the globals that it names and whatever state it has."""
-    return digest(_describe(function, set(), whole=True))
+def of_rewards(trainer: Any) -> str:
+    """Of the reward functions, with the globals that they name."""
+    return digest(list(map(of_function, functions_of(trainer)["reward function"])))
 
 
-def settings(args: Any) -> dict[str, Any]:
+def of_stored_tables(trainer: Any) -> dict[str, str]:
+    """With environments, a complete rollout holds all its rewards. The ledger opens it again when this changes."""
+    return {"rewards": of_rewards(trainer)} if functions_of(trainer)["environment"] else {}
+
+
+def _settings(args: Any) -> dict[str, Any]:
     found = {name: value for name, value in args.to_dict().items() if not _HARMLESS.fullmatch(name)}
     if args.lr_scheduler_type in _SCHEDULES_WITHOUT_AN_END and not 0 < args.warmup_steps < 1:
         del found["max_steps"], found["num_train_epochs"]
@@ -82,97 +81,20 @@ def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < 2**53
 
 
-def _model(model: Any) -> str:
-    hashed = hashlib.sha256()
-    for name, parameter in model.named_parameters():
-        hashed.update(f"{name} {tuple(parameter.shape)} {parameter.dtype} {parameter.requires_grad}".encode())
-        # DeepSpeed and FSDP leave each process only its own part of a parameter.
-        part = getattr(parameter, "ds_tensor", getattr(parameter, "_local_tensor", parameter)).detach().flatten()
-        if not part.is_meta:
-            hashed.update(part[:: len(part) // _SAMPLED_WEIGHTS + 1].float().cpu().numpy().tobytes())
-    adapters = [config.to_dict() for config in getattr(model, "peft_config", {}).values()]
-    config = (
-        model.config.to_dict() if hasattr(getattr(model, "config", None), "to_dict") else {}
-    )  # DeepSpeed's is a dict
-    # Training changes these, and where the files lie says nothing about the model.
-    kept = {name: value for name, value in config.items() if not re.match(r"_|use_cache|.*_token_id|architec", name)}
-    return digest(hashed.hexdigest(), kept, [{**each, "base_model_name_or_path": None} for each in adapters])
-
-
-def functions(owner: Any) -> dict[str, str]:
-    """Of a trainer or a rollout loop."""
-    kinds = {
-        "reward function": owner.reward_funcs,
-        "tool": getattr(owner, "_standalone_tools", ()),
-        "environment": (getattr(owner, "environment_factories", None) or {}).values(),
-    }
+def _functions(trainer: Any) -> dict[str, str]:
     return {
-        f"{kind} {number}": digest(_describe(function, set()))
-        for kind, listed in kinds.items()
+        f"{kind} {number}": of_code(function)
+        for kind, listed in functions_of(trainer).items()
         for number, function in enumerate(listed, 1)
     }
 
 
-def _describe(value: Any, seen: set[int], whole: bool = False) -> object:
-    """A callable's source, the plain values that it was made with, and the functions of its module that it names.
-
-    With `whole`, also any other values, and all that it names in the program's own modules.
-    """
-    again = functools.partial(_describe, seen=seen, whole=whole)
-    if isinstance(value, str | int | float | None):
-        return value
-    if isinstance(value, list | tuple):
-        return list(map(again, value))
-    if isinstance(value, dict):
-        return [(key, again(item)) for key, item in value.items()]
-    if not callable(value):
-        return _hashed(value) if whole and not inspect.ismodule(value) else None
-    if id(value) in seen:
-        return None
-    seen.add(id(value))
-    if isinstance(value, torch.nn.Module):
-        return _model(value)
-    if isinstance(value, functools.partial):
-        return again([value.func, value.args, value.keywords])
-    if inspect.ismethod(value):
-        return again([value.__func__, type(value.__self__), getattr(value.__self__, "__dict__", None)])
-    if inspect.isclass(value):
-        return again([method for _, method in inspect.getmembers(value, inspect.isfunction)])
-    if not inspect.isfunction(value):
-        return again([type(value), getattr(value, "__dict__", None)])
-    names = _names(value.__code__)
-    named = [value.__globals__.get(name) for name in names]
-    if whole and _is_own(value.__code__.co_filename):
-        modules = [each for each in named if inspect.ismodule(each) and _is_own(vars(each).get("__file__"))]
-        named += [vars(module).get(name) for module in modules for name in names]
-    else:
-        named = [each for each in named if callable(each) and getattr(each, "__module__", None) == value.__module__]
-    made_with = [inspect.getclosurevars(value).nonlocals, value.__defaults__, value.__kwdefaults__]
-    return _source(value.__code__), again([*made_with, named])
-
-
-def _is_own(file: str | None) -> bool:
-    return file is not None and not file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file
-
-
-def _hashed(value: object) -> str:
-    try:
-        return str(Hasher.hash(value))
-    except Exception:  # a connection or a lock, say, which pickling refuses in any number of ways
-        return type(value).__qualname__
-
-
-def _inner(code: Any) -> list[Any]:
-    return [each for each in code.co_consts if inspect.iscode(each)]
-
-
-def _names(code: Any) -> list[str]:
-    return [*code.co_names, *(name for inner in _inner(code) for name in _names(inner))]
-
-
-def _source(code: Any) -> object:
-    try:
-        return inspect.getsource(code)
-    except OSError:  # typed at a prompt, or made by `exec`
-        constants = [each for each in code.co_consts if not inspect.iscode(each)]
-        return code.co_code, code.co_names, constants, [_source(inner) for inner in _inner(code)]
+def functions_of(trainer: Any) -> dict[str, list[Any]]:
+    """The asynchronous trainer hands them to its rollout loop, and keeps none."""
+    given = getattr(getattr(trainer, "rollout_worker", None), "_loop_kwargs", {})
+    factories = getattr(trainer, "environment_factories", given.get("environment_factory")) or {}
+    return {
+        "reward function": getattr(trainer, "reward_funcs", given.get("reward_funcs")) or [],
+        "tool": getattr(trainer, "_standalone_tools", given.get("tools")) or [],
+        "environment": list(factories.values()) if isinstance(factories, dict) else [factories],
+    }

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from prefix_ledger.integrations.trl.ranks import from_all
+
 
 @dataclass
 class Position:
@@ -24,14 +26,15 @@ class Position:
         torch.save({**vars(self), "step": trainer._step, "inputs": inputs}, _file(trainer, folder))
 
     @classmethod
-    def load(cls, trainer: Any, folder: str | None, learning: str) -> Position:
+    def load(cls, trainer: Any, folder: Path | None, learning: str) -> Position:
         """Also puts the trainer there. A save by stock TRL has no such file, and one of format 2 fewer fields."""
         trainer._step = trainer.state.global_step * trainer.args.gradient_accumulation_steps
         trainer._buffered_inputs, saved = None, {}
-        if folder is not None and (file := _file(trainer, Path(folder))).exists():
+        if folder is not None and (file := _file(trainer, folder)).exists():
             saved = torch.load(file, map_location=trainer.args.device, weights_only=True)
         epoch_began_at = 0
-        if saved.get("learning") == learning:
+        # After a change in their number, some processes have no such file.
+        if all(from_all(saved.get("learning") == learning)):
             trainer._step, trainer._buffered_inputs = saved["step"], saved["inputs"]
         if "epoch" in saved:  # in steps it is the same, whatever has become of the accumulation
             done = (saved["step"] - saved["epoch_began_at"]) * trainer._step // max(saved["step"], 1)

@@ -8,28 +8,34 @@ from typing import Any
 
 import transformers
 import trl
+from packaging.specifiers import SpecifierSet
 from transformers import GenerationMixin, trainer_utils
 
 from prefix_ledger.errors import UsageError
 
-TESTED = "trl 1.16, 1.20 and 1.21 with transformers 5.27"
+_TESTED, _TESTED_ASYNCHRONOUS = SpecifierSet(">=1.16,<1.22"), SpecifierSet(">=1.20,<1.22")
 
 # Each private method, and how its parameters begin.
-_TRAINER_HOOKS = {
+_TRAINER_HOOKS = {"_run_epoch": (), "_save_checkpoint": ("model", "trial"), "_push_from_checkpoint": ()}
+_BATCH_HOOKS = {
     "_generate_and_score_completions": ("inputs",),
     "_generate_single_turn": ("prompt_ids", "images"),
     "_calculate_rewards": ("inputs", "prompts", "completions", "completion_ids_list"),
     "_get_train_sampler": (),
-    "_run_epoch": (),
-    "_save_checkpoint": ("model", "trial"),
     "_step": None,
     "_buffered_inputs": None,
-    "_metrics": None,
     "eos_token_ids": None,
 }
 _MODEL_HOOKS = {
     "_sample": ("self", "input_ids", "logits_processor", "stopping_criteria", "generation_config", "synced_gpus"),
     "_update_model_kwargs_for_generation": ("self", "outputs", "model_kwargs", "is_encoder_decoder", "num_new_tokens"),
+}
+_ASYNCHRONOUS_HOOKS = dict.fromkeys(["_trained_groups", "_dropped_groups", "_epoch_stop_groups", "rollout_queue"])
+_LOOP_HOOKS = {
+    "_repeat_iterator": ("self",),
+    "_execute_tool_calls": ("self", "tool_calls", "tool_dict"),
+    "_score_group": ("self", "group"),
+    "_request_model": None,
 }
 # Each setting, the value that cannot work, and why.
 _REFUSED = {
@@ -55,25 +61,39 @@ _REFUSED_IN_GENERATION = {
 }
 
 
+def is_asynchronous(trainer: Any) -> bool:
+    """By name, because an older TRL has the class elsewhere and an older transformers cannot import it."""
+    return any(kind.__name__ == "AsyncGRPOTrainer" for kind in type(trainer).__mro__)
+
+
 def check_trainer(trainer: Any) -> None:
-    if not isinstance(trainer, trl.GRPOTrainer | trl.RLOOTrainer):
-        raise UsageError(f"durable takes a GRPOTrainer or an RLOOTrainer, not {type(trainer).__name__}")
-    check_hooks(trainer, _TRAINER_HOOKS)
-    if isinstance(trainer, trl.GRPOTrainer):
-        check_hooks(trainer, {"_tool_call_loop": ()})
-    check_hooks(GenerationMixin, _MODEL_HOOKS)
-    check_hooks(trainer_utils, {"rotate_checkpoints": ("output_dir", "save_total_limit")})
+    if not (isinstance(trainer, trl.GRPOTrainer | trl.RLOOTrainer) or is_asynchronous(trainer)):
+        kinds = "a GRPOTrainer, an RLOOTrainer or an AsyncGRPOTrainer"
+        raise UsageError(f"durable takes {kinds}, not {type(trainer).__name__}")
     if refused := list(_refused_settings(trainer)):
         raise UsageError(f"durable cannot work with {'; nor with '.join(refused)}")
 
 
-def check_hooks(owner: object, hooks: Mapping[str, tuple[str, ...] | None]) -> None:
-    for name, parameters in hooks.items():
-        if not hasattr(owner, name) or (parameters and not _takes(getattr(owner, name), parameters)):
-            raise UsageError(
-                f"`{name}` is gone or has changed in trl {trl.__version__} with transformers "
-                f"{transformers.__version__}. prefix-ledger was tested on {TESTED}"
-            )
+def why_untested(trainer: Any) -> str | None:
+    """Why the plug-in must keep to public hooks with this trainer, if it must."""
+    versions = f"trl {trl.__version__} with transformers {transformers.__version__}"
+    tested = _TESTED_ASYNCHRONOUS if is_asynchronous(trainer) else _TESTED
+    if not tested.contains(trl.__version__, prereleases=True):
+        return f"prefix-ledger has not been tested on {versions}"
+    needed: list[tuple[object, Mapping[str, tuple[str, ...] | None]]] = [
+        (trainer, _TRAINER_HOOKS),
+        (trainer_utils, {"rotate_checkpoints": ("output_dir", "save_total_limit")}),
+    ]
+    if is_asynchronous(trainer):
+        needed += [(trainer, _ASYNCHRONOUS_HOOKS), (trainer.loop_cls, _LOOP_HOOKS)]
+    else:
+        needed += [(trainer, _BATCH_HOOKS), (GenerationMixin, _MODEL_HOOKS)]
+        needed += [(trainer, {"_tool_call_loop": ()})] if isinstance(trainer, trl.GRPOTrainer) else []
+    for owner, hooks in needed:
+        for name, parameters in hooks.items():
+            if not hasattr(owner, name) or (parameters and not _takes(getattr(owner, name), parameters)):
+                return f"`{name}` is gone or has changed in {versions}"
+    return None
 
 
 def _takes(function: Any, parameters: tuple[str, ...]) -> bool:
@@ -86,9 +106,10 @@ def _takes(function: Any, parameters: tuple[str, ...]) -> bool:
 
 def _refused_settings(trainer: Any) -> Iterator[str]:
     for name, (value, reason) in _REFUSED.items():
-        if getattr(trainer.args, name, None) == value:
+        # The asynchronous trainer sets `ignore_data_skip` itself, and keeps its own place in the data.
+        if getattr(trainer.args, name, None) == value and not (name == "ignore_data_skip" and is_asynchronous(trainer)):
             yield f"{name}={value}: {reason}"
-    if getattr(trainer, "rollout_func", None) is not None:
+    if is_asynchronous(trainer) or getattr(trainer, "rollout_func", None) is not None:
         return
     asked = trainer.args.generation_kwargs or {}
     if trainer.max_completion_length is None:

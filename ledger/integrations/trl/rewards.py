@@ -2,7 +2,7 @@
 
 A quick function is simply called again after a crash, which is right whatever it depends on. A slow one's values are
 stored under its identity and its inputs. If either kind now gives other values, the step gives other weights, and that
-ends the redo.
+ends the redo. `Episode.reward` has the same rule, but here all processes must agree on which functions they skip.
 """
 
 from __future__ import annotations
@@ -18,14 +18,13 @@ import numpy as np
 import torch
 from accelerate.utils import gather
 
-from prefix_ledger.integrations.digests import digest
 from prefix_ledger.integrations.patching import replaced
-from prefix_ledger.integrations.trl import fingerprint
 from prefix_ledger.integrations.trl.batch import Batch
-from prefix_ledger.integrations.trl.launch import from_all
-from prefix_ledger.integrations.trl.randomness import own_randomness
+from prefix_ledger.integrations.trl.ranks import from_all
+from prefix_ledger.layer.episode import SLOW_SECONDS
+from prefix_ledger.layer.identity import digest, of_function
+from prefix_ledger.layer.randomness import own_randomness
 
-_SLOW_SECONDS = 1.0
 _TABLE = "rewards"
 
 Stock = Callable[[], torch.Tensor]
@@ -34,10 +33,10 @@ Stock = Callable[[], torch.Tensor]
 def score(trainer: Any, batch: Batch, stock: Stock, asked: object) -> torch.Tensor:
     """A row of rewards for each rollout of all processes, as TRL gives them. `asked` is the functions' input."""
     # Format 2 stored a whole table too.
-    has_a_table = batch.replayed and all(from_all(_TABLE in batch.rollouts[0].results()))
+    has_a_table = batch.replayed and all(from_all(_TABLE in batch.stored[0].results))
     if has_a_table or getattr(trainer, "environments", None):
         return _as_one_table(trainer, batch, stock)
-    return _by_function(trainer, batch, stock, digest(asked, batch.own_fingerprint))
+    return _by_function(trainer, batch, stock, digest(asked))
 
 
 def _own_rows(trainer: Any, batch: Batch, table: torch.Tensor) -> np.ndarray[Any, Any]:
@@ -60,7 +59,7 @@ class _Function:
 
     def __init__(self, function: Any, seed: int, device: torch.device, asked: str) -> None:
         self._function, self._seed, self._device = function, seed, device
-        self._identity = fingerprint.identity(function)
+        self._identity = of_function(function)
         self.name = f"reward-{digest(self._identity, asked)}"
         self.stored: list[float] | None = None
         self.is_skipped = False
@@ -69,7 +68,7 @@ class _Function:
 
     @property
     def has_a_state(self) -> bool:
-        return fingerprint.identity(self._function) != self._identity
+        return of_function(self._function) != self._identity
 
     def for_trl(self) -> Any:
         if self.is_skipped:
@@ -103,7 +102,7 @@ def _by_function(trainer: Any, batch: Batch, stock: Stock, asked: str) -> torch.
         _Function(function, batch.seed("reward", place), trainer.args.device, digest(place, asked))
         for place, function in enumerate(trainer.reward_funcs)
     ]
-    results = batch.aside().results()
+    results = batch.aside.results()
     for each in functions:
         each.stored = json.loads(results[each.name]) if each.name in results else None
     # A function may run a collective, so no process decides alone to skip it.
@@ -114,6 +113,6 @@ def _by_function(trainer: Any, batch: Batch, stock: Stock, asked: str) -> torch.
         table = stock()
     slowest = np.max(from_all([each.seconds for each in functions]), axis=0)
     for each, seconds, values in zip(functions, slowest, _own_rows(trainer, batch, table).T, strict=True):
-        if each.stored is None and seconds >= _SLOW_SECONDS and not each.has_a_state:
-            batch.aside().once(each.name, json.dumps(values.tolist()).encode)
+        if each.stored is None and seconds >= SLOW_SECONDS and not each.has_a_state:
+            batch.aside.once(each.name, json.dumps(values.tolist()).encode)
     return table

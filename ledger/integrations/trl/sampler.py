@@ -19,8 +19,8 @@ from transformers.integrations.fsdp import is_fsdp_managed_module
 
 from prefix_ledger.engines import Tokens
 from prefix_ledger.integrations.patching import replaced
-from prefix_ledger.integrations.trl.randomness import seed_of
 from prefix_ledger.integrations.trl.turn import Row, Sigterm
+from prefix_ledger.layer.randomness import seed_of
 
 # Each copy to the host makes the host wait for the device.
 STEPS_PER_APPEND = 8

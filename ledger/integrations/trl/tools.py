@@ -1,25 +1,18 @@
-"""The tools of one batch, made to answer as they did before a crash.
-
-A plain tool's answer is stored as soon as it is given. A method of an environment also changes the environment, so it
-runs again until its rollout is complete. If it then answers differently, the next turn does not match, and restarts.
-"""
+"""The tools of one batch, made to answer as they did before a crash. An environment's methods have a state."""
 
 from __future__ import annotations
 
 import asyncio
 import json
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from prefix_ledger.errors import LedgerError
 from prefix_ledger.integrations.trl.batch import Batch, encode
-from prefix_ledger.integrations.trl.randomness import own_randomness
+from prefix_ledger.layer.randomness import own_randomness
 
-_ANSWERS = "environment"
 _MOST_THREADS = 4096  # each running async tool has one, started on demand
 
 
@@ -27,49 +20,34 @@ class _Failed(Exception):
     """What a tool raised, now or before a crash. TRL shows its text to the model."""
 
 
-def _outcome(function: Callable[[], object]) -> bytes:
+def _outcome(function: Callable[[], object]) -> Any:
     """TRL passes on a list as it is, and anything else as text."""
     try:
         answer = function()
     except Exception as error:
-        return encode({"error": str(error)}, "a tool's error")
-    return encode({"answer": answer if isinstance(answer, list) else str(answer)}, "a tool's answer")
+        return {"error": str(error)}
+    return json.loads(encode({"answer": answer if isinstance(answer, list) else str(answer)}, "a tool's answer"))
 
 
 class Tools:
     def __init__(self, trainer: Any, batch: Batch) -> None:
         self._trainer, self._batch = trainer, batch
-        self._asked: Counter[int] = Counter()
-        self._answers: list[dict[str, Any]] = [
-            json.loads(rollout.results().get(_ANSWERS, b"{}")) if rollout.done else {} for rollout in batch.rollouts
-        ]
         self._threads = ThreadPoolExecutor(_MOST_THREADS, "prefix-ledger-tool")
-        self._failure: LedgerError | None = None
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         """TRL makes these tables anew for each batch."""
-        trainer, rows = self._trainer, range(len(self._answers))
-        for row in rows:
+        trainer = self._trainer
+        for row, episode in enumerate(self._batch.episodes):
+            episode.answers = "environment"  # as format 2 named the result, whose tools count from 1
+            episode.next_name("tool")
             for table, ask in (trainer._sync_tool_dicts[row], self._ask), (trainer._async_tool_dicts[row], self._await):
                 table.update({name: partial(ask, row, tool) for name, tool in table.items()})
         with self._threads:
             yield
-        self.raise_failure()
-        if trainer.environments:
-            self._batch.once(_ANSWERS, rows, lambda row: json.dumps(self._answers[row]).encode())
-
-    def raise_failure(self) -> None:
-        """TRL takes any exception for the tool's own, and would train on the ledger's."""
-        if self._failure is not None:
-            raise self._failure
-
-    def _next_name(self, row: int) -> str:
-        self._asked[row] += 1
-        return f"tool-{self._asked[row]}"
 
     def _ask(self, row: int, tool: Callable[..., object], /, **arguments: object) -> object:
-        name = self._next_name(row)
+        name = self._batch.episodes[row].next_name("tool")
 
         def run() -> object:
             with own_randomness(self._batch.seed(name, row), self._trainer.args.device):
@@ -78,7 +56,7 @@ class Tools:
         return self._answer(row, name, tool, run)
 
     def _await(self, row: int, tool: Callable[..., Any], /, **arguments: object) -> Awaitable[object]:
-        name, loop = self._next_name(row), self._trainer.async_loop
+        name, loop = self._batch.episodes[row].next_name("tool"), self._trainer.async_loop
 
         def run() -> object:
             return asyncio.run_coroutine_threadsafe(tool(**arguments), loop).result()
@@ -89,17 +67,16 @@ class Tools:
         return answer()
 
     def _answer(self, row: int, name: str, tool: Callable[..., object], run: Callable[[], object]) -> object:
-        self.raise_failure()
-        try:
-            if tool in self._trainer._standalone_tools:
-                outcome = json.loads(self._batch.rollouts[row].once(name, lambda: _outcome(run)))
-            elif self._batch.replayed:
-                outcome = self._answers[row][name]
-            else:
-                outcome = self._answers[row].setdefault(name, json.loads(_outcome(run)))
-        except LedgerError as error:
-            self._failure = error
-            raise
+        batch, episode = self._batch, self._batch.episodes[row]
+        if row in batch.stored:
+            results = batch.stored[row].results
+            outcome = json.loads(results[name] if name in results else results.get(episode.answers, b"{}"))
+            if name not in results:
+                batch.has_departed |= name not in outcome
+                outcome = outcome.get(name, {"answer": ""})
+        else:
+            has_state = tool not in self._trainer._standalone_tools
+            outcome = episode.tool(partial(_outcome, run), has_state=has_state, name=name)
         if "error" in outcome:
             raise _Failed(outcome["error"])
         return outcome["answer"]

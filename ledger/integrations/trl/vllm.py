@@ -3,45 +3,112 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection
+import logging
+from collections.abc import AsyncGenerator, Callable, Collection
 from concurrent.futures import FIRST_EXCEPTION, wait
-from functools import partial
+from contextlib import aclosing
+from functools import cache, partial
 from typing import Any, ClassVar
+from urllib.parse import urlsplit
 from weakref import WeakKeyDictionary
 
 import torch
 
-from prefix_ledger import CallResult
-from prefix_ledger.engines import Tokens
+from prefix_ledger.engines import Rest, Tokens
 from prefix_ledger.engines.loop import finish
 from prefix_ledger.engines.servers.connection import Connection
-from prefix_ledger.engines.servers.vllm import INTERRUPTIONS, SILENCE_SECONDS, VllmSource
+from prefix_ledger.engines.servers.vllm import (
+    INTERRUPTIONS,
+    SILENCE_SECONDS,
+    VllmSource,
+    ended_early,
+    raise_if_aborted,
+    tokens_of,
+)
 from prefix_ledger.integrations.patching import replaced
-from prefix_ledger.integrations.trl.launch import from_main
+from prefix_ledger.integrations.trl import candidates
+from prefix_ledger.integrations.trl.ranks import from_main, spans_machines
 from prefix_ledger.integrations.trl.turn import Backend, Row, Sigterm
 
 _GLANCE_SECONDS = 0.1
 _OURS = ("n", "seed", "logprobs", "max_tokens")
+_NOT_FOR_VLLM = ("eos_token_id", candidates.WIDTH)
+_WITH_CANDIDATES = frozenset(["repetition_penalty", candidates.WIDTH])
+_GENERATE = "/inference/v1/generate"
+_OF_THIS_MACHINE = ("0.0.0.0", "127.0.0.1", "localhost", "::", "::1")  # the first is TRL's default
+
+_log = logging.getLogger("prefix_ledger")
 
 
 def vllm_backend(trainer: Any) -> Backend | None:
-    """None where TRL needs more than tokens from vLLM, or sends a server more than tokens."""
-    if getattr(trainer.vllm_generation, "return_sampling_mask", False):
+    """None where TRL's own requests must be made, whose answers are then kept whole."""
+    generation = trainer.vllm_generation
+    if getattr(generation, "return_sampling_mask", False) and _width(generation) is None:
         return None
     if trainer.vllm_mode == "colocate":
-        return _Colocated(trainer, trainer.vllm_generation.llm.llm_engine.model_config.max_model_len)
-    return None if trainer._is_vlm else _Served(trainer)
+        return _Colocated(trainer, generation.llm.llm_engine.model_config.max_model_len)
+    url: str = from_main(lambda: generation.vllm_client.base_url)
+    if urlsplit(url).hostname in _OF_THIS_MACHINE and spans_machines():
+        if trainer.accelerator.is_main_process:
+            _warn_of_a_local_address(url)
+        return None
+    return None if trainer._is_vlm else _Served(trainer, url)
+
+
+@cache
+def _warn_of_a_local_address(url: str) -> None:
+    _log.warning(
+        "only the first machine can reach vLLM at %s, so a turn is kept only once the whole batch has finished it. "
+        "Give vllm_server_base_url an address that all machines can reach",
+        url,
+    )
+
+
+def _width(generation: Any) -> int | None:
+    return candidates.width_for(generation.generation_kwargs.get("top_k", generation.top_k))
 
 
 class TrlVllm(VllmSource):
     allows_nan = True  # TRL leaves such a token out of its importance sampling, and trains on
+    gives_candidates = False
+
+    @property
+    def continues(self) -> frozenset[str]:  # type: ignore[override]
+        return _WITH_CANDIDATES if self.gives_candidates else super().continues
+
+    def stream(self, rest: Rest) -> AsyncGenerator[Tokens]:
+        return self._stream_with_candidates(rest) if self.gives_candidates else super().stream(rest)
+
+    async def _stream_with_candidates(self, rest: Rest) -> AsyncGenerator[Tokens]:
+        """Only this route of vLLM's gives them."""
+        endpoint, width = self._endpoint, rest.sampling[candidates.WIDTH]
+        sampling = {name: value for name, value in rest.sampling.items() if name not in _NOT_FOR_VLLM}
+        sampling = {"seed": rest.seed, **sampling, "max_tokens": rest.max_tokens, "logprobs": self.top}
+        body = {
+            "model": self.model,
+            **self.fields(),
+            "token_ids": rest.ids,
+            "sampling_params": sampling,
+            "stream": True,
+        }
+        with endpoint.understanding():
+            async with endpoint.exchange(_GENERATE, body) as response, aclosing(endpoint.events(response)) as stream:
+                async for events in stream:
+                    for choice in (choice for event in events for choice in event["choices"]):
+                        tokens = tokens_of(choice)
+                        tokens.weight_version = self.weight_version()
+                        if tokens.ids:
+                            tokens.arrays = candidates.as_arrays(tokens.ids, choice["sampling_mask"], width)
+                            tokens.arrays |= self._top_arrays(_tops_of(choice)) if self.top else {}
+                        yield tokens
+                        raise_if_aborted(choice)
+        raise ended_early()
 
 
-def top_logprobs(result: CallResult) -> list[dict[int, float]] | None:
-    if "top_ids" not in result.arrays:
-        return None
-    rows = map(zip, result.arrays["top_ids"].tolist(), result.arrays["top_logprobs"].tolist())
-    return [{token: logprob for token, logprob in row if token >= 0} for row in rows]
+def _tops_of(choice: dict[str, Any]) -> list[dict[str, float]]:
+    """As /v1/completions gives them. Before vLLM 0.32, this route named a token in the same way."""
+    places = (place["top_logprobs"] for place in choice["logprobs"]["content"])
+    return [{str(each.get("token_id", each.get("token"))): each["logprob"] for each in top} for top in places]
 
 
 class _Vllm:
@@ -57,6 +124,8 @@ class _Vllm:
         self._max_tokens: int = asked.get("max_tokens", vllm.max_completion_length)
         self.sampling = {name: value for name, value in asked.items() if name not in _OURS and value is not None}
         self.sampling["eos_token_id"] = list(trainer.eos_token_ids)
+        if getattr(vllm, "return_sampling_mask", False):
+            self.sampling[candidates.WIDTH] = _width(vllm)
 
     def budget(self, prompt_ids: list[int]) -> int:
         return max(min(self._max_tokens, self._context_length - len(prompt_ids)), 1)
@@ -68,15 +137,15 @@ class _Served(_Vllm):
     # There is a new back end for each batch, and connecting asks the server what it can continue.
     _connected: ClassVar[WeakKeyDictionary[Any, tuple[Connection, TrlVllm, str]]] = WeakKeyDictionary()
 
-    def __init__(self, trainer: Any) -> None:
-        url: str = from_main(lambda: trainer.vllm_generation.vllm_client.base_url)
+    def __init__(self, trainer: Any, url: str) -> None:
         if (generation := trainer.vllm_generation) not in self._connected:
             connection = Connection(url, timeout=SILENCE_SECONDS)
             source = connection.run(TrlVllm.connect(connection.endpoint))
             self._connected[generation] = connection, source, source.model
         self._connection, self._source, self._model = self._connected[generation]
-        self.continues = self._source.continues
         super().__init__(trainer, self._source.context_length)
+        self._source.gives_candidates = candidates.WIDTH in self.sampling
+        self.continues = self._source.continues
 
     def generate(self, rows: list[Row], stock: Callable[[], object], sigterm: Sigterm) -> None:
         trainer = self._trainer
@@ -134,9 +203,12 @@ class _Colocated(_Vllm):
                 if progress := own_rows.get(output.request_id):
                     [new] = output.outputs
                     pairs = zip(new.token_ids, new.logprobs, strict=True)
-                    logprobs = [candidates[token].logprob for token, candidates in pairs]
+                    logprobs = [likeliest[token].logprob for token, likeliest in pairs]
                     reason = None if new.finish_reason in INTERRUPTIONS else new.finish_reason
-                    progress.take(Tokens(list(new.token_ids), logprobs, reason), allows_nan=True)
+                    tokens = Tokens(list(new.token_ids), logprobs, reason)
+                    if tokens.ids and (width := self.sampling.get(candidates.WIDTH)):
+                        tokens.arrays = candidates.as_arrays(tokens.ids, new.sampling_mask.token_ids, width)
+                    progress.take(tokens, allows_nan=True)
                     if reason and not progress.ending:  # the engine's context is full
                         progress.end(reason)
             sigterm.let_through()

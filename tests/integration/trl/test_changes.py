@@ -135,3 +135,31 @@ def test_another_model_rolls_back(new_job, tmp_path):
     last = job.launch(model=tiny.write_model(tmp_path, seed=1))
     assert reused(last) == set()
     assert "new experiment" in last.log
+
+
+def test_a_requeue_into_another_folder_keeps_the_work_though_its_machine_is_gone(new_job, tmp_path):
+    job = new_job(max_steps=4, max_completion_length=12, durable={"store": None})
+    job.launch(LATE, environment={"PREFIX_LEDGER_HOME": str(tmp_path / "a")})
+    moved = {"out": "other", "environment": {"PREFIX_LEDGER_HOME": str(tmp_path / "b")}}
+    assert job.launch(resume=job.folder / "out/checkpoint-2", **moved).counts["token"] == 0
+
+
+def test_a_start_without_resume_is_a_new_job_which_finishes_the_old_run(new_job, sql):
+    job = new_job(max_steps=2, save_steps=10, max_completion_length=12)
+    job.launch(Kill("learn", 1))
+    assert reused(job.launch(resume=False)) == set()
+    assert sql.execute("SELECT finished FROM ledger.runs").fetchall() == [(True,), (True,)]
+
+
+class WithAnotherSuffix(GRPOTrainer):
+    def _get_tool_suffix_ids(self, *args, **options):
+        return [*super()._get_tool_suffix_ids(*args, **options), 5]
+
+
+def test_a_complete_batch_whose_later_turns_have_other_prompts_is_generated_again(new_job):
+    options = {"calls": ["double"], "extras": {"tools": [tiny.double]}, "max_tool_calling_iterations": 1}
+    job = new_job(**options, max_steps=2, save_steps=10)
+    job.launch(Kill("learn", 1))
+    last = job.launch(kind=WithAnotherSuffix)
+    assert (reused(last), "does not go the way that is stored" in last.log) == (set(), True)
+    assert last.weights == new_job(**options, max_steps=2, save_steps=10, kind=WithAnotherSuffix).launch().weights

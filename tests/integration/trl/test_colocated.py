@@ -3,12 +3,13 @@
 import os
 import sys
 import sysconfig
+from functools import partial
 
 import pytest
 
 from tests.support.tools import tool
 from tests.support.trl import tiny
-from tests.support.trl.launches import Kill
+from tests.support.trl.launches import FSDP, Kill
 
 pytestmark = pytest.mark.isolated
 
@@ -23,17 +24,20 @@ ENVIRONMENT = {
 }
 
 
-def test_a_colocated_engines_calls_continue_in_mid_call(new_job, tmp_path, monkeypatch):
+@pytest.fixture
+def colocated(new_job, tmp_path, monkeypatch):
     # The launches find our packages first, and then those of vLLM's own environment.
     [theirs] = tool("vllm").parents[1].glob("lib/*/site-packages")
     path = os.pathsep.join([os.environ["PYTHONPATH"], sysconfig.get_path("purelib"), str(theirs)])
     monkeypatch.setattr(sys, "path", [*sys.path, str(theirs)])
     for name, value in {**ENVIRONMENT, "PYTHONPATH": path}.items():
         monkeypatch.setenv(name, value)
-    engine = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 128, "generation_kwargs": {}}
-    job = new_job(
-        model=tiny.write_model(tmp_path, width=128), max_completion_length=24, max_steps=4, learning_rate=0, **engine
-    )
+    engine = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 1024, "learning_rate": 0}
+    return partial(new_job, model=tiny.write_model(tmp_path, width=128), **engine)
+
+
+def test_a_colocated_engines_calls_continue_in_mid_call(colocated):
+    job = colocated(max_completion_length=24, max_steps=4)
     first = job.launch(Kill("append", 3, 41))
     last = job.launch()
 
@@ -41,6 +45,24 @@ def test_a_colocated_engines_calls_continue_in_mid_call(new_job, tmp_path, monke
     lengths = last.metric("completions/mean_length")
     assert (reused[3], generated[3]) == (4 * lengths[3], 0)
     assert (reused[4], generated[4]) == (40, 4 * lengths[4] - 40)
-    assert first.counts["reward"] + last.counts["reward"] == 8
+    assert first.counts["token"] + last.counts["token"] == 4 * sum(lengths.values()) + 1
     # The engine's log-probabilities are the trainer's, before the cut and after it, up to its bfloat16.
+    assert max(last.metric("sampling/sampling_logp_difference/max").values()) < 0.3
+
+
+def test_every_rank_sends_the_weights_though_only_one_has_a_tool_loop_to_finish(colocated):
+    tools = {"calls": ["double"], "extras": {"tools": [tiny.double]}, "max_tool_calling_iterations": 2}
+    job = colocated(**FSDP, **tools, max_steps=2)
+    job.launch(Kill("tool-answer", 1, rank=1))
+    last = job.launch()
+    assert last.counts["sync"] == 2
+    assert last.metric("ledger/generated_tokens")[1] == 0 < last.metric("ledger/generated_tokens")[2]
+
+
+def test_the_ranks_of_a_tensor_parallel_engine_continue_the_same_requests(colocated):
+    job = colocated(processes=2, vllm_tensor_parallel_size=2, max_completion_length=24, max_steps=2)
+    job.launch(Kill("append", 1, 41, rank=1))
+    last = job.launch()
+    assert last.metric("ledger/reused_tokens")[2] >= 40
+    # Had the ranks drawn different tokens, each would have run its half of the model on another text.
     assert max(last.metric("sampling/sampling_logp_difference/max").values()) < 0.3

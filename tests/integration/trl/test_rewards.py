@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from prefix_ledger.integrations.trl import fingerprint
+from prefix_ledger.layer.identity import of_function
 from tests.support.trl import tiny
 from tests.support.trl.launches import Kill
 
@@ -60,7 +60,7 @@ def test_a_functions_identity_has_what_it_names(monkeypatch, change):
     def reward(**_):
         return slow_judge, tiny.PROMPTS
 
-    before = fingerprint.identity(reward)
-    assert fingerprint.identity(reward) == before
+    before = of_function(reward)
+    assert of_function(reward) == before
     monkeypatch.setitem(TABLE, "sign", -1) if change == "a global" else monkeypatch.setattr(tiny, "PROMPTS", [])
-    assert fingerprint.identity(reward) != before
+    assert of_function(reward) != before

@@ -4,11 +4,9 @@ import functools
 import json
 
 import pytest
-from trl import GRPOTrainer
 
 from prefix_ledger.errors import UsageError
 from prefix_ledger.integrations.trl import durable, fingerprint
-from prefix_ledger.integrations.trl.launch import Destination
 from tests.support.trl import tiny
 
 pytestmark = pytest.mark.isolated
@@ -30,7 +28,7 @@ def test_a_setting_that_cannot_work_is_refused_by_name(model, tmp_path, settings
 
 
 def test_misuse_is_refused(model, tmp_path):
-    with pytest.raises(UsageError, match="takes a GRPOTrainer or an RLOOTrainer, not str"):
+    with pytest.raises(UsageError, match="takes a GRPOTrainer, an RLOOTrainer or an AsyncGRPOTrainer, not str"):
         durable("trainer")
     trainer = durable(tiny.trainer(model, tmp_path))
     with pytest.raises(UsageError, match="durable already"):
@@ -39,12 +37,6 @@ def test_misuse_is_refused(model, tmp_path):
         trainer.train(tmp_path / "absent")
     with pytest.raises(UsageError, match=r"has no trainer_state\.json"):
         trainer.train(model)
-
-
-def test_a_private_hook_that_has_moved_is_named(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(GRPOTrainer, "_generate_single_turn", lambda self, prompts: None)
-    with pytest.raises(UsageError, match=r"`_generate_single_turn` is gone or has changed.*tested on trl 1\.16"):
-        durable(tiny.trainer(model, tmp_path))
 
 
 def test_an_output_that_cannot_be_stored_is_named_and_the_trainer_is_left_as_it_was(model, tmp_path, url):
@@ -56,12 +48,6 @@ def test_an_output_that_cannot_be_stored_is_named_and_the_trainer_is_left_as_it_
         trainer.train()
     assert trainer.rollout_func is rollouts
     assert "_save_checkpoint" not in vars(trainer)
-
-
-def test_folders_of_one_name_are_different_runs():
-    names = [Destination(None, None, None).run_name(folder) for folder in ("/a/my out", "/b/my out", "/a/x/../my out/")]
-    assert names[0].startswith("my-out-")
-    assert names[0] == names[2] != names[1]
 
 
 def shorter_than(limit):

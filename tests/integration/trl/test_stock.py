@@ -1,5 +1,7 @@
 """What people build on TRL trains as it does in stock TRL, and resumes to the unbroken job's weights."""
 
+import os
+
 import pytest
 import torch
 from datasets import Dataset
@@ -7,6 +9,7 @@ from transformers import AutoConfig, Qwen3MoeConfig, Qwen3MoeForCausalLM, Traine
 from trl import GRPOTrainer, RLOOTrainer
 
 from prefix_ledger.audit import read_rollouts
+from prefix_ledger.integrations.trl import durable
 from tests.support.trl import tiny
 from tests.support.trl.launches import Kill
 
@@ -81,3 +84,11 @@ def test_keep_for_leaves_the_samples_of_each_step_to_be_read(new_job):
     rows = list(read_rollouts("kept", url=job.url, outcome="trained"))
     assert sum(len(row["token_ids"]) for row in rows) == generated
     assert len({row["batch"] for row in rows}) == 3
+
+
+def test_a_checkpoint_goes_to_the_hub_only_once_it_is_whole(model, tmp_path, url):
+    trainer, uploaded = tiny.trainer(model, tmp_path, max_steps=1, max_completion_length=4), []
+    trainer.args.push_to_hub = True  # had the trainer been made with it, it would have asked the Hub for a repository
+    trainer._push_from_checkpoint = lambda folder: uploaded.extend(os.listdir(folder))
+    durable(trainer, url=url).train()
+    assert {name for name in uploaded if "ledger" in name} == {"prefix_ledger.json", "prefix_ledger_0.pt"}

@@ -9,26 +9,41 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import sys
+import tempfile
+import time
 from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import psycopg
 import torch
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedType
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
 from transformers import LlamaForCausalLM, Trainer, trainer_utils
 from transformers.trainer_callback import CallbackHandler
 from trl import GRPOTrainer
 from trl.generation import vllm_client, vllm_generation
+from trl.trainer import grpo_trainer
 
-from prefix_ledger import Call, Checkpoint, Ledger
+from prefix_ledger import Call, Retry
+from prefix_ledger.client.checkpoint import BaseCheckpoint
 from prefix_ledger.integrations.trl import durable
+from prefix_ledger.integrations.trl.ranks import Ranks
 from prefix_ledger.integrations.trl.sampler import LiveModel
+from prefix_ledger.layer import worker
+from tests.support.outages import database_away, store_away
 from tests.support.processes import free_port
 from tests.support.trl import tiny
 
-PATIENCE = 300
+PATIENCE = 180
+# On a CPU, accelerate cannot gather a whole state dict.
+FSDP = {"processes": 2, "fsdp": True, "fsdp_config": {"state_dict_type": "SHARDED_STATE_DICT"}}
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["pytest", "peft", __name__])
 
@@ -43,13 +58,21 @@ class Kill(NamedTuple):
     rank: int = 0
 
 
+class Outage(NamedTuple):
+    """From where a `Kill` would fall until step `until` begins. `what` is "database", "store" or "connection"."""
+
+    what: str
+    at: Kill
+    until: int | None = None
+
+
 # Each point is just before a function.
 POINTS = {
     "forward": (LlamaForCausalLM, "prepare_inputs_for_generation"),
     "learn": (Trainer, "compute_loss_context_manager"),
     "step": (CallbackHandler, "on_step_begin"),
-    "mid-save": (GRPOTrainer, "_save_optimizer_and_scheduler"),
-    "commit": (Checkpoint, "commit"),
+    "mid-save": (Trainer, "_save_optimizer_and_scheduler"),
+    "commit": (BaseCheckpoint, "_commit"),
     "rotate": (trainer_utils, "rotate_checkpoints"),
     "append": (Call, "append"),
     "turn": (LiveModel, "generate"),
@@ -69,17 +92,29 @@ def _before(owner, name, action):
     setattr(owner, name, wrapped)
 
 
-def _arm(trainer, kill, rank, notes):
-    """The shard is flushed before SIGKILL, so that every token that was appended must be found again."""
-    shards, times, join = [], Counter(), Ledger.join
-    Ledger.join = lambda *args, **options: shards.append(join(*args, **options)) or shards[-1]
+def _at(place, trainer, action):
+    times = Counter()
 
     def reach(*_):
         times[trainer.state.global_step] += 1
-        if trainer.state.global_step == kill.step and times[kill.step] == kill.count:
-            if kill.how == signal.SIGKILL and shards:
-                shards[-1].flush()
-            os.kill(os.getpid(), kill.how)
+        if trainer.state.global_step == place.step and times[place.step] == place.count:
+            action()
+
+    if place.rank == trainer.args.process_index:
+        _before(*POINTS[place.point], reach)
+
+
+def _arm(trainer, kill, notes):
+    """The shard is flushed before SIGKILL, so that every token that was appended must be found again."""
+    workers, opening = [], Ranks.open_with_a_shard_each
+    Ranks.open_with_a_shard_each = lambda *args: workers.append(opening(*args)) or workers[-1]
+
+    def die():
+        if kill.how == signal.SIGKILL and workers:
+            workers[-1].flush()
+        if hasattr(trainer, "before_the_kill"):
+            trainer.before_the_kill()
+        os.killpg(0, kill.how)
 
     def appended(call, ids, *_):
         with (notes / "token").open("a") as file:
@@ -87,19 +122,83 @@ def _arm(trainer, kill, rank, notes):
 
     _before(Call, "append", appended)
     _before(LlamaForCausalLM, "prepare_inputs_for_generation", lambda *_: tiny.note("forward"))
-    if kill and kill.rank == rank:
-        _before(*POINTS[kill.point], reach)
+    if kill:
+        _at(kill, trainer, die)
 
 
-def _send_no_weights(mode):
+@contextmanager
+def _connection_away(job, link):
+    link.rename(gone := link.with_suffix(".gone"))
+    with psycopg.connect(job.url, autocommit=True) as sql:
+        sql.execute("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE application_name = %s", [link.name])
+    yield
+    gone.rename(link)
+
+
+def _arm_outage(job, trainer, outage, held):
+    """Each process reaches the database through a link of its own, so that one alone can lose it."""
+    worker.retry_for = lambda _: Retry(timeout=4)
+    address = conninfo_to_dict(job.url)
+    link = Path(held.enter_context(tempfile.TemporaryDirectory()), f"rank-{trainer.args.process_index}")
+    link.symlink_to(address["host"])
+    os.environ["PREFIX_LEDGER_URL"] = f"{job.url.replace(address['host'], str(link))}&application_name={link.name}"
+    server = SimpleNamespace(url=lambda name: make_conninfo(job.url, dbname=name))
+    away = {
+        "database": lambda: database_away(server, address["dbname"]),
+        "store": lambda: store_away(job.folder / "store"),
+        "connection": lambda: _connection_away(job, link),
+    }[outage.what]
+    lasting = held.enter_context(ExitStack())
+    _at(outage.at, trainer, lambda: lasting.enter_context(away()))
+    if outage.until is not None:
+        # The job looks every two seconds whether the ledger is back, and these steps take far less.
+        _at(Kill("step", outage.until, rank=outage.at.rank), trainer, lambda: (lasting.close(), time.sleep(6)))
+
+
+def _send_no_weights(mode, but_adapters):
     """That needs a GPU. With a server, TRL needs vLLM's package for nothing else."""
     if mode == "server":
         vllm_client.is_vllm_available = vllm_generation.is_vllm_available = lambda **_: True
+        grpo_trainer.is_vllm_available = lambda **_: True
     vllm_client.VLLMClient.init_communicator = vllm_client.VLLMClient._check_weight_transfer = lambda *_, **__: None
-    vllm_generation.VLLMGeneration.sync_weights = lambda _: tiny.note("sync")
+    if not but_adapters:
+        vllm_generation.VLLMGeneration.sync_weights = _gather_weights
+
+
+def _whole(parameter):
+    return (parameter.full_tensor() if hasattr(parameter, "full_tensor") else parameter).detach()
+
+
+def _gather_weights(generation):
+    """Under FSDP this is the collective that a real sync begins with."""
+    tiny.note("sync")
+    for parameter in generation.model.parameters():
+        _whole(parameter)
+
+
+def _allow_fsdp_on_a_cpu():
+    """torch's FSDP2 runs on gloo, but accelerate turns it on only for accelerators."""
+    stock = AcceleratorState.__init__
+
+    def as_on_gpus(state, *args, fsdp_plugin=None, **options):
+        stock(state, *args, fsdp_plugin=fsdp_plugin, **options)
+        if fsdp_plugin is not None:
+            state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, fsdp_plugin
+
+    AcceleratorState.__init__ = as_on_gpus
+
+
+def on_a_machine_each():
+    """As DeepSpeed's launcher and Open MPI, it does not say how many processes are local."""
+    socket.gethostname = lambda: f"node-{os.environ['RANK']}"
+
+
+def weights_of(model):
+    return hashlib.sha256(b"".join(_whole(each).numpy().tobytes() for each in model.parameters())).hexdigest()
 
 
 def _main(job, notes, rank, port, kill, resume, environment, options):
+    os.setpgid(0, 0)  # so that a kill takes the processes that it starts too
     os.environ.update(TINY_NOTES=str(notes), **environment)
     if job.processes > 1:
         place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": job.processes, "LOCAL_WORLD_SIZE": job.processes}
@@ -109,13 +208,21 @@ def _main(job, notes, rank, port, kill, resume, environment, options):
     logging.getLogger("prefix_ledger").addHandler(logging.StreamHandler())
     torch.set_num_threads(1)
     if options.get("use_vllm"):
-        _send_no_weights(options["vllm_mode"])
-    wrapping = options.pop("durable", {})
-    trainer = tiny.trainer(options.pop("model", job.model), job.folder / "out", **options)
-    _arm(trainer, kill, rank, notes)
-    durable(trainer, url=job.url, store=job.folder / "store", **wrapping).train(resume_from_checkpoint=resume)
-    weights = b"".join(parameter.detach().numpy().tobytes() for parameter in trainer.model.parameters())
-    ending = {"weights": hashlib.sha256(weights).hexdigest(), "history": trainer.state.log_history}
+        _send_no_weights(options["vllm_mode"], but_adapters=options.pop("sends_adapters", False))
+    if options.get("fsdp"):
+        _allow_fsdp_on_a_cpu()
+    wrapping, outage = options.pop("durable", {}), options.pop("outage", None)
+    options.pop("prepare", lambda: None)()
+    make = options.pop("make", tiny.trainer)
+    trainer = make(options.pop("model", job.model), job.folder / options.pop("out", "out"), **options)
+    _arm(trainer, kill, notes)
+    with ExitStack() as held:
+        if outage:
+            _arm_outage(job, trainer, outage, held)
+        if wrapping is not None:
+            durable(trainer, **{"url": None if outage else job.url, "store": job.folder / "store", **wrapping})
+        trainer.train(resume_from_checkpoint=resume)
+    ending = {"weights": weights_of(trainer.model), "history": trainer.state.log_history}
     (notes / f"ending-{rank}").write_text(json.dumps(ending))
 
 
@@ -123,6 +230,7 @@ def _main(job, notes, rank, port, kill, resume, environment, options):
 class Outcome:
     counts: Counter
     log: str
+    notes: Path
     weights: str | None = None
     history: list | None = None
 
@@ -135,8 +243,8 @@ class Job:
         self.model, self.folder, self.url, self.processes, self.options = model, Path(folder), url, processes, options
         self.launches = 0
 
-    def launch(self, kill=None, *, resume=True, environment=(), **changes):
-        """It fails unless the launch ends as asked: by that signal, or well."""
+    def launch(self, kill=None, *, resume=True, environment=(), fails=False, **changes):
+        """It fails unless the launch ends as asked: by that signal, with an exception, or well."""
         self.launches += 1
         notes = self.folder / f"launch-{self.launches}"
         notes.mkdir(parents=True)
@@ -154,15 +262,17 @@ class Job:
                 process.join(PATIENCE)
         finally:
             for process in ranks:
-                process.kill()
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
                 process.join()
         log = "".join(file.read_text() for file in sorted(notes.glob("log-*")))
-        assert ends == {-kill.how if kill else 0}, log
+        assert ends == {-kill.how if kill else int(fails)}, log
         counts = Counter({file.name: file.stat().st_size for file in notes.iterdir() if "-" not in file.name})
-        return Outcome(counts, log, **({} if kill else json.loads((notes / "ending-0").read_text())))
+        return Outcome(counts, log, notes, **({} if kill or fails else json.loads((notes / "ending-0").read_text())))
 
     def query(self, select):
-        """Rows of this job's run. `select` has one placeholder, for its name."""
+        """Rows of this job's newest run. `select` has one placeholder, for its name."""
         with psycopg.connect(self.url) as sql:
-            [(run,)] = sql.execute("SELECT run FROM ledger.runs WHERE store LIKE %s", [f"%{self.folder}/%"])
+            newest = "SELECT name FROM ledger_state.runs WHERE store LIKE %s ORDER BY id DESC LIMIT 1"
+            [(run,)] = sql.execute(newest, [f"%{self.folder}/%"])
             return sql.execute(select, [run]).fetchall()

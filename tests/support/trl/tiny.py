@@ -136,6 +136,10 @@ def trainer(
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
     bias = [[[tokenizer.convert_tokens_to_ids(CALLS[name])], 6.5 - len(calls) / 2] for name in calls]
     bias.append([[tokenizer.eos_token_id], 5.0 if calls else 1.0])
+    if settings.get("use_vllm"):
+        liking = {"logit_bias": {token: amount for [token], amount in bias}} if calls else {}
+    else:
+        liking = {"sequence_bias": bias}
     rows = [[{"role": "user", "content": prompt}] if chat or calls else prompt for prompt in prompts]
     data = Dataset.from_dict({"prompt": rows, "answer": answers or list(range(len(rows)))})
     defaults = {
@@ -144,7 +148,7 @@ def trainer(
         "per_device_train_batch_size": 4,
         "num_generations": 2,
         "max_completion_length": 600 if calls else 40,
-        "generation_kwargs": {"sequence_bias": bias},
+        "generation_kwargs": liking,
         "learning_rate": 1e-2,
         "logging_steps": 1,
         "gradient_checkpointing": False,

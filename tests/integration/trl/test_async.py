@@ -1,0 +1,160 @@
+"""AsyncGRPOTrainer with a real vLLM server: a redo rebuilds the killed run's own weights, and generates nothing twice.
+
+An unbroken run would form other batches, so each test compares with the weights that the killed run itself had.
+"""
+
+import os
+from collections import Counter
+
+import pytest
+from peft import LoraConfig
+
+from prefix_ledger.audit import read_rollouts
+from tests.support.engines.vllm_server import Vllm
+from tests.support.trl import asynchronous, tiny
+from tests.support.trl.asynchronous import GENERATIONS, lines
+from tests.support.trl.launches import Kill, Outage
+
+pytestmark = pytest.mark.isolated
+
+SERVER = ("--logprobs-mode=processed_logprobs", "--kv-cache-memory-bytes=100000000")
+STRAGGLERS = {"TINY_STRAGGLERS": "2.0 3.1"}
+LATE = Kill("learn", 7)
+UNSEALED = "SELECT rollout, call, tokens FROM ledger.calls WHERE run = %s AND state <> 'sealed' AND tokens > 0"
+RESTARTS = "SELECT rollout FROM ledger.events WHERE run = %s AND data->>'restart' IS NOT NULL"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("vllm")
+    with Vllm(tiny.write_model(folder / "model", width=128), folder / "log", *SERVER) as vllm:
+        yield vllm
+
+
+@pytest.fixture
+def new_job(new_job, server):
+    where = {"make": asynchronous.trainer, "model": server.model, "vllm_server_base_url": server.url}
+    return lambda **options: new_job(**{**where, "save_steps": 4, **options})
+
+
+def weights(launch):
+    return dict(lines(launch, "weights"))
+
+
+def assert_redone(killed, again, steps):
+    assert [weights(again)[step] for step in steps] == [weights(killed)[step] for step in steps], again.log
+
+
+def history(*launches):
+    """The samples that the last weights have learned from, as (prompt, digest), by step."""
+    steps = {}
+    for launch in launches:
+        own = {}
+        for step, samples in lines(launch, "sample"):
+            own.setdefault(step, []).extend(map(tuple, samples))
+        steps |= own
+    return steps
+
+
+def assert_each_prompt_is_trained_on_once(job, *launches, but=()):
+    samples = [sample for step in history(*launches).values() for sample in step]
+    counts = Counter(prompt for prompt, _ in samples)
+    assert len(set(samples)) == len(samples)
+    assert max(counts.values()) == GENERATIONS
+    # The later ones were still queued or under way when the training ended.
+    assert {prompt for prompt in range(8) if counts[prompt] != GENERATIONS} == set(but), counts
+    assert job.query("SELECT * FROM ledger.violations WHERE run = %s") == []
+    assert job.query("SELECT finished FROM ledger.runs WHERE run = %s") == [(True,)]
+
+
+def test_trl_redo_rebuilds_the_weights_and_continues_rollouts_that_span_versions(new_job):
+    job = new_job(max_steps=14, durable={"run": "async", "keep_for": "1h"})
+    killed = job.launch(LATE, environment=STRAGGLERS)
+    durable = {(rollout, call): tokens for rollout, call, tokens in job.query(UNSEALED)}
+    sealed = set(job.query("SELECT rollout, call FROM ledger.calls WHERE run = %s AND state = 'sealed'"))
+    last = job.launch()
+
+    assert_redone(killed, last, [5, 6, 7])
+    assert [last.metric("ledger/generated_tokens")[step] for step in (5, 6, 7)] == [0, 0, 0]
+    assert [last.metric("ledger/drift")[step] for step in (5, 6, 7)] == [0, 0, 0]
+    went_on_from = {(rollout, call): start for rollout, call, start, _ in reversed(lines(last, "append"))}
+    assert {key: went_on_from[key] for key in durable.keys() & went_on_from.keys()}.items() <= durable.items()
+    assert all(went_on_from[name, "turn-0"] == durable[name, "turn-0"] >= 4 for name in ("2.0", "3.1"))
+    assert not sealed & went_on_from.keys()
+    learned_before = {prompt for step in range(1, 8) for prompt, _ in history(killed)[step]}
+    assert not learned_before & {int(name.partition(".")[0]) for name, _ in went_on_from}
+    [straggler] = (row for row in read_rollouts("async", url=job.url, outcome="trained") if row["rollout"] == "2.0")
+    assert len(set(straggler["weight_versions"])) >= 3
+    assert job.query(RESTARTS) == []
+    assert_each_prompt_is_trained_on_once(job, killed, last)
+
+
+if os.environ.get("SOAK"):  # `make test-async` runs these too
+
+    def test_trl_redo_survives_a_kill_in_a_save_and_in_mid_redo_with_dropout(new_job):
+        lora = LoraConfig(target_modules=["q_proj", "v_proj"], lora_dropout=0.2)
+        job = new_job(max_steps=14, gradient_accumulation_steps=2, weight_sync_steps=2, extras={"peft_config": lora})
+        killed = job.launch(Kill("mid-save", 8), environment=STRAGGLERS)
+        in_mid_redo = job.launch(Kill("learn", 7, 2), save_steps=3)
+        last = job.launch()
+        assert_redone(killed, in_mid_redo, [5, 6, 7])
+        assert lines(in_mid_redo, "append") == []
+        assert min(weights(last)) == 7  # from the save in mid-redo
+        assert_redone(killed, last, [7, 8])
+        assert job.query(RESTARTS) == []
+        assert_each_prompt_is_trained_on_once(job, killed, last)
+
+    def test_trl_redo_drops_the_stale_groups_again(new_job):
+        job = new_job(max_staleness=2, max_steps=14, save_steps=2, save_total_limit=1)
+        late = {"TINY_STRAGGLERS": "1.0", "TINY_RELEASE": "5"}
+        killed = job.launch(Kill("learn", 11), environment=late, save_steps=100)
+        dropped = "SELECT rollout FROM ledger.events WHERE run = %s AND data->>'outcome' = 'dropped' AND launch = "
+        before = set(job.query(dropped + "1"))
+        last = job.launch()
+        assert {("1.0",), ("1.1",), ("1.2",)} <= before <= set(job.query(dropped + "2"))
+        assert_redone(killed, last, range(1, 12))
+        assert not any(name.startswith("1.") for name, *_ in lines(last, "append"))
+        assert_each_prompt_is_trained_on_once(job, last, but={int(name[0]) for (name,) in before if name[1] == "."})
+
+    def test_trl_redo_on_two_processes_ends_with_the_epoch(new_job):
+        job = new_job(processes=2, max_steps=-1, num_train_epochs=1, rows=30)
+        killed = job.launch(Kill("learn", 6))
+        last = job.launch()
+        assert_redone(killed, last, [5, 6])
+        assert job.query("SELECT finished FROM ledger.runs WHERE run = %s") == [(True,)]
+        retired = "SELECT DISTINCT split_part(rollout, '.', 1) FROM ledger.events WHERE run = %s AND type = 'retire'"
+        assert 30 <= sum(prompt.isdigit() for (prompt,) in job.query(retired)) < 30 + 5
+        assert weights(job.launch()) == {}
+
+    def other_reward(completion_ids, **_):
+        return [sum(ids) for ids in completion_ids]
+
+    @pytest.mark.parametrize(
+        ("change", "same", "said"),
+        [
+            ({"epsilon": 0.0, "epsilon_high": 0.0}, 1, "this step gave other weights"),
+            ({"extras": {"reward_funcs": [other_reward]}}, 0, "other rewards"),
+            ({"token_budget": 200}, 0, "the token budget"),
+        ],
+        ids=["loss", "reward", "out of memory"],
+    )
+    def test_trl_redo_ends_at_a_change_and_no_token_of_the_lost_weights_is_learned(new_job, change, same, said):
+        job = new_job(max_steps=14, learning_rate=1e-3, save_steps=100)
+        killed = job.launch(LATE, environment=STRAGGLERS)
+        last = job.launch(**change)
+        assert said in last.log
+        redone = [step for step, tokens in last.metric("ledger/drift").items() if tokens <= 0.25]
+        assert len(redone) <= same
+        assert ("2.0", 0) in {(name, start) for name, _, start, _ in lines(last, "append")}
+        assert weights(last)[7] != weights(killed)[7]
+        assert_each_prompt_is_trained_on_once(job, last)
+
+    @pytest.mark.parametrize("what", ["database", "store"])
+    def test_trl_redo_that_meets_an_outage_trains_on(new_job, what):
+        job = new_job(max_steps=16)
+        killed = job.launch(LATE)
+        last = job.launch(outage=Outage(what, Kill("learn", 4), until=9))
+        assert_redone(killed, last, [5])
+        protected = last.metric("ledger/protected")
+        assert (protected[7], protected[16], "carries on unprotected" in last.log) == (0, 1, True)
+        assert_each_prompt_is_trained_on_once(job, killed, last)
