@@ -137,7 +137,7 @@ class BaseEpisode(Generic[RolloutT, CallT]):
     def _run(self, name: str, function: Callable[[], Any]) -> Any:
         """Only on the main thread can the generators be put back without undoing another thread's draws."""
         is_own = hears_signals() and not inspect.iscoroutinefunction(function)
-        with own_randomness(seed_of(self.name, name, random.getstate())) if is_own else nullcontext():
+        with own_randomness(seed_of(self.name, name, hash(random.getstate()[1]))) if is_own else nullcontext():
             return function()
 
     def _value_of(self, name: str, function: Callable[[], Any]) -> Steps[Any]:

@@ -105,6 +105,7 @@ def test_a_redo_starts_from_a_save_that_was_killed_before_its_commit(life, sql):
     assert sql.execute(RECORDED_TWICE).fetchall() == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [("--rate", 3), ("--batch-size", 5), ("--under-way", 5)])
 def test_a_redo_ends_when_the_trainer_has_changed(life, sql, change):
     first, last = life("--save-every", 99, killed_at=8), life("--steps", 8, *change)
@@ -114,6 +115,7 @@ def test_a_redo_ends_when_the_trainer_has_changed(life, sql, change):
     assert int(version) <= len(redone(first, last))
 
 
+@pytest.mark.slow
 def test_an_outage_in_a_redo_costs_only_the_protection(life, start, postgres_server, database):
     life("--save-every", 99, killed_at=20)
     with start(first=IMPATIENCE) as launch:
