@@ -15,7 +15,7 @@ from prefix_ledger.client.batcher import Batcher
 from prefix_ledger.client.restore.launch_notes import Notes, Outdated
 from prefix_ledger.client.sync_async import Steps, offload, outlasting_the_store, wait
 from prefix_ledger.core.commands import Answer, Command
-from prefix_ledger.core.errors import PayloadError, StaleLaunch, UsageError, refusal_from
+from prefix_ledger.core.errors import HistoryRewound, PayloadError, StaleLaunch, UsageError, refusal_from
 from prefix_ledger.core.rules import checks
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries.client import JobQueries
@@ -187,7 +187,14 @@ class RunLink:
     def require_current(self) -> None:
         """Called after a read, it shows that what was read was this launch's."""
         if (current := self.queries.launch()) != self.launch:
+            self.require_remembered(current)
             raise checks.mismatch(StaleLaunch, "not the current launch", current, self.launch)
+
+    def require_remembered(self, current: int) -> None:
+        """Only a later launch fences this one. A database that shows an earlier one has been put back from a backup."""
+        if current < self.launch:
+            message = f"run {self.name!r} had reached launch {self.launch}, and is now at launch {current}"
+            raise HistoryRewound(message, {"expected": self.launch, "actual": current})
 
     def command(self, op: str, **fields: Any) -> Command:
         return {"op": op, "run": self.exact_name, "launch": self.launch, **fields}

@@ -33,12 +33,6 @@ def emptied(server, store):
         admin.execute("DROP SCHEMA ledger, ledger_state CASCADE")
 
 
-def rewound(server, store):
-    with psycopg.connect(server.url(), autocommit=True) as admin:
-        admin.execute("SET session_replication_role = replica")  # past the triggers that keep the log whole
-        admin.execute("DELETE FROM ledger_state.events WHERE position > 20")
-
-
 def frozen_store(server, store):
     """Opening a pipe that has no writer hangs, as a file on a dead mount does."""
     os.mkfifo(store / "pipe")
@@ -50,7 +44,6 @@ FAULTS = {
     "frozen database": lambda server, store: signal_server(server, signal.SIGSTOP),
     "read-only database": read_only,
     "emptied database": emptied,
-    "database that has lost commits": rewound,
     "frozen store": frozen_store,
     "deleted store": lambda server, store: shutil.rmtree(store),
 }

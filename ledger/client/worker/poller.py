@@ -67,11 +67,12 @@ class Poller:
         """Finds out now whether a checkpoint awaits this shard. Raises if the shard is fenced."""
         number, (launch, shard, incarnation) = next(self._poll_numbers), self._identity
         now = self._run.queries.shard_status(shard)
+        self._run.require_remembered(now.launch)
         if now.finished:
             self.stop(errors.StaleLaunch("the run is finished"))
         elif now.launch != launch:
             self.stop(checks.mismatch(errors.StaleLaunch, "not the current launch", now.launch, launch))
-        elif now.incarnation != incarnation:
+        elif (now.incarnation or 0) > incarnation:
             what = f"not the latest incarnation of {shard!r}"
             self.stop(checks.mismatch(errors.StaleIncarnation, what, now.incarnation, incarnation))
         due = (

@@ -13,6 +13,7 @@ from prefix_ledger.client import protection
 from tests.support.job import PROMPT, ask, generate
 from tests.support.outages import PATIENCE, database_away, store_away
 from tests.support.processes import wait_until
+from tests.support.services.servers import Backup
 
 
 def is_back(job):
@@ -139,6 +140,22 @@ def test_a_launch_that_was_fenced_meanwhile_exits(learner, impatient, postgres_s
             for step in range(1, 1000):
                 learner.train(job, [step])
                 time.sleep(0.01)
+
+
+@pytest.mark.parametrize("is_of_this_launch", [True, False])
+def test_a_database_that_is_put_back_from_a_backup_fences_nobody(
+    learner, impatient, postgres_server, database, tmp_path, is_of_this_launch
+):
+    learner.life(1)
+    backup = None if is_of_this_launch else Backup(postgres_server, database, tmp_path / "dump")
+    with learner.open() as job:
+        backup = backup or Backup(postgres_server, database, tmp_path / "dump")
+        learner.train(job, range(3))
+        backup.restore()
+        time.sleep(1)  # in which the shard polls
+        learner.train(job, range(3, 6))
+        learner.save(job, 6)
+        assert (learner.generated, job.protected) == ([1, 2, 3, 4, 5], False)
 
 
 def test_processes_that_wait_in_turn_do_not_add_their_waits(learner, impatient, postgres_server, database):
