@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Mapping, Set
 
 from prefix_ledger.core.errors import PayloadError, PayloadMissing
 from prefix_ledger.gc.deleter import PAGE, Deleter
 from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.report import Report, add_error
 from prefix_ledger.postgres.queries.collector import CollectionQueries, RunStatus
+from prefix_ledger.runtime.groups import in_groups
 from prefix_ledger.runtime.threads import in_parallel
 from prefix_ledger.stores.pack import Writer, member_keys, pack_writer, split_key
 from prefix_ledger.stores.run_folder import RunFolder
@@ -48,8 +49,9 @@ class Packs:
             for pack, recorded in self._queries.uncondemned_members(counts.keys() - whole.keys()).items()
             if recorded <= (len(listed[pack]) if self._report.dry_run else 0)
         }
-        for group in _groups(unused):
-            self._finish(group, listed, run_status)
+        # About a page of members at a time. A missing pack may have had any number.
+        for group in in_groups(unused.items(), PAGE, lambda pack: PAGE // 8 if pack[1] is None else pack[1]):
+            self._finish(dict(group), listed, run_status)
 
     def _finish(self, counts: Mapping[str, int | None], listed: Mapping[str, Set[str]], run_status: RunStatus) -> None:
         """For packs of which each member is either condemned or unrecorded."""
@@ -94,17 +96,3 @@ class Packs:
             return len(self._folder.members(pack))
         except PayloadError as error:
             return error
-
-
-def _groups(counts: Mapping[str, int | None]) -> Iterator[dict[str, int | None]]:
-    """About a page of members each. A missing pack may have had any number."""
-    group: dict[str, int | None] = {}
-    members = 0
-    for pack, count in counts.items():
-        group[pack] = count
-        members += PAGE // 8 if count is None else count
-        if members >= PAGE:
-            yield group
-            group, members = {}, 0
-    if group:
-        yield group

@@ -6,9 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
 from pathlib import PurePosixPath
-from typing import TypeVar
 
 from prefix_ledger.core.key_sets import keys_in
 from prefix_ledger.gc.deleter import PAGE, Deleter
@@ -19,11 +17,10 @@ from prefix_ledger.gc.report import Report, add_kept, add_problem
 from prefix_ledger.postgres.queries.collector import NO_HORIZON, START, Candidates, CollectionQueries, Place, Undeleted
 from prefix_ledger.postgres.queries.runs import ExactName
 from prefix_ledger.postgres.write.journal import Journal
+from prefix_ledger.runtime.groups import in_groups
 from prefix_ledger.runtime.threads import in_background
 from prefix_ledger.stores.pack import by_pack, split_key
 from prefix_ledger.stores.run_folder import MARK, RunFolder, StoredObject
-
-T = TypeVar("T")
 
 _PAGES_BEFORE_DELETING = 32  # a pack's members are spread over many, and it is quickest to settle when all are listed
 
@@ -80,7 +77,7 @@ class Sweep:
             raise _Held
 
     def _settle(self, listed: dict[str, set[str]]) -> None:
-        for packs in _batches(listed.items(), PACKS_AT_ONCE):
+        for packs in in_groups(listed.items(), PACKS_AT_ONCE):
             self._step()
             self._packs.settle(dict(packs), self._run_status)
 
@@ -90,7 +87,7 @@ class Sweep:
             self._step()
             after = page[-1].stem
             members = {row: split_key(row.stem) for row in page}
-            for plain in _batches(_with_sizes(row for row in page if not members[row]), PAGE):
+            for plain in in_groups(_with_sizes(row for row in page if not members[row]), PAGE):
                 self._step()
                 self._finish_plain_keys(dict(plain))
             self._settle({member[0]: set() for row, member in members.items() if member and not row.pack_in_use})
@@ -167,7 +164,7 @@ class Sweep:
 
     def _collect_orphans(self) -> None:
         before = self._run_status
-        for objects in _batches(self._folder.objects(), PAGE):
+        for objects in in_groups(self._folder.objects(), PAGE):
             self._step()
             over = [found for found in objects if is_over(found.writer, before)]
             self._deleter.delete_leftovers({found.name: found.size for found in over if found.kind == "leftover"})
@@ -211,9 +208,3 @@ def _with_sizes(rows: Iterable[Undeleted]) -> Iterator[tuple[str, int | None]]:
     for row in rows:
         for key in keys_in({row.stem: row.bitmap}):
             yield key, row.bytes if key == row.stem else None
-
-
-def _batches(items: Iterable[T], size: int) -> Iterator[list[T]]:
-    iterator = iter(items)
-    while batch := list(islice(iterator, size)):
-        yield batch

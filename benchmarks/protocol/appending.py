@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import random
 import subprocess
 import sys
 import threading
@@ -16,7 +17,7 @@ import psycopg
 from eventsourcing.persistence import StoredEvent
 from eventsourcing.postgres import PostgresApplicationRecorder, PostgresDatastore
 
-from benchmarks.harness import Bench, in_turn, report, report_speed, table_bytes, timed
+from benchmarks.harness import Bench, in_turn, report_speed, timed
 from benchmarks.traffic import Traffic, accepted
 from prefix_ledger import Ledger
 from prefix_ledger.postgres.urls import parameters_of
@@ -39,6 +40,11 @@ def _apply_process(url: str) -> Iterator[Callable[[list[dict[str, Any]]], float]
             return seconds
 
         yield send
+
+
+def _untuned(cuts: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """As another client might send them: in any order, and with ids and keys that do not count up."""
+    return random.sample([{**cut, "id": str(uuid.uuid4()), "key": uuid.uuid4().hex} for cut in cuts], len(cuts))
 
 
 def _recorder(url: str) -> PostgresApplicationRecorder:
@@ -72,19 +78,12 @@ def run(bench: Bench) -> None:
                 for record in records:
                     rows.write_row((next(positions), record))
 
-        def sizes() -> list[float]:
-            return [table_bytes(url, "events", "flushes"), table_bytes(url, "keys")]
-
-        before = sizes()
         with _apply_process(url) as send:
-            ours, peer, limit = in_turn(rounds, lambda: send(traffic.cuts()), eventsourcing, lambda: timed(copy))
+            contenders = lambda: send(_untuned(traffic.cuts())), eventsourcing, lambda: timed(copy)
+            ours, peer, limit = in_turn(rounds, *contenders)
         recorder.datastore.close()
         report_speed(f"{count:,} cuts through `apply`, against eventsourcing's recorder", ours, peer, count)
         report_speed(f"{count:,} cuts through `apply`, against raw COPY", ours, limit, count)
-        log, live = ((now - then) / count / (rounds + 1) for then, now in zip(before, sizes(), strict=True))
-        report(
-            "PostgreSQL per cut, with indexes", [log + live], "bytes", f"{log:.0f} in the log, {live:.0f} for its key"
-        )
 
         singles = bench.size(500, 10)
         with Ledger.connect(url) as ledger:

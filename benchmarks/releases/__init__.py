@@ -1,1 +1,1 @@
-"""This code beside the first release, in one run."""
+"""This code beside earlier releases, in one run."""

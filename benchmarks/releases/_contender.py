@@ -8,24 +8,15 @@ from __future__ import annotations
 import json
 import sys
 from array import array
-from collections import deque
-from functools import partial
 from pathlib import Path
 
 from benchmarks.harness import timed
-from benchmarks.traffic import TOKENS, Traffic, accepted
+from benchmarks.traffic import TOKENS, Traffic
 from prefix_ledger import CallRequest, Ledger
-from prefix_ledger.audit import replay
 from prefix_ledger.gc import collect
 from prefix_ledger.postgres import schema
 
-try:
-    from prefix_ledger.audit.live import public_views, status, why
-except ImportError:
-    from prefix_ledger.audit import public_views, status, why  # type: ignore[attr-defined, no-redef]
-
 _IDS, _LOGPROBS = array("I", range(TOKENS)), array("d", [-0.5] * TOKENS)
-_OF_A_ROLLOUT = "SELECT * FROM ledger.events WHERE run = :run AND rollout = :name ORDER BY position"
 
 
 class Contender:
@@ -33,7 +24,6 @@ class Contender:
         schema.migrate(url)
         self._url, self._store, self._ledger = url, Path(store), Ledger.connect(url)
         self._traffic = Traffic(url, "job", self._store)
-        self._deleted: list[dict[str, str]] = []
 
     def open_shard(self, calls: int) -> None:
         run = self._ledger.start_or_restore("shard", ["w0"], self._store)
@@ -51,36 +41,17 @@ class Contender:
         self._shard.close()
         del self._shard, self._calls
 
-    def one_at_a_time(self, cuts: int) -> float:
-        self._traffic.open_calls(cuts)
-        commands = self._traffic.cuts()
-        return timed(lambda: [accepted(self._ledger.apply([cut])) for cut in commands])
-
     def collect(self, calls: int, flushes: int) -> float:
         traffic = self._traffic
         traffic.open_calls(calls)
         for _ in range(flushes):
-            getattr(traffic, "flush", traffic.send)(cuts := traffic.cuts())  # the first release has only `send`
-        self._deleted = cuts[:: calls // 8]
+            getattr(traffic, "flush", traffic.send)(traffic.cuts())  # the first release has only `send`
         traffic.retire()
         reports = []
         seconds = timed(lambda: reports.extend(collect(self._url, "job")))
         if reports[0].keys_freed != calls * flushes:
             raise RuntimeError(f"the collector freed {reports[0].keys_freed} of {calls * flushes} keys")
         return seconds
-
-    def ask(self, question: str) -> float:
-        read = partial(public_views.read_run, self._traffic.database, "job")
-        answer = {
-            "`why` of a deleted key": lambda cut: read(partial(why.why, name=cut["key"])),
-            "`why` of a rollout": lambda cut: read(partial(why.why, name=cut["rollout"])),
-            "`status`": lambda _: read(status.status),
-            "A rollout's events": lambda cut: read(lambda views: views.rows(_OF_A_ROLLOUT, name=cut["rollout"])),
-        }[question]
-        return timed(lambda: list(map(answer, self._deleted))) / len(self._deleted)
-
-    def replay(self) -> float:
-        return timed(lambda: deque(replay("job", url=self._url), maxlen=0))
 
 
 if __name__ == "__main__":

@@ -24,17 +24,18 @@ NAMES = [name for name in MODULES if name != "sealing"]
 # For those that give several figures, so that none can drop out unseen.
 FIGURES = {
     "ageing": 7,
-    "appending": 4,
+    "appending": 3,
     "checkpointing": 8,
-    "first_release": 8,
+    "first_release": 2,
     "footprint": 7,
     "forwarding": 5,
     "idling": 2,
     "replaying": 2,
     "rounding": 20,
     "sharing": 2,
-    "sizing": 4,
+    "sizing": 5,
     "soak": 5,
+    "turnover": 3,
 }
 
 
@@ -67,7 +68,8 @@ def test_the_figures_that_no_clock_affects_are_plausible(figures):
     # A token is a 4-byte id and an 8-byte log-probability, and the store holds at least what is protected.
     assert 12 <= figures["footprint"]["Client memory per buffered token, at 16 calls"] <= 16
     assert 1 <= figures["soak"]["Store bytes against protected bytes, in steady state"] <= 5
-    assert 300 <= figures["appending"]["PostgreSQL per cut, with indexes"] <= 3000
+    [cut] = figures["collecting"].values()
+    assert 100 <= cut <= 1000
 
 
 @pytest.mark.peers

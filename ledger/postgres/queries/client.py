@@ -70,6 +70,7 @@ _DETAILS = (
     .add_columns(_of_event(rollouts.c.completed, events.c.data).label("completion"))
     .where(rollouts.c.rollout == _NAMES)
 )
+_ANY_LIVE = _LIVE.where(rollouts.c.rollout == _NAMES)
 _LIVE_KEYS = (keys.c.run == _RUN, keys.c.rollout == _NAMES, keys.c.died.is_(None))
 _TERMINAL_ROWS = (
     select(*keys.c["rollout", "call", "key", "tokens", "digest", "ending", "admission", "prompt_tokens"])
@@ -216,6 +217,8 @@ class JobQueries(RunQueries):
 
     def rollouts_and_calls(self, names: Collection[str]) -> list[Rows]:
         """The rollouts, and those of their calls that have a payload, in the order of their newest."""
+        if not self._rows(_ANY_LIVE, names=list(names)):  # as for new names, which then cost one round trip, not four
+            return [[], []]
         return self._in_one_snapshot(_DETAILS, _CALLS_WITH_PAYLOADS, names=list(names))
 
     def rollouts_and_terminal_rows(self, names: Collection[str]) -> list[Rows]:

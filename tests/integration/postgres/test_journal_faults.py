@@ -279,15 +279,17 @@ def own_server(tmp_path_factory):
         shutil.rmtree(server.data, ignore_errors=True)
 
 
-def test_what_was_answered_survives_a_crash_where_commits_are_asynchronous_by_default(own_server):
-    run = Commands("lazy")
+@pytest.mark.parametrize("way", ["draft", "locked"])
+def test_what_was_answered_survives_a_crash_where_commits_are_asynchronous_by_default(own_server, way):
+    run = Commands(way)
     with journal_on(own_server.url()) as journal:
-        accepted(journal, run.start(), run.admit("r"))
+        accepted(journal, run.start())
+        accepted(journal, run.admit("r") if way == "draft" else run.finish())
         own_server.kill()
     own_server.start()
     with psycopg.connect(own_server.url()) as sql:
         assert sql.execute("SHOW synchronous_commit").fetchone() == ("off",)
-        assert_whole_log(sql, 2, "lazy")
+        assert_whole_log(sql, 2, way)
 
 
 def test_writers_carry_on_through_crashes_of_the_server(own_server):

@@ -21,6 +21,7 @@ unix_socket_dir =
 auth_type = scram-sha-256
 auth_file = {folder}/users
 pool_mode = transaction
+max_client_conn = 900
 default_pool_size = {connections}
 server_round_robin = 1
 """
