@@ -2,7 +2,7 @@
 # make test           the quick tests, which need only Python
 # make test PEERS=1   all the tests: the slow ones too, and those with the real torch, Ray, SeaweedFS and the rest
 # make test-newest    the core tests on the newest Python and PostgreSQL
-# make test-gym       the NeMo Gym adapter, on the same Python, with the real Gym
+# make test-gym       the NeMo Gym adapter, on the same Python, with the real Gym and vLLM
 # make test-vllm      the vLLM plug-in in the real vLLM, on both of its model runners
 # make test-verl      the verl plug-in, in an environment of its own, with the real verl on Ray
 # make test-async     asynchronous trainers going forward after a kill: verl's, TRL's and the example's
@@ -68,8 +68,9 @@ newest: $(VENV)/.base
 test-newest: newest
 	$(MAKE) test VENV=.venv-newest POSTGRESQL=18 PEERS= TESTS="$(CORE_TESTS)"
 
-test-gym: newest
+test-gym: newest $(VENV)/.peers tools
 	$(MAKE) test VENV=.venv-newest POSTGRESQL=18 PEERS= TESTS=tests/integration/gym
+	$(MAKE) test VENV=.venv-newest POSTGRESQL=18 PEERS= MARKS=isolated WORKERS=0 TESTS=tests/integration/gym
 	.venv-newest/bin/python -m benchmarks --tiny sealing
 
 test-vllm: $(VENV)/.peers tools
@@ -100,7 +101,7 @@ soak: $(VENV)/.test newest test-vllm test-old-trl test-verl test-clients
 	$(BIN)/python -m tests.simulation --seed $(SEED) --crash-everywhere $(ARGS)
 	$(BIN)/python -m tests.simulation --seed $$(($(SEED) + 1)) --crash-everywhere $(ARGS)
 	SOAK=1 $(MAKE) test PEERS=1 ARGS=--timeout=3600
-	.venv-newest/bin/mypy --follow-untyped-imports .typing/library/prefix_ledger/integrations/gym
+	.venv-newest/bin/mypy --follow-untyped-imports --follow-imports=silent .typing/library/prefix_ledger/integrations/gym
 
 bench: $(VENV)/.peers newest
 	$(BIN)/python -m benchmarks --gym-python .venv-newest/bin/python $(ARGS)

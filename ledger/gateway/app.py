@@ -14,7 +14,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from prefix_ledger import errors
-from prefix_ledger.gateway import headers, requests
+from prefix_ledger.gateway import capture, headers, requests
 from prefix_ledger.gateway.headers import KEY_HEADERS, Caller
 from prefix_ledger.gateway.outlet import Outlet, as_http_error
 from prefix_ledger.gateway.reply import Reply
@@ -39,6 +39,7 @@ class App:
 
     def __init__(self, service: Service, token: str) -> None:
         self._service, self._token = service, token
+        self.capture = capture.Capture(service)
         self._held_bytes = 0
         self._has_passed_through = False
         self._controls: dict[str, Callable[[int, Json], Awaitable[Json]]] = {
@@ -84,10 +85,13 @@ class App:
             self._service.requests += 1
             if (copies := len(body) * whole.choices) <= MAX_BODY_BYTES:  # or else it is not split
                 hold(copies - len(body))
-            reply = Reply(self._service, whole, Caller.of(given), len(body), Outlet(send))
+            caller, size = Caller.of(given), len(body)
             del body
             with self._counted(whole.choices - 1):
-                status = await reply.send(http.receive)
+                if whole.body.get(capture.FIELD) is None:
+                    status = await Reply(self._service, whole, caller, size, Outlet(send)).send(http.receive)
+                else:
+                    status = await self.capture.answer(whole, caller, size, http.receive, send)
             self._service.metrics.responses.labels(status).inc()
 
     def _durable_request(self, http: HttpRequest, body: bytes, given: dict[str, str]) -> Request | None:

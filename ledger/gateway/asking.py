@@ -10,7 +10,7 @@ from prefix_ledger.gateway.backends.base import Model
 from prefix_ledger.gateway.headers import Caller
 from prefix_ledger.gateway.records import Records
 from prefix_ledger.gateway.requests import Json, Request
-from prefix_ledger.gateway.shelf import KEYED
+from prefix_ledger.gateway.shelf import KEYED, OWNED
 
 MESSAGE_DIGITS, MOST_MESSAGES = 6, 256
 UNSPLIT = -1  # in the place of a choice's number, for a request whose several choices are one sample
@@ -33,9 +33,10 @@ class Asking:
 
     def group(self, choice: int, weight_version: int) -> str:
         """What the names of this choice's samples begin with."""
-        records, (api_key, idempotency_key, episode) = self._records, self.caller
+        records, (api_key, idempotency_key, episode, owner) = self._records, self.caller
         if idempotency_key is not None:
-            return KEYED + records.digest(api_key, idempotency_key, choice)
+            owned = OWNED + records.digest(owner) if owner else ""
+            return KEYED + records.digest(api_key, idempotency_key, choice) + owned
         named = [] if episode is None else [episode]
         return f"{records.digest(self.body, records.shard.name, api_key, choice, *named)}.{weight_version}"
 

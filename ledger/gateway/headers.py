@@ -26,6 +26,7 @@ class Caller(NamedTuple):
     api_key: str
     idempotency_key: str | None
     episode: str | None
+    owner: str | None = None  # a rollout for whose whole life the key's answer is kept
 
     def __repr__(self) -> str:
         return "Caller()"

@@ -2,7 +2,7 @@
 
 A sample without a key is retired when it is delivered. That puts it in the redo log, from which going forward brings
 it back, and which a checkpoint trims. A sample with a key stays live until a checkpoint, since it can be asked for
-again.
+again. One that has an owner stays for as long as that rollout is live.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from prefix_ledger.gateway.records import Records
 from prefix_ledger.gateway.requests import Json, Request
 from prefix_ledger.gateway.sample import Answer, Listener, Place, Sample
 from prefix_ledger.gateway.settings import Replay, Settings
-from prefix_ledger.gateway.shelf import GIVEN_UP, KEYED, Saved, Shelf, group_of
+from prefix_ledger.gateway.shelf import GIVEN_UP, KEYED, Saved, Shelf, group_of, owner_of
 from prefix_ledger.gateway.stock import take_stock
 from prefix_ledger.gateway.tape import Tape
 from prefix_ledger.gateway.weights import Weights
@@ -216,12 +216,28 @@ class Launch:
         if names and outcome == "dropped":
             await self.shard.rollouts()  # so that the shard lets go of those that were paused
 
+    async def drop_delivered(self, asking: Asking) -> None:
+        """Frees a key whose answer this gateway has given since it started, so that the next is drawn afresh."""
+        saved = self.shelf.candidates(asking.group(0, self.weights.version))
+        await self._retire([each.name for each in saved if each.was_delivered and not each.is_unclaimed], "dropped")
+
+    async def _retire_orphans(self) -> None:
+        """Retires the samples whose owner is gone, also those of other gateways."""
+        own = [each.name for each in self.shelf if owner_of(each.name)]
+        live = await self.records.worker.attempt(self.run.live, None)
+        if live is not None and (owned := {*own, *filter(owner_of, live)}):
+            owners = {self.records.digest(name) for name in live if not name.startswith(KEYED)}
+            orphans = (name for name in owned if owner_of(name) not in owners and not self._is_attached(name))
+            await self._retire(list(orphans), "trained")
+
     async def set_weights(self, version: int) -> None:
         self.backend.doubt_models()
         await self.weights.set(version)
         await self._retire(
             [each.name for each in self.shelf if not each.is_keyed and each.version < version], "dropped"
         )
+        if any(owner_of(each.name) for each in self.shelf):
+            await self._retire_orphans()
 
     async def save(self, version: int) -> int | None:
         """The trainer's checkpoint. Gives its number, unless it fell in an outage."""
@@ -230,9 +246,9 @@ class Launch:
         whole = {*await attempt(self.run.completed, []), *came_back}
         whole |= {each.name for each in self.shelf if each.was_delivered}
         whole -= {each.name for each in self.shelf if self.weights.came_forward(each) and each.version >= version}
-        await self._retire(
-            [name for name in whole if name.startswith(KEYED) and not self._is_attached(name)], "trained"
-        )
+        unowned = (name for name in whole if name.startswith(KEYED) and not owner_of(name))
+        await self._retire([name for name in unowned if not self._is_attached(name)], "trained")
+        await self._retire_orphans()
         await self.history.drop_unused(since=self._saved_at)
         self._saved_at = time.time()
         return await self.records.checkpoint(version)

@@ -118,7 +118,8 @@ async def _listening(service: Service, listener: socket.socket, token: str) -> A
     # Longer than clients keep an idle connection, or one would be closed just as it is used.
     patience: dict[str, Any] = {"timeout_keep_alive": 600, "timeout_graceful_shutdown": 2, "backlog": 4096}
     plain: dict[str, Any] = {"lifespan": "off", "ws": "none", "proxy_headers": False, "server_header": False}
-    server = _HttpServer(uvicorn.Config(App(service, token), log_config=None, access_log=False, **patience, **plain))
+    app = App(service, token)
+    server = _HttpServer(uvicorn.Config(app, log_config=None, access_log=False, **patience, **plain))
     serving = asyncio.create_task(server.serve([listener]))
     try:
         yield
@@ -126,6 +127,7 @@ async def _listening(service: Service, listener: socket.socket, token: str) -> A
         server.should_exit = True
         await service.close()
         await serving
+        await app.capture.close()
 
 
 async def _until_over(service: Service, command: Command | None, notes: Notes) -> int:

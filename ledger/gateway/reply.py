@@ -119,6 +119,12 @@ class Reply:
         return launch, asking, {UNSPLIT: whole}
 
     @property
+    def first_version(self) -> int:
+        """Of the weights that the answer to a key began on."""
+        rollout = self._samples[0].rollout
+        return int((rollout.meta or {})["version"]) if rollout else self._service.launch.weights.version
+
+    @property
     def _headers(self) -> RawHeaders:
         """The engine's, unless the answer comes from the ledger."""
         return next(filter(None, (sample.draft.headers for sample in self._samples)), [])

@@ -66,12 +66,16 @@ def invalid(message: str) -> HttpError:
 
 @dataclass(frozen=True, repr=False)
 class Request:
-    """An HTTP request, or one choice of it. `headers` and `query` go to the engine."""
+    """An HTTP request, or one choice of it. `headers` and `query` go to the engine.
+
+    If its answer can be continued, `prompt` takes the place of the tokens that the engine would make of its body.
+    """
 
     route: str
     body: Json
     headers: dict[str, str]
     query: str = ""
+    prompt: list[int] | None = None
 
     @property
     def settings(self) -> Json:

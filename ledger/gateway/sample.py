@@ -166,6 +166,8 @@ class Sample:
         draft, before = self.draft, len(self.draft.ids)
         if self.is_paused:
             return None
+        if draft.continuable and draft.prompt is None and draft.request.prompt:
+            draft.begin(draft.request.prompt)
         # While it waits for its first token, only its rollout shows that its conversation is unfinished.
         if not draft.continuable or (self.place.saved.meta.get("after") and draft.prompt is None):
             self.began()

@@ -14,6 +14,7 @@ from prefix_ledger.gateway.records import numbers_in
 # A sample without a key is named <identity>.<weight version>.<asking>, and one with a key key.<digest>.<use>.
 # An asking is <launch>.<incarnation>.<count>, and so orders the samples of one identity.
 KEYED = "key."
+OWNED = "@"  # in key.<digest>@<owner>.<use>, where <owner> is the digest of the name of a rollout that needs the sample
 # The marker `given-up.<asking>` names a later turn that ended in an error or a timeout. The command may have logged its
 # conversation as it stood, so the earlier turns could be duplicates.
 GIVEN_UP = "given-up."
@@ -27,6 +28,11 @@ def is_sample(name: str) -> bool:
 def group_of(name: str) -> str:
     """The part of a sample's name that a request for it can work out."""
     return name.rsplit(".", 1 if name.startswith(KEYED) else 3)[0]
+
+
+def owner_of(name: str) -> str:
+    """Empty for a sample that has none."""
+    return group_of(name).partition(OWNED)[2] if name.startswith(KEYED) else ""
 
 
 @dataclass(slots=True, repr=False)

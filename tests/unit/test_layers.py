@@ -26,8 +26,9 @@ MAY_IMPORT = {
     "ledger/gateway": PUBLIC_API | {"engines", "gc", "runtime"},
     "ledger/integrations": PUBLIC_API | {"engines", "layer", "gc", "jobs", "runtime"},
 }
-# By the name of a folder.
+# By the name of a folder or a file.
 EXCEPTIONS = {
+    "capture.py": {"integrations"},  # the gateway stages a call through the adapter for NeMo Gym
     "drill": {"postgres", "stores"},  # it looks for leaks behind the client's back
     "gym": BELOW | {"client"},  # Gym's workers share one shard, which the public client does not offer
     "ray": {"postgres", "stores"},  # to keep the password out of Ray's logs, and to share its connection
@@ -79,6 +80,7 @@ def test_the_architecture_page_has_these_layers_and_every_table():
     rows = [line.strip("|").split("|") for line in page.splitlines() if line.startswith("| `")]
     names = {row[0].strip(" `"): [set(re.findall(r"`(\w+)`", cell)) for cell in row] for row in rows}
     assert {folder: names[folder][2] for folder in MAY_IMPORT} == {f: may - PUBLIC_API for f, may in MAY_IMPORT.items()}
-    assert {files.split("/")[1]: row[1] for files, row in names.items() if files.endswith("*")} == EXCEPTIONS
+    reaching = {files: row[1] for files, row in names.items() if files.endswith("*") or files.startswith("gateway/")}
+    assert {files.split("/")[1]: layers for files, layers in reaching.items()} == EXCEPTIONS
     tables = re.findall(r"CREATE TABLE ledger_state\.(\w+)", (ROOT / "migrations/schema.sql").read_text())
     assert [table for table in tables if f"`{table}`" not in page] == ["alembic_version"]

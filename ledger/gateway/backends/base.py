@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from prefix_ledger.gateway.draft import Draft
-from prefix_ledger.gateway.requests import Request
+from prefix_ledger.gateway.requests import HttpError, Json, Request
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,10 @@ class Backend(ABC):
     @abstractmethod
     async def generate(self, draft: Draft, model: Model) -> None:
         """Takes the draft to its end, from wherever it stands."""
+
+    async def ask(self, path: str, body: Json, request: Request) -> Any:
+        """A short request on the gateway's own account, with the credentials of the client's `request`."""
+        raise HttpError(404, "not_found", f"{path} needs an inference server. Give `serve` an --endpoint.")
 
     @abstractmethod
     async def pass_through(self, request: HttpRequest, body: bytes, headers: dict[str, str]) -> Response:

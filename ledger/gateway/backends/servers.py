@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import aiohttp
 from starlette.requests import Request as HttpRequest
@@ -23,7 +23,7 @@ from prefix_ledger.gateway.backends.server import Server
 from prefix_ledger.gateway.draft import Draft
 from prefix_ledger.gateway.headers import KEY_HEADERS, for_client
 from prefix_ledger.gateway.metrics import Metrics
-from prefix_ledger.gateway.requests import EngineReply, HttpError, OtherModel, Request
+from prefix_ledger.gateway.requests import EngineReply, HttpError, Json, OtherModel, Request
 
 T = TypeVar("T")
 
@@ -48,6 +48,9 @@ class Servers(Backend):
         return await self._persist(
             request, lambda server: server.model_for(request, for_saved_work=for_saved_work), lambda: 0
         )
+
+    async def ask(self, path: str, body: Json, request: Request) -> Any:
+        return await self._persist(request, lambda server: server.ask_for(path, body, request), lambda: 0)
 
     def doubt_models(self) -> None:
         for server in self._servers:

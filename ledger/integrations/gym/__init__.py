@@ -92,9 +92,14 @@ class StagingSink(_BlockingEndpoint):
         self, record: records.StagedCallRecord, *, attachments: Mapping[str, Any] | None = None
     ) -> records.StageResult:
         """Returns once the call is durable and protected. Attachments are bytes, or arrays of numbers."""
+        return self._stage(record, attachments)
+
+    def _stage(
+        self, record: records.StagedCallRecord, attachments: Mapping[str, Any] | None, *notes: Row
+    ) -> records.StageResult:
         try:
             attempt = GymAttempt.named(record.rollout_id)
-            rows = payloads.staged_rows(attempt, record, attachments or {})
+            rows = [*payloads.staged_rows(attempt, record, attachments or {}), *notes]
             self._writer().submit(Write(attempt, record.model_call_id, rows)).result()
         except errors.LedgerError as error:
             return records.StageResult(ok=False, error=f"{error.code}: {error}")

@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 from prefix_ledger.core.errors import UsageError
 from prefix_ledger.stores.payload import Payload, PromptPart, TokenDigest, encode_payload
 
-Kind = Literal["tokens", "extras", "record", "failure"]
+Kind = Literal["tokens", "extras", "record", "failure", "sample"]
 
 ATTEMPT_CALL = "attempt"  # says which of Gym's attempts a rollout's other calls belong to
 

@@ -21,8 +21,8 @@ from prefix_ledger.runtime.retry import retrying
 from prefix_ledger.runtime.threads import Future
 from prefix_ledger.stores.pack import Writer
 
-# A write is at most 7 commands, so a round fits one transaction, and no checkpoint sees a call between begin and seal.
-_WRITES_AT_ONCE = 2048
+# A write is at most 9 commands, so a round fits one transaction, and no checkpoint sees a call between begin and seal.
+_WRITES_AT_ONCE = 1800
 # No shard of this name joins, so the collector takes these packs' writer for alive until the launch is over.
 _PACK_WRITER = "nemo-gym.capture"
 _WORTH_ANOTHER_LOOK = (

@@ -8,7 +8,7 @@ import re
 import sys
 from importlib.util import find_spec
 
-# A signature does not show what a method does, so a release is listed only after its source has been read.
+# A signature does not show what a method does, so the newest release is listed only after the tests have run on it.
 OLDEST, NEWEST = (0, 32), (0, 36)
 
 HTTP_APP = "vllm.entrypoints.launchers.app"
