@@ -31,7 +31,7 @@ class Batcher:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
         self._queues: dict[str | None, Batching[_Group]] = {}
-        # Ids that rise keep to a few pages of their index, and one look-up shows that a batch's are all new.
+        # Ids that rise keep to a few pages of their index.
         self._id_prefix = secrets.token_urlsafe(9)
         self._id_numbers = itertools.count()
 
@@ -63,11 +63,6 @@ def _only_run(commands: Sequence[object]) -> str | None:
     return runs[0] if runs and isinstance(runs[0], str) and runs.count(runs[0]) == len(runs) else None
 
 
-def _size(commands: Sequence[object]) -> int:
-    """As the journal counts, which would otherwise split a round in the middle of a group."""
-    return sum(len(each) if isinstance(each, Flush) else 1 for each in commands)
-
-
 def _put(queue: Batching[_Group], commands: Sequence[object]) -> Future[list[Answer]]:
     group = _Group(commands, Future(), time.monotonic())
     queue.put(group)
@@ -82,7 +77,7 @@ class _Rounds:
         self._last_failed = False
 
     def send(self, waiting: list[_Group]) -> list[_Group]:
-        sizes = itertools.accumulate(_size(group.commands) for group in waiting)
+        sizes = itertools.accumulate(len(group.commands) for group in waiting)
         count = max(sum(size <= MAX_BATCH for size in sizes), 1)
         self._send([group for group in waiting[:count] if group.commands])
         for group in waiting[:count]:

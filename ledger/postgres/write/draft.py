@@ -52,13 +52,13 @@ class Draft(Change):
         return [self._note(*each) for each in zip(levels, reads, self._read(reads), strict=True)]
 
     def search(self, statement: Statement) -> list[TupleRow]:
-        return self._read([self._messenger.render(statement)])[0]
+        return self._read([self.messenger.render(statement)])[0]
 
     def expect_no_rows(self, statement: Statement) -> None:
         self._note(_ALWAYS, self._checked(statement), [])
 
     def _checked(self, statement: Statement) -> Sql:
-        return self._messenger.render((_with_checksums(statement[0]), statement[1]))
+        return self.messenger.render((_with_checksums(statement[0]), statement[1]))
 
     def _note(self, level: int, read: Sql, rows: list[TupleRow]) -> list[TupleRow]:
         self._reads.append((level, read, array_literal([row[-1] for row in rows])))
@@ -66,11 +66,11 @@ class Draft(Change):
 
     def _read(self, reads: list[Sql]) -> list[list[TupleRow]]:
         if self._is_open:
-            return self._messenger.exchange(reads, _ONE_MOMENT)
+            return self.messenger.exchange(reads, _ONE_MOMENT)
         run, self._is_open = self._run, True
         own = self._checked(run.query(run.name, run.last.position))
-        opening = [own, self._messenger.render(run.last_event_query())]
-        own_rows, last_event, *rows = self._messenger.exchange([*opening, *reads], _ONE_MOMENT)
+        opening = [own, self.messenger.render(run.last_event_query())]
+        own_rows, last_event, *rows = self.messenger.exchange([*opening, *reads], _ONE_MOMENT)
         found = RunRow.from_rows(run.name, self._note(_ALWAYS, own, own_rows))
         if found is None or (found.uid, found.id, found.mode) != (run.uid, run.id, "live") or found.has_lost(run.last):
             raise Outdated
@@ -78,13 +78,13 @@ class Draft(Change):
         run.note_last_event(last_event)
         return rows
 
-    def commit(self, writers: range, rollouts: Collection[str] | None) -> tuple[int, float]:
-        """Gives the position before the draft's first, and the seconds for which the lock was held.
+    def commit(self, writers: range, rollouts: Collection[str] | None) -> None:
+        """Gives `run` its real position, or raises `Outdated`.
 
         `writers` are the ids of this try and of any later one. `rollouts` are those that the commands name, or None if
         one of them is on the run as a whole.
         """
-        messenger, run = self._messenger, self._run
+        messenger, run = self.messenger, self._run
         levels, reads, checksums = zip(*self._reads, strict=True)
         names = messenger.literal(None if rollouts is None else array_literal(rollouts))
         checks = b",".join(b"%d" % level for level in levels), messenger.texts(read.text for read in reads)
@@ -92,15 +92,13 @@ class Draft(Change):
         place = self._lock, run.id, run.last.position, writers[0], writers[-1]
         needs = {name: text for each in (*reads, *self._unsent) for name, text in each.needs.items()}
         append = Sql(_APPEND % (*place, names, *checks, messenger.texts(checksums), writes), needs)
-        appended: list[tuple[int, float]] = []
 
         def try_to_append() -> bool:
-            [(outcome, position, locked_at)], _, [(now,)] = messenger.exchange([append, COMMIT, _NOW], BEGIN)
+            [(outcome, before, locked_at)], _, [(now,)] = messenger.exchange([append, COMMIT, _NOW], BEGIN)
             if outcome == "outdated":
                 raise Outdated
             if outcome == "appended":
-                appended.append((position, float(now - locked_at)))
-            return bool(appended)
+                run.position, self.lock_seconds = run.position - FIRST_POSITION + before, float(now - locked_at)
+            return bool(outcome == "appended")
 
         self._until_locked(try_to_append)
-        return appended[0]

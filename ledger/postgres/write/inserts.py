@@ -9,21 +9,15 @@ from typing import Any
 from prefix_ledger.postgres.arrays import array_literal, placed, unnested
 from prefix_ledger.postgres.write.messages import Statement
 
-_MANY_ROWS = 256  # fewer keep to a handful of forms, each of which is prepared
-
 
 def insert(table: str, same: Mapping[str, int], columns: Iterable[tuple[str, str, Sequence[Any]]]) -> Statement:
     """`same` is what all rows share. Each column has its name, its SQL type and its values, and no row comes twice."""
     parameters: dict[str, Any] = dict(same)
     shape = []
     for name, kind, values in columns:
-        first, rows = values[0], len(values)
-        alike = rows == 1 or (first == values[-1] and values.count(first) == rows)
-        if alike and first is None:
+        if values.count(None) == len(values):
             continue
-        if rows == 1 or (alike and rows >= _MANY_ROWS):
-            form, parameters[name] = "one", first
-        elif kind in ("text", "json") and (lines := _as_lines(values)):
+        if kind in ("text", "json") and (lines := _as_lines(values)):
             form, parameters[name] = "lines", lines
         else:
             form, parameters[name] = "array", array_literal(values)
@@ -49,8 +43,6 @@ def _query(table: str, same: tuple[str, ...], shape: tuple[tuple[str, str, str],
 
 
 def _value(name: str, kind: str, form: str) -> str:
-    if form == "one":
-        return f"%({name})s::{kind}"
     if form == "lines":
         return f"string_to_table(%({name})s::text COLLATE \"C\", E'\\n')::{kind}"
     return unnested(name, kind)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import os
 import secrets
 import socket
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self, cast
@@ -67,17 +66,6 @@ class _Batch:
     in_doubt: dict[int, list[Answer]] = field(default_factory=dict)  # what each unanswered try decided, by writer's id
     since: int = FIRST_POSITION  # none of those can have an event at this position or before it
 
-    @contextmanager
-    def committing(self, answers: list[Answer], since: int) -> Iterator[None]:
-        try:
-            yield
-        except Outdated:
-            raise
-        except BaseException:
-            self.in_doubt[self.writer.id], self.since = answers, min(self.since, since)
-            self.writer.id += 1
-            raise
-
     def find_committed_try(self, transaction: Transaction, run: RunRow) -> list[Answer] | None:
         """With the lock held. A draft that is still on its way will be outdated by this writer's next event."""
         if not self.in_doubt:
@@ -91,11 +79,6 @@ class _Batch:
             return flush.cuts.rollout
         names = {entry.command.get("rollout", "") for entry in self.entries}
         return None if "" in names else list(names)
-
-    def note_lock_held(self, answers: list[Answer], seconds: float) -> None:
-        """A shard sets its interval by what its flushes cost the run."""
-        if self.entries[0].flush and answers[0]["ok"]:
-            answers[0]["lock_seconds"] = seconds
 
 
 class Journal:
@@ -180,32 +163,48 @@ class Journal:
             answers = Appender(draft, run, writer, self._contacts).append(batch.entries)
         except LookupError:  # two reads saw different moments. If that is not the cause, it is raised under the lock
             raise Outdated from None
-        events = run.position - FIRST_POSITION
-        _sign(draft, messenger, writer, events)
-        with batch.committing(answers, run.last.position):
-            before, seconds = draft.commit(range(writer, writer + _IDS_A_WRITER), batch.rollouts())
-        batch.note_lock_held(answers, seconds)
-        self._note_committed(messenger, run, Mark(before + events, writer) if events else None)
+        with self._committing(draft, batch, run, answers, run.position - FIRST_POSITION):
+            draft.commit(range(writer, writer + _IDS_A_WRITER), batch.rollouts())
         return answers
 
     def _commit_locked(self, messenger: Messenger, batch: _Batch) -> list[Answer]:
-        transaction, writer = Transaction(messenger, batch.run, self.patience), batch.writer.id
+        transaction = Transaction(messenger, batch.run, self.patience)
         transaction.lock()
-        started = time.monotonic()
         with transaction.pinging():
             run = self._open(transaction, batch)
             answers = run and batch.find_committed_try(transaction, run)
             answers = answers or self._decide_locked(transaction, batch, run)
-        if run is None:
+        events = run.position - run.last.position if run else 0
+        with self._committing(transaction, batch, run, answers, events) if run else nullcontext():
             transaction.commit()
-            return answers
-        events = run.position - run.last.position
-        _sign(transaction, messenger, writer, events)
-        with batch.committing(answers, run.last.position):
-            transaction.commit()
-        batch.note_lock_held(answers, time.monotonic() - started)
-        self._note_committed(messenger, run, Mark(run.position, writer) if events else None)
         return answers
+
+    @contextmanager
+    def _committing(
+        self, change: Change, batch: _Batch, run: RunRow, answers: list[Answer], events: int
+    ) -> Iterator[None]:
+        """Surrounds the commit of a try, whichever way it took. By its end, `run.position` is a real one."""
+        writer, registered = batch.writer.id, change.messenger.writers
+        if not events:
+            change.send(_AWAIT_STANDBY)
+        elif writer not in registered:
+            change.send((_REGISTER_WRITER, {"id": writer, "host": socket.gethostname(), "pid": os.getpid()}))
+        try:
+            yield
+        except Outdated:
+            raise
+        except BaseException:
+            batch.in_doubt[writer], batch.since = answers, min(batch.since, run.last.position)
+            batch.writer.id += 1
+            raise
+        if events:
+            registered.add(writer)
+            run.last = Mark(run.position, writer)
+        if batch.entries[0].flush:  # a shard sets its interval by what its flushes cost the run
+            answers[0]["lock_seconds"] = change.lock_seconds
+        known = self._reached.get(run.name)
+        if run.mode == "live" and (known is None or known.uid != run.uid or run.last.position >= known.last.position):
+            self._reached[run.name] = run
 
     def _open(self, transaction: Transaction, batch: _Batch) -> RunRow | None:
         reached = self._reached.get(batch.run)
@@ -228,13 +227,6 @@ class Journal:
         decided = iter(answers)
         return [next(decided) if refusal is None else errors.answer_from(refusal) for refusal in refusals]
 
-    def _note_committed(self, messenger: Messenger, run: RunRow, own_last: Mark | None) -> None:
-        if own_last and own_last.writer is not None:
-            messenger.writers.add(own_last.writer)
-        run.last, known = own_last or run.last, self._reached.get(run.name)
-        if run.mode == "live" and (known is None or known.uid != run.uid or run.last.position >= known.last.position):
-            self._reached[run.name] = run
-
 
 def _look_up(messenger: Messenger, name: str) -> RunRow | None:
     return RunRow.from_rows(name, messenger.exchange([messenger.render(RunRow.query(name))])[0])
@@ -247,13 +239,6 @@ def _why_not(run: RunRow | None, name: str, uid: str | None) -> errors.Refusal |
     if run is None:
         return unknown_run(name)
     return None if run.mode == "live" else errors.RunReadOnly(f"run {name!r} is {run.mode}")
-
-
-def _sign(change: Change, messenger: Messenger, writer: int, events: int) -> None:
-    if not events:
-        change.send(_AWAIT_STANDBY)
-    elif writer not in messenger.writers:
-        change.send((_REGISTER_WRITER, {"id": writer, "host": socket.gethostname(), "pid": os.getpid()}))
 
 
 def prepare(sent: object) -> Submission:

@@ -26,13 +26,14 @@ class Change(ABC):
     """What deciding a run's commands needs of either way."""
 
     def __init__(self, messenger: Messenger, run: str, patience: float) -> None:
-        self._messenger, self._patience = messenger, patience
+        self.messenger, self._patience = messenger, patience
         self._lock = zlib.crc32(run.encode()) >> 1
         self._unsent: list[Sql] = []
+        self.lock_seconds = 0.0  # for which the lock was held, where a draft has measured that
 
     def send(self, statement: Statement) -> None:
         """Adds a write, which goes out later."""
-        self._unsent.append(self._messenger.render(statement))
+        self._unsent.append(self.messenger.render(statement))
 
     @abstractmethod
     def run(self, statements: Sequence[Statement]) -> list[list[TupleRow]]:
@@ -59,9 +60,9 @@ class Transaction(Change):
 
     def lock(self) -> None:
         def try_to_lock() -> bool:
-            [[(is_locked,)]] = self._messenger.exchange([Sql(b"SELECT ledger_state.take_lock(%d)" % self._lock)], BEGIN)
+            [[(is_locked,)]] = self.messenger.exchange([Sql(b"SELECT ledger_state.take_lock(%d)" % self._lock)], BEGIN)
             if not is_locked:
-                self._messenger.connection.rollback()
+                self.messenger.connection.rollback()
             return bool(is_locked)
 
         self._until_locked(try_to_lock)
@@ -69,13 +70,13 @@ class Transaction(Change):
     def run(self, statements: Sequence[Statement]) -> list[list[TupleRow]]:
         """These may be writes too."""
         earlier, self._unsent = self._unsent, []
-        return self._messenger.exchange([*earlier, *map(self._messenger.render, statements)])[len(earlier) :]
+        return self.messenger.exchange([*earlier, *map(self.messenger.render, statements)])[len(earlier) :]
 
     def expect_no_rows(self, statement: Statement) -> None:
         """The lock sees to that."""
 
     def commit(self) -> None:
-        self._messenger.exchange([*self._unsent, COMMIT])
+        self.messenger.exchange([*self._unsent, COMMIT])
 
     @contextmanager
     def pinging(self) -> Iterator[None]:
@@ -85,7 +86,7 @@ class Transaction(Change):
         def ping() -> None:
             while not done.wait(_PING_SECONDS):
                 with suppress(psycopg.Error):  # the next statement meets it too
-                    self._messenger.connection.execute("SELECT")
+                    self.messenger.connection.execute("SELECT")
 
         thread = threading.Thread(target=ping, name="prefix-ledger-ping", daemon=True)
         thread.start()

@@ -11,7 +11,6 @@ import pytest
 
 from prefix_ledger import AsyncLedger, errors
 from prefix_ledger.client.batcher import Batcher
-from prefix_ledger.postgres.write.flush import Cuts, Flush
 from tests.support.job import ask, generate
 from tests.support.processes import wait_until
 
@@ -54,23 +53,6 @@ def test_a_watching_shard_stays_draining_once_it_has_contributed_to_the_last_che
     job.run.prepare(0, last=True).commit()
     wait_until(lambda: shard.checkpoint_due is None)
     assert shard.draining
-
-
-def test_a_round_counts_each_cut_of_a_flush():
-    """Or the journal would split the round, perhaps in the middle of a group that must commit as one."""
-    rounds, queued = [], threading.Event()
-
-    def apply(commands):
-        queued.wait(60)
-        rounds.append(len(commands))
-        return [{"ok": True}] * len(commands)
-
-    flush = Flush("run", 1, 1, "pack", 0, Cuts._make([[0] * 8192] * len(Cuts._fields)))
-    batcher = Batcher(SimpleNamespace(apply=apply, patience=10))
-    futures = [batcher.submit([flush]) for _ in range(7)]
-    queued.set()
-    assert [future.result() for future in futures] == [[{"ok": True}]] * 7
-    assert max(rounds) == 2
 
 
 def test_callers_in_one_failed_batch_share_no_exception():

@@ -246,8 +246,6 @@ def take_large_batches_paths(monkeypatch, reached):
     thresholds = {
         "write.bulk_condemn.MANY_KEYS": 1,
         "write.bulk_fragment.MANY_CALLS": 1,
-        "write.inserts._MANY_ROWS": 2,
-        "load.unused_names._FEW": 1,
     }
     for name, value in thresholds.items():
         monkeypatch.setattr(f"prefix_ledger.postgres.{name}", value)
