@@ -178,10 +178,12 @@ class Trainer:
         if sample and sample.name in self.under_way:
             self.arrived[sample.name] = sample
 
+    def is_stale(self, sample: Sample) -> bool:
+        return bool(self.step - sample.oldest_version > self.options.max_staleness)
+
     def take(self) -> list[Sample]:
         while True:
-            limit = self.step - self.options.max_staleness
-            if stale := [name for name, sample in self.arrived.items() if sample.oldest_version < limit]:
+            if stale := [name for name, sample in self.arrived.items() if self.is_stale(sample)]:
                 self.drop(stale)
             if len(self.arrived) >= self.options.batch_size:
                 return list(self.arrived.values())[: self.options.batch_size]

@@ -14,7 +14,7 @@ from typing import Any
 
 from async_trainer import END, MAX_TOKENS, Engine, Sample, Session, Trainer, Worker, agent, parse
 
-from prefix_ledger import AsyncEpisode, Invitation, errors, join_async_job, newest_save, open_job
+from prefix_ledger import AsyncEpisode, Invitation, OutputDir, errors, join_async_job, newest_save
 from prefix_ledger.engines import Rest, Source, Tokens
 
 
@@ -69,16 +69,10 @@ class DurableTrainer(Trainer):
     def main(self) -> None:
         saved = newest_save(self.folders())
         self.load(saved.folder)
-        with open_job(
-            self.options.out.name,
-            saved=saved,
-            weights=lambda: {"table": self.weights},
-            shard=None,
-            workers=["worker"],
-            timed_batches=True,
-        ) as self._job:
+        with OutputDir(self.options.out, saved) as out:
+            self._job = out.open_job(weights=lambda: self.weights, shard=None, workers=["worker"], timed_batches=True)
             self.fit(DurableWorker(self.options.token_seconds, self._job.invitation), self._job.pending)
-            self._job.finish()
+            out.finish(self._job)
 
     def draw(self, count: int) -> list[str]:
         super().draw(count)
@@ -87,11 +81,15 @@ class DurableTrainer(Trainer):
     def take(self) -> list[Sample]:
         while recorded := self._job.next_batch(self.options.batch_size):
             outcome, names = recorded
-            if outcome == "trained":
-                while not self.arrived.keys() >= set(names):
-                    self.receive()
-                return [self.arrived[name] for name in names]
-            self.drop(names)
+            if outcome == "dropped":
+                self.drop(names)
+                continue
+            while not self.arrived.keys() >= set(names):
+                self.receive()
+            batch = [self.arrived[name] for name in names]
+            if not any(map(self.is_stale, batch)):
+                return batch
+            self._job.end_redo("the limit on staleness is tighter than it was")
         return super().take()
 
     def drop(self, names: list[str]) -> None:

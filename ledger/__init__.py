@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from prefix_ledger.layer.episode import AsyncEpisode, Episode, RemoteReward
     from prefix_ledger.layer.job import AsyncJob, Job
     from prefix_ledger.layer.opening import join_async_job, join_job, open_async_job, open_job
+    from prefix_ledger.layer.output_dir import OutputDir
     from prefix_ledger.layer.saves import Save, newest_save, read_save
     from prefix_ledger.layer.worker import AsyncWorker, Invitation, Worker
     from prefix_ledger.runtime.retry import Retry
@@ -55,6 +56,7 @@ __all__ = [
     "Ledger",
     "LedgerError",
     "Outcome",
+    "OutputDir",
     "RemoteReward",
     "Retry",
     "Rollout",
@@ -76,7 +78,7 @@ __all__ = [
 
 _HOMES = (
     *(f"client.{name}" for name in ("ledger", "run", "checkpoint", "shard", "rollout", "call", "results", "sketch")),
-    *(f"layer.{name}" for name in ("saves", "episode", "worker", "job", "opening")),
+    *(f"layer.{name}" for name in ("saves", "episode", "worker", "job", "opening", "output_dir")),
 )
 
 

@@ -7,7 +7,7 @@ _WORDS = {
     "code": "the program's code had changed",
     "fingerprint": "the job's fingerprint had changed",
     "finished": "the run had finished",
-    "from_scratch": "it was asked to start from scratch",
+    "from_scratch": "it started from scratch, on request or from weights that the ledger had not heard of",
     "new_experiment": "it started from other weights, and so was a new experiment",
     "no_redo": "the run was started without a redo log",
     "not_durable": "its store is memory until it is saved, and so keeps no redo log",

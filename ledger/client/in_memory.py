@@ -43,7 +43,7 @@ class Memory:
 
     def __init__(self, writer: ShardWriter, protection: Protection, learner: Learner | None = None) -> None:
         self._writer, self.protection, self._learner = writer, protection, learner
-        self.keeps_complete = False
+        self.keeps_complete, self.forgets_complete = False, True
         self.rollouts: dict[str, RolloutState] = {}
         self._to_forget: list[str] = []
 
@@ -142,10 +142,9 @@ class Memory:
             if self._learner:
                 yield from self._learner.before_restarting(names)
             rows = yield from offload(run.redo_queries.contents, names)
+            rows = [row for row in rows if row.calls and (self.forgets_complete or not row.complete)]
             fields = {"carry": False, "reason": "it went on in memory during an outage"}
-            commands = [
-                run.command("supersede", rollout=r.rollout, attempt=r.attempt, **fields) for r in rows if r.calls
-            ]
+            commands = [run.command("supersede", rollout=r.rollout, attempt=r.attempt, **fields) for r in rows]
             if commands:  # a refusal means that the trainer has retired it meanwhile
                 yield from wait(run.link.batcher.submit(commands))
             del self._to_forget[: len(names)]

@@ -48,7 +48,7 @@ def retry_for(required: bool) -> Retry:
 class Protection:
     """That of a job which must not go on without the ledger. An outage is raised like any other error."""
 
-    is_lost = was_ever_lost = False
+    is_lost = was_ever_lost = _is_away = False
     _fence: errors.Fenced | None = None
 
     @property
@@ -60,7 +60,13 @@ class Protection:
         self, steps: Steps[T], instead: D, *, seconds: float | None = None, has_callbacks: bool = False
     ) -> Steps[T | D]:
         """Gives what the steps give, or in an outage `instead`. `seconds` replaces the usual limit on their waits."""
-        return (yield from steps)
+        try:
+            result = yield from steps
+        except (errors.DatabaseUnreachable, errors.StoreUnreachable):
+            self._is_away = True
+            raise
+        self._is_away = False
+        return result
 
     def succeeds(self, steps: Steps[object], *, has_callbacks: bool = False) -> Steps[bool]:
         return (yield from self.attempt(steps, self, has_callbacks=has_callbacks)) is not self
@@ -75,7 +81,8 @@ class Protection:
         raise NotImplementedError
 
     def seconds_to_close(self) -> float:
-        return float("inf")
+        """A job that an outage has stopped does not sit through it a second time on its way out."""
+        return GRACE_SECONDS if self._is_away else float("inf")
 
     def stop(self) -> None: ...
 

@@ -174,12 +174,12 @@ class App:
             return {"weight_version": version, **await control(version, body)}
 
     async def _weights(self, version: int, _: Json) -> Json:
-        await self._service.launch.set_weights(version)
+        await self._service.dispatcher.set_weights(version)
         return {}
 
     async def _saved(self, version: int, _: Json) -> Json:
-        await self._service.launch.set_weights(version)
-        return {"checkpoint": await self._service.launch.save(version)}
+        await self._service.dispatcher.set_weights(version)
+        return {"checkpoint": await self._service.dispatcher.save(version)}
 
     async def _restart(self, version: int, body: Json) -> Json:
         run = await self._service.restart(version, body.get("forward", False))

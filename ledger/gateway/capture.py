@@ -23,8 +23,8 @@ from prefix_ledger import errors
 from prefix_ledger.gateway import splice
 from prefix_ledger.gateway.asking import Asking
 from prefix_ledger.gateway.backends.base import Model
+from prefix_ledger.gateway.dispatcher import Dispatcher
 from prefix_ledger.gateway.headers import Caller
-from prefix_ledger.gateway.launch import Launch
 from prefix_ledger.gateway.outlet import Outlet
 from prefix_ledger.gateway.reply import Reply
 from prefix_ledger.gateway.requests import CHAT, HttpError, Request, invalid
@@ -46,15 +46,15 @@ class Capture:
     def __init__(self, service: Service) -> None:
         self._service, self._threads = service, ThreadPoolExecutor(_THREADS, "prefix-ledger-capture")
         self._opening = asyncio.Lock()
-        self._opened: tuple[Launch, CaptureWorker] | None = None
+        self._opened: tuple[Dispatcher, CaptureWorker] | None = None
         self._in_use: dict[str, str] = {}  # keys, and the model call that has each
 
     async def answer(self, whole: Request, caller: Caller, size: int, receive: Receive, send: Send) -> int:
         """Gives the status that the request ended with."""
         if whole.route != CHAT or whole.streamed or whole.choices != 1:
             raise invalid(f"`{FIELD}` goes with a chat that is not streamed, and has one choice.")
-        launch, backend = await self._service.current(), self._service.backend
-        call = await self._in_thread((await self._worker(launch)).admit, whole.body[FIELD])
+        dispatcher, backend = await self._service.current(), self._service.backend
+        call = await self._in_thread((await self._worker(dispatcher)).admit, whole.body[FIELD])
         if is_sample(owner := call.attempt.rollout) or _LIKE_A_MARKER.match(owner):
             raise invalid("This rollout's id is like the names of the gateway's own records. Leave out its dots.")
         body = {name: value for name, value in whole.body.items() if name not in _NOT_FOR_THE_ENGINE}
@@ -64,14 +64,14 @@ class Capture:
             prompt = await splice.prompt_after(call.prefix, chat.body, partial(backend.ask, request=chat))
             chat = replace(chat, prompt=prompt)
         else:
-            await launch.records.mark(owner)  # a sample whose owner is not live would be given up
+            await dispatcher.records.mark(owner)  # a sample whose owner is not live would be given up
 
         sent: list[Message] = []
 
         async def keep(message: Message) -> None:
             sent.append(message)
 
-        async with self._key(launch, call, chat, caller._replace(owner=owner), model) as keyed:
+        async with self._key(dispatcher, call, chat, caller._replace(owner=owner), model) as keyed:
             reply = Reply(self._service, chat, keyed, size, Outlet(keep))
             if (status := await reply.send(receive)) != 200:
                 for message in sent:
@@ -85,13 +85,13 @@ class Capture:
 
     @asynccontextmanager
     async def _key(
-        self, launch: Launch, call: CapturedCall, chat: Request, caller: Caller, model: Model
+        self, dispatcher: Dispatcher, call: CapturedCall, chat: Request, caller: Caller, model: Model
     ) -> AsyncIterator[Caller]:
         """The first key for this call that no other call of its attempt has, since a rollout may ask the same twice."""
-        own, asked = call.admission.model_call_id, Asking(launch.records, chat, caller, model).body
+        own, asked = call.admission.model_call_id, Asking(dispatcher.records, chat, caller, model).body
         for number in itertools.count():
-            key = launch.records.digest(
-                launch.shard.name, caller.owner, call.admission.parent_chain_hash, asked, number
+            key = dispatcher.records.digest(
+                dispatcher.shard.name, caller.owner, call.admission.parent_chain_hash, asked, number
             )
             if self._in_use.setdefault(key, own) != own:
                 continue
@@ -101,26 +101,26 @@ class Capture:
                 keyed = caller._replace(idempotency_key=key)
                 if holder is None and not chat.is_repeatable:
                     # With no crash in between, Gym retries because the rollout failed, perhaps on this very answer.
-                    await launch.drop_delivered(Asking(launch.records, chat, keyed, model))
+                    await dispatcher.drop_delivered(Asking(dispatcher.records, chat, keyed, model))
                 yield keyed
                 return
             finally:
                 self._in_use.pop(key, None)
 
-    async def _worker(self, launch: Launch) -> CaptureWorker:
+    async def _worker(self, dispatcher: Dispatcher) -> CaptureWorker:
         async with self._opening:
-            if self._opened is None or self._opened[0] is not launch:
+            if self._opened is None or self._opened[0] is not dispatcher:
                 await self.close()
-                self._opened = launch, await self._in_thread(self._open, launch)
+                self._opened = dispatcher, await self._in_thread(self._open, dispatcher)
             return self._opened[1]
 
-    def _open(self, launch: Launch) -> CaptureWorker:
+    def _open(self, dispatcher: Dispatcher) -> CaptureWorker:
         try:
             from prefix_ledger.integrations.gym.worker import CaptureWorker
         except ImportError as error:
             raise HttpError(501, "gym_missing", f"This gateway cannot stage a call for NeMo Gym. {error}.") from None
-        url, run = self._service.settings.url, launch.run
-        return CaptureWorker(run.name, shard=launch.shard.name, url=url, launch=run.launch)
+        url, run = self._service.settings.url, dispatcher.run
+        return CaptureWorker(run.name, shard=dispatcher.shard.name, url=url, launch=run.launch)
 
     async def _in_thread(self, work: Callable[..., T], *arguments: object) -> T:
         try:

@@ -28,11 +28,11 @@ class Notes:
         self._kept = f"{_duration(self._settings.kept_seconds)} (--keep-for)"
 
     def start(self) -> None:
-        settings, launch = self._settings, self._service.launch
-        offered = len(launch.offered())
+        settings, dispatcher = self._settings, self._service.dispatcher
+        offered = len(dispatcher.offered())
         found = f", with {causes.saved_answers(offered)}" if offered else ""
         self._note(f"Serving run {settings.run} at {self._address}{found}.")
-        if (withheld := len(launch.shelf) - offered) and launch.weights.last_told is None:
+        if (withheld := len(dispatcher.shelf) - offered) and dispatcher.weights.last_told is None:
             self._note(
                 f"Not giving again {causes.saved_answers(withheld)} that the program has had, since they could be "
                 "duplicates. They stay stored, and --replay all gives them to a program that starts over."
@@ -75,7 +75,7 @@ class Notes:
         else:
             advice = f" {self._advice()}" * bool(self._settings.command)
             self._note(f"No request came to a durable route, so nothing was saved.{advice}")
-        if unclaimed := [each for each in service.launch.offered() if each.is_unclaimed]:
+        if unclaimed := [each for each in service.dispatcher.offered() if each.is_unclaimed]:
             self._note(causes.summary(unclaimed))
         if closure == Closure.OPEN:
             why = "the command was sent errors" if service.has_sent_errors else "answers went unclaimed"

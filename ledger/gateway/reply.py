@@ -13,8 +13,8 @@ from starlette.types import Receive
 from prefix_ledger import errors
 from prefix_ledger.gateway import answers, readers, requests
 from prefix_ledger.gateway.asking import UNSPLIT, Asking
+from prefix_ledger.gateway.dispatcher import Dispatcher
 from prefix_ledger.gateway.headers import Caller
-from prefix_ledger.gateway.launch import Launch
 from prefix_ledger.gateway.outlet import DONE, Outlet, as_http_error, event
 from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, GENERATE, HttpError, Json, OtherModel, RawHeaders, Request
 from prefix_ledger.gateway.sample import Answer, Sample
@@ -58,7 +58,7 @@ class Reply:
             error = as_http_error(cause)
             self._service.has_sent_errors = True
             with suppress(HttpError, errors.LedgerError):  # the ledger may be what has failed
-                await self._service.launch.note_given_up([sample.name for sample in self._samples])
+                await self._service.dispatcher.note_given_up([sample.name for sample in self._samples])
             await self._outlet.fail(error, self._whole.route)
             return error.status
         finally:
@@ -76,8 +76,8 @@ class Reply:
         return None
 
     async def _answer_from_one_model(self, must_look: bool) -> None:
-        launch, asking, choices = await self._prepare(must_look)
-        self._samples = samples = launch.samples_for(asking, choices)
+        dispatcher, asking, choices = await self._prepare(must_look)
+        self._samples = samples = dispatcher.samples_for(asking, choices)
         listeners = [partial(self._hear, index, sample) for index, sample in enumerate(samples)]
         for sample, listener in zip(samples, listeners, strict=True):
             sample.listeners.append(listener)
@@ -92,37 +92,37 @@ class Reply:
             merged = [] if tape else self._merged(whole)
             await (self._play(tape) if tape else self._send_what_was_not_heard(merged))
             self._is_ending = True
-            await launch.deliver(asking, samples, whole, self._asked_at)
+            await dispatcher.deliver(asking, samples, whole, self._asked_at)
             await (self._end_tape(tape) if tape else self._end(merged))
         finally:
             for sample, listener in zip(samples, listeners, strict=True):
-                launch.detach(sample, listener, was_closed=self._has_left and self._outlet.has_begun)
+                dispatcher.detach(sample, listener, was_closed=self._has_left and self._outlet.has_begun)
 
-    async def _prepare(self, must_look: bool) -> tuple[Launch, Asking, dict[int, Request]]:
+    async def _prepare(self, must_look: bool) -> tuple[Dispatcher, Asking, dict[int, Request]]:
         """The request's samples, by their choice's number. It is split only where that lets each be continued."""
         whole, backend = self._whole, self._service.backend
         model = await backend.model_for(whole, for_saved_work=must_look)
-        launch = await self._service.current()
-        asking, numbers = Asking(launch.records, whole, self._caller, model), range(whole.choices)
-        if launch.has_saved(asking, [*numbers, UNSPLIT]):
-            await launch.weights.hear_from_other_gateways()
+        dispatcher = await self._service.current()
+        asking, numbers = Asking(dispatcher.records, whole, self._caller, model), range(whole.choices)
+        if dispatcher.has_saved(asking, [*numbers, UNSPLIT]):
+            await dispatcher.weights.hear_from_other_gateways()
             model = await backend.model_for(whole, for_saved_work=True)
-            launch = await self._service.current()
-            asking = Asking(launch.records, whole, self._caller, model)
+            dispatcher = await self._service.current()
+            asking = Asking(dispatcher.records, whole, self._caller, model)
         if whole.choices == 1:
-            return launch, asking, {0: requests.split(whole)[0] if requests.has_plain_counts(whole) else whole}
-        if requests.has_plain_counts(whole) and not launch.has_saved(asking, [UNSPLIT]):
+            return dispatcher, asking, {0: requests.split(whole)[0] if requests.has_plain_counts(whole) else whole}
+        if requests.has_plain_counts(whole) and not dispatcher.has_saved(asking, [UNSPLIT]):
             split = requests.split(whole)
             fits = self._size * len(split) <= requests.MAX_BODY_BYTES  # each is sent as a body of its own
-            if (fits and backend.can_continue(split[0], model)) or launch.has_saved(asking, numbers):
-                return launch, asking, dict(enumerate(split))
-        return launch, asking, {UNSPLIT: whole}
+            if (fits and backend.can_continue(split[0], model)) or dispatcher.has_saved(asking, numbers):
+                return dispatcher, asking, dict(enumerate(split))
+        return dispatcher, asking, {UNSPLIT: whole}
 
     @property
     def first_version(self) -> int:
         """Of the weights that the answer to a key began on."""
         rollout = self._samples[0].rollout
-        return int((rollout.meta or {})["version"]) if rollout else self._service.launch.weights.version
+        return int((rollout.meta or {})["version"]) if rollout else self._service.dispatcher.weights.version
 
     @property
     def _headers(self) -> RawHeaders:

@@ -15,8 +15,8 @@ from typing import Any
 from prefix_ledger import AsyncLedger, AsyncRun, Invitation, errors, join_async_job
 from prefix_ledger.gateway import exits
 from prefix_ledger.gateway.backends.base import Backend
+from prefix_ledger.gateway.dispatcher import OUTAGES, Dispatcher
 from prefix_ledger.gateway.exits import Closure
-from prefix_ledger.gateway.launch import OUTAGES, Launch
 from prefix_ledger.gateway.metrics import Metrics
 from prefix_ledger.gateway.records import Records
 from prefix_ledger.gateway.requests import HttpError
@@ -32,7 +32,7 @@ _KILLED = range(128, 128 + signal.NSIG)  # a shell's statuses for a death by a s
 class Service:
     """`requests` counts those on the durable routes, and `running` the choices that are being answered."""
 
-    launch: Launch
+    dispatcher: Dispatcher
 
     def __init__(self, settings: Settings, ledger: AsyncLedger, backend: Backend, metrics: Metrics) -> None:
         self.settings, self._ledger, self.backend, self.metrics = settings, ledger, backend, metrics
@@ -41,9 +41,9 @@ class Service:
         self.requests = self.running = 0
         self.has_sent_errors = False
 
-    async def current(self) -> Launch:
+    async def current(self) -> Dispatcher:
         await self._is_open.wait()
-        return self.launch
+        return self.dispatcher
 
     async def start(self) -> None:
         settings, run = self.settings, None
@@ -72,15 +72,15 @@ class Service:
             await run.reshard([*run.shards, name])
         worker = await join_async_job(Invitation(run.name, run.launch, self.settings.url, self.settings.required), name)
         self.metrics.protected.set_function(lambda: worker.protected)
-        self.launch = Launch(Records(worker), self.settings, self.backend, self.metrics)
-        await self.launch.load(None if weight_version is None else self.settings.trainers_replay)
+        self.dispatcher = Dispatcher(Records(worker), self.settings, self.backend, self.metrics)
+        await self.dispatcher.load(None if weight_version is None else self.settings.trainers_replay)
         if weight_version is not None:
-            await self.launch.set_weights(weight_version)
+            await self.dispatcher.set_weights(weight_version)
         self._is_open.set()
 
     async def restart(self, version: int, forward: bool) -> AsyncRun:
         """The trainer has started again from these weights."""
-        old, told = await self._ledger.attach(self.settings.run), self.launch.weights.last_told
+        old, told = await self._ledger.attach(self.settings.run), self.dispatcher.weights.last_told
         held = [each.weight_version for each in await old.checkpoints() if "expired_at" not in (each.meta or {})]
         # The trainer may have died between saving weights and saying so, even before it had given them to the server.
         was_not_told = bool(held) and told is not None and held[-1] < version <= told + 1 and version not in held
@@ -97,7 +97,7 @@ class Service:
         run = await self._next_launch(old.shards, forward=forward, **how)
         await self._join(run, version)
         if was_not_told and run.went_forward:
-            await self.launch.save(version)
+            await self.dispatcher.save(version)
         return run
 
     async def look_after(self, is_command_at_work: Callable[[], bool]) -> None:
@@ -109,13 +109,13 @@ class Service:
                 try:
                     if not self._is_open.is_set():
                         await self._follow()
-                    self.launch.check()
+                    self.dispatcher.check()
                     if is_command_at_work():
-                        await self.launch.drop_closed_streams(before=time.monotonic() - _DYING_SECONDS)
+                        await self.dispatcher.drop_closed_streams(before=time.monotonic() - _DYING_SECONDS)
                     is_due = self.settings.expires_while_serving and time.time() - expired_at >= seconds
-                    if is_due and self.launch.weights.last_told is None:
+                    if is_due and self.dispatcher.weights.last_told is None:
                         expired_at = time.time()
-                        await self.launch.expire(seconds)
+                        await self.dispatcher.expire(seconds)
                 except errors.StaleLaunch:
                     if self.settings.command:
                         raise
@@ -129,8 +129,8 @@ class Service:
 
     async def _last_expiry(self) -> float:
         """From the ledger, or a gateway that is restarted every day would never get to it."""
-        run = self.launch.run
-        last = await self.launch.records.worker.attempt(run.last_committed, None)
+        run = self.dispatcher.run
+        last = await self.dispatcher.records.worker.attempt(run.last_committed, None)
         started = (run.meta or {})["serve"].get("started") if not self.settings.command else None
         return float(((last and last.meta) or {}).get("expired_at") or started or time.time())
 
@@ -144,23 +144,23 @@ class Service:
 
     async def close(self) -> None:
         self._is_open.clear()
-        await self.launch.close()
+        await self.dispatcher.close()
 
     async def note_exit(self, status: int) -> Closure | None:
         """Records for the next start how the command ended by itself. Nothing is deleted: a status can lie."""
-        launch = self.launch
+        dispatcher = self.dispatcher
         if status:
-            if status not in _KILLED and not launch.weights.has_trainer:
-                await launch.drop_first_closed_stream()
-                if launch.last_delivered:
-                    await exits.note_failed(launch.records, launch.last_delivered)
+            if status not in _KILLED and not dispatcher.weights.has_trainer:
+                await dispatcher.drop_first_closed_stream()
+                if dispatcher.last_delivered:
+                    await exits.note_failed(dispatcher.records, dispatcher.last_delivered)
             return None
-        await launch.drop_closed_streams(before=math.inf)
+        await dispatcher.drop_closed_streams(before=math.inf)
         # A command that got no answer at all has not shown that it is done with the saved ones.
-        waiting = launch.offered() if launch.last_delivered else launch.shelf
+        waiting = dispatcher.offered() if dispatcher.last_delivered else dispatcher.shelf
         if self.has_sent_errors or any(each.is_unclaimed for each in waiting):
             closure = Closure.OPEN
         else:
-            closure = Closure.WITHHELD if any(each.is_unclaimed for each in launch.shelf) else Closure.CLOSED
-        await exits.note_ended(launch.records, self.settings.kept_seconds, closure)
+            closure = Closure.WITHHELD if any(each.is_unclaimed for each in dispatcher.shelf) else Closure.CLOSED
+        await exits.note_ended(dispatcher.records, self.settings.kept_seconds, closure)
         return closure

@@ -28,6 +28,7 @@ class Weights:
         self._departed_at: int | None = None
         self._before: int | None = None  # the version before this one
         self._is_redoing = records.run.went_forward
+        records.worker.keep_complete_rollouts(not self.has_trainer)  # a key then has its first answer again
 
     async def load(self) -> None:
         """Once the shelf is filled."""
@@ -67,6 +68,7 @@ class Weights:
             await records.retire([f"{_WEIGHTS}{launch}.{self.version}"], "dropped")
             self._before = self.version
         self.version, self.last_told, self.has_trainer = version, version, True
+        records.worker.keep_complete_rollouts(False)
 
     async def _end_redo_if_departed(self, names: Iterable[str], version: int) -> None:
         departures = (numbers_in(name) for name in names if name.startswith(_DEPARTED))

@@ -15,6 +15,7 @@ from functools import partial
 from itertools import count
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
+from prefix_ledger.client import arguments
 from prefix_ledger.client.call import AsyncCall, Call
 from prefix_ledger.client.restore.redo import NOTE
 from prefix_ledger.client.results import CallResult
@@ -37,9 +38,22 @@ OF_THE_ENGINE = (errors.EngineUnreachable, errors.EngineFault)  # these cost one
 _NOT_AS_STORED = (errors.AdmissionMismatch, errors.TokenCountMismatch, errors.WeightsRegressed, errors.PayloadError)
 
 
-def encode(value: object) -> bytes:
-    """JSON that may hold NaN, with arrays and tensors as lists. A pickle would let the store run code here."""
-    return json.dumps(value, default=lambda each: each.tolist() if hasattr(each, "tolist") else str(each)).encode()
+def encode(value: object, otherwise: Callable[[object], object] | None = None) -> bytes:
+    """JSON that may hold NaN, with arrays and tensors as lists. A pickle would let the store run code here.
+
+    Anything else would not come back as it was, and is refused unless `otherwise` gives something in its place.
+    """
+
+    def plain(item: Any) -> object:
+        if hasattr(item, "tolist"):
+            return item.tolist()
+        if otherwise is None:
+            raise errors.UsageError(
+                f"a result has a {type(item).__name__}, and only JSON, arrays and tensors can be stored"
+            )
+        return otherwise(item)
+
+    return json.dumps(value, default=plain).encode()
 
 
 @dataclass(frozen=True)
@@ -145,14 +159,18 @@ class BaseEpisode(Generic[RolloutT, CallT]):
         value = self._run(name, function)
         return json.loads(encode((yield value) if inspect.isawaitable(value) else value))
 
-    def _tool(self, function: Callable[[], Any], *, has_state: bool = False, name: str | None = None) -> Steps[Any]:
-        """The next tool's answer, which is stored as soon as it is given.
+    def _tool(
+        self, function: Callable[..., Any], /, *inputs: Any, has_state: bool = False, name: str | None = None
+    ) -> Steps[Any]:
+        """The next tool's answer to these inputs. It is stored as soon as it is given, and only for the same inputs.
 
         A tool that `has_state`, such as a sandbox, has to see every call again for the rollout to go on. So it runs
         again until the rollout is complete. If it then answers differently, the turn after it starts afresh.
         Tools that run on threads need their `name` from `next_name` beforehand, so that the order is the agent's.
         """
         name = name or self.next_name("tool")
+        if inputs:
+            name, function = f"{name}-{identity.digest(*inputs)}", partial(function, *inputs)
         if not has_state:
             return (yield from self._once(name, function))
         with self.guarded():
@@ -239,6 +257,7 @@ class AsyncEpisode(BaseEpisode[AsyncRollout, AsyncCall]):
         **options: Any,
     ) -> CallResult:
         """The next turn, from what is stored of it and from the source for the rest. `options` are as for `call`."""
+        arguments.require("source", source, Source, "a prefix_ledger.engines.Source")
         call = await self.call(prompt_ids, sampling, max_tokens=max_tokens, continues=source.continues, **options)
         with self.guarded():
             return await continue_call(call, prompt_ids, source, seed=seed)

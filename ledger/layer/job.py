@@ -184,6 +184,7 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
 
         The redo ends at a trained batch of another `size`, and at one with a name that `draw` has yet to give.
         """
+        size = None if size is None else arguments.number("size", size)
         if (batch := (yield from self._recorded_batch())) is None:
             return None
         if batch.outcome == "trained" and size not in (None, len(batch.names)):
@@ -245,7 +246,7 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
         # A redo must find the very tokens that were learned from. It dates those without a version by their cuts.
         if writer and writer.has_unflushed_tokens(None if writer.has_unversioned_calls else attempts):
             yield from wait(writer.submit_flush())
-        if self._has_workers or self._protection.was_ever_lost:
+        if self._has_workers or self._drawn or self._protection.was_ever_lost:
             yield from self._admit_the_missing(list(attempts))
         yield from self.run._retire_attempts(attempts, outcome, meta)
         yield from self._tell_the_shard(list(attempts))
@@ -295,7 +296,8 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
         """Ends the run. It empties the redo log, and warns if that has work that no saved weights learned from."""
         self._finished = yield from self._protection.succeeds(self.run._finish())
         if not self._finished:
-            _log.warning("run %s stays open in the ledger. `prefix-ledger rm` frees what it has stored", self.run.name)
+            name = self.run.name
+            _log.warning("run %s stays open in the ledger. To end it: prefix-ledger finish %s", name, name)
 
     def _close(self) -> Steps[None]:
         """Flushes, and lets go of threads and connections. It does not finish the run."""

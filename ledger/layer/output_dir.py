@@ -56,7 +56,7 @@ class OutputDir:
         path: str | os.PathLike[str],
         saved: Save,
         *,
-        trainer: str,
+        trainer: str = "job",
         resume: bool = True,
         run: str | None = None,
         url: str | None = None,

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from prefix_ledger.core.errors import UsageError
 from prefix_ledger.layer.identity import digest
 from prefix_ledger.runtime.syncing import sync
 
@@ -37,8 +38,13 @@ class Save:
 
 def read_save(folder: str | os.PathLike[str]) -> Save:
     folder = Path(folder)
-    if (folder / _NOTE).exists():
-        return Save(folder, **json.loads((folder / _NOTE).read_bytes()))
+    if not folder.is_dir():
+        raise UsageError(f"there is no folder of saved weights at {folder}")
+    if (note := folder / _NOTE).exists():
+        try:
+            return Save(folder, **json.loads(note.read_bytes()))
+        except (TypeError, ValueError):
+            raise UsageError(f"{note} is damaged. Delete it to start from these weights and reuse nothing") from None
     if (folder / _LABEL).exists():
         return Save(folder, (folder / _LABEL).read_text())
     written = max((file.stat().st_mtime_ns for file in _files(folder)), default=0)
@@ -47,6 +53,8 @@ def read_save(folder: str | os.PathLike[str]) -> Save:
 
 def newest_save(folders: Iterable[str | os.PathLike[str]]) -> Save:
     """Of a trainer's folders, oldest first, the last whose save was not cut short. With none, the first weights."""
+    if isinstance(folders, str | os.PathLike):
+        raise UsageError("newest_save takes a list of folders, one for each save. read_save takes one")
     whole = next(filter(is_whole, reversed([*map(Path, folders)])), None)
     return Save() if whole is None else read_save(whole)
 
@@ -56,7 +64,7 @@ def is_whole(folder: Path) -> bool:
     try:
         before = json.loads((folder / UNFINISHED).read_bytes() or b"null")
     except FileNotFoundError:
-        return any(folder.iterdir())
+        return folder.is_dir() and any(folder.iterdir())
     return before is not None and len(_files(folder / before["folder"])) < before["files"]
 
 

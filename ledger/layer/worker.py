@@ -141,10 +141,19 @@ class BaseWorker(Generic[RunT, ShardT, RolloutT, EpisodeT]):
         """False while a crash would lose what this process does now, because the database or the store is away."""
         return self._protection.is_up_to_date
 
+    def keep_complete_rollouts(self, keeps: bool) -> None:
+        """Whether the ledger keeps a complete rollout that an outage had made again. Not if weights learn from it."""
+        self.shard._memory.forgets_complete = not keeps
+
     def raise_failure(self) -> None:
         """Raises the first error of the ledger that ended an episode here, which a trainer may have swallowed."""
         if self._failure is not None:
             raise self._failure
+
+    def _raise_unless_a_mistake(self) -> None:
+        """A wrong argument, such as a prompt that leaves no room, costs only its own rollout."""
+        if not isinstance(self._failure, errors.UsageError):
+            self.raise_failure()
 
     def _rollout(self, name: str, meta: Meta | None = None) -> Steps[RolloutT]:
         """The rollout of this name, whether new, half done or done. `meta` is recorded if it is new."""
@@ -172,7 +181,7 @@ class BaseWorker(Generic[RunT, ShardT, RolloutT, EpisodeT]):
 
     def _episodes(self, names: Iterable[str]) -> Steps[list[EpisodeT]]:
         """An episode on each of these rollouts, for a trainer that takes a whole batch through its turns together."""
-        self.raise_failure()
+        self._raise_unless_a_mistake()
         return [self._episode_type(rollout, self) for rollout in (yield from self._rollouts(names))]
 
     def _play(self, name: str, agent: Callable[[EpisodeT], Any]) -> Steps[Any]:
@@ -181,7 +190,7 @@ class BaseWorker(Generic[RunT, ShardT, RolloutT, EpisodeT]):
         An agent that does not go the way that is stored is run again from nothing. In an asynchronous trainer's redo,
         this waits until it is the rollout's turn. It raises `RolloutRetired` if the trainer has dropped the rollout.
         """
-        self.raise_failure()
+        self._raise_unless_a_mistake()
         try:
             if self._gate:
                 yield from self._gate.await_turn(name)
@@ -195,7 +204,8 @@ class BaseWorker(Generic[RunT, ShardT, RolloutT, EpisodeT]):
         except (errors.RolloutRetired, *OF_THE_ENGINE):
             raise
         except errors.LedgerError as error:
-            self._failure = self._failure or error
+            if self._failure is None or isinstance(self._failure, errors.UsageError):
+                self._failure = error
             raise
         finally:
             self.shard._memory.let_go([name])

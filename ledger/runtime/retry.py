@@ -68,7 +68,8 @@ class Retry:
             if deadline is None:
                 # A server that says nothing has been away since it was asked, and not only since that try was given up.
                 deadline = now - error.details.get("waited_seconds", 0) + self.timeout
-                if warns and now < deadline:
+                if warns and now < deadline and now >= vars(self).get("_quiet_until", now):
+                    vars(self)["_quiet_until"] = deadline  # each of a client's threads meets the same outage
                     _log.warning("%s; trying again for up to %g s", error, self.timeout)
             if now >= deadline or (self.retries is not None and failures > self.retries):
                 raise error

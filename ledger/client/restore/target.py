@@ -159,7 +159,7 @@ def why_not_forward(previous: RunLink, asked: Restart, restore: Command, in_memo
     record = get_run(previous.link.database, previous.name)
     is_afresh = "from_scratch" in restore and not record.finished
     obstacles = {
-        Rollback("from_scratch", "it was asked to start from scratch"): is_afresh,
+        Rollback("from_scratch", "it starts from scratch"): is_afresh,
         Rollback("not_durable", NOT_DURABLE): in_memory,
         NO_REDO: not record.redo,
         Rollback("asked", "forward=False was given"): not asked.forward,

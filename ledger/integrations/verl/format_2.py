@@ -18,6 +18,7 @@ from omegaconf import OmegaConf
 from verl.utils.import_utils import resolve_config_path
 
 from prefix_ledger import AsyncEpisode, Job
+from prefix_ledger.integrations.verl.rewards import details_of
 from prefix_ledger.layer.identity import digest, of_data, of_file
 
 _HARMLESS = re.compile(
@@ -51,7 +52,7 @@ async def score(episode: AsyncEpisode, outputs: list[Any], stock: Callable[[], A
 
     async def call() -> object:
         await stock()
-        return last.reward_score, last.extra_fields.get("reward_extra_info")
+        return last.reward_score, details_of(last)
 
     last.reward_score, details = await episode.once(f"reward-{tokens}", call)
     if details is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 import math
 from collections.abc import Awaitable, Callable
@@ -14,6 +15,7 @@ from omegaconf import OmegaConf
 from prefix_ledger import AsyncEpisode, RemoteReward
 from prefix_ledger.errors import Departed
 from prefix_ledger.layer import identity
+from prefix_ledger.layer.episode import encode
 
 # In an output's extra fields, it says that a tool which did not run again had put something there that was not stored.
 FIELDS_LOST = "prefix_ledger_fields_lost"
@@ -30,6 +32,11 @@ def _identity(process: Any) -> str:
         path = Path(model["model_path"]).expanduser()
         settings["reward_model"] = identity.of_file(path) if path.exists() else model["model_path"]
     return identity.digest(identity.of_function([type(manager), function]), {**settings, "num_workers": None})
+
+
+def details_of(output: Any) -> Any:
+    """What the reward function said besides the score. verl only logs it, so an object may become its text."""
+    return json.loads(encode(output.extra_fields.get("reward_extra_info"), str))
 
 
 class Rewards:
@@ -78,7 +85,7 @@ class Rewards:
                 self._look = asyncio.ensure_future(self._look_at_the_function())
             await asyncio.shield(self._look)
             is_missing = last.reward_score is None or math.isnan(last.reward_score)
-            return None if is_missing else (last.reward_score, last.extra_fields["reward_extra_info"])
+            return None if is_missing else (last.reward_score, details_of(last))
 
         tokens = [(each.prompt_ids, each.response_ids, each.response_mask) for each in outputs]
         if given := await episode.reward(RemoteReward(call, self._identity, self._rollouts_in_a_batch), tokens):

@@ -96,7 +96,7 @@ def test_a_redo_rebuilds_the_weights_through_a_second_kill_and_a_save(life, sql,
     assert {*trained, *dropped} >= set(map(str, range(40)))
     assert sql.execute(RECORDED_TWICE).fetchall() == sql.execute(ENDINGS).fetchall() == []
     assert sql.execute("SELECT FROM ledger.events WHERE type = 'consume' AND answer ->> 'state' = 'resumed'").fetchall()
-    assert verify("toy", url, store=True).ok
+    assert verify(sql.execute("SELECT run FROM ledger.runs").fetchone()[0], url, store=True).ok
 
 
 def test_a_redo_starts_from_a_save_that_was_killed_before_its_commit(life, sql):
@@ -106,7 +106,7 @@ def test_a_redo_starts_from_a_save_that_was_killed_before_its_commit(life, sql):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("change", [("--rate", 3), ("--batch-size", 5), ("--under-way", 5)])
+@pytest.mark.parametrize("change", [("--rate", 3), ("--batch-size", 5), ("--under-way", 5), ("--max-staleness", 1)])
 def test_a_redo_ends_when_the_trainer_has_changed(life, sql, change):
     first, last = life("--save-every", 99, killed_at=8), life("--steps", 8, *change)
     assert last.status == 0

@@ -70,6 +70,18 @@ def test_a_trainer_steps_and_saves_in_an_outage_and_restarts_from_that_save(gate
     assert sample(gateway) == first
 
 
+def test_a_key_has_its_first_answer_again_afterwards(gateway, outage):
+    def ask():
+        return gateway.ask(COMPLETIONS, BODY, Idempotency_Key="k")["choices"][0]["token_ids"]
+
+    gateway.start()
+    first = ask()
+    with outage():
+        ask()
+    wait_until(lambda: gateway.metric("protected") == 1)
+    assert ask() == first
+
+
 def test_with_required_it_stops(gateway, outage):
     sample(gateway.start("--required"))
     with outage():

@@ -141,12 +141,40 @@ def test_work_that_is_skipped_does_not_move_the_trainers_generator(learner):
 def test_a_swallowed_error_of_the_ledger_stops_the_worker(learner):
     def agent(episode):
         with suppress(Exception):
-            episode.call("not ids", max_tokens=1)
+            episode.call(PROMPT, max_tokens=4, on_mismatch="fail")
 
     with learner.open() as job:
+        generate(job.rollout("a").call("turn-0", [7], max_tokens=4), 1)
         for name, loop in ("a", agent), ("b", turn):
-            with pytest.raises(errors.UsageError):
+            with pytest.raises(errors.TokenCountMismatch):
                 job.play(name, loop)
+
+
+@pytest.mark.parametrize(
+    "mistake", [lambda episode: episode.call(PROMPT, max_tokens=0), lambda episode: episode.tool(lambda: b"bytes")]
+)
+def test_a_mistake_costs_only_its_own_rollout(learner, mistake):
+    with learner.open() as job:
+        with pytest.raises(errors.UsageError):
+            job.play("a", mistake)
+        assert job.play("b", turn) == [1]
+        with pytest.raises(errors.UsageError):
+            job.raise_failure()
+
+
+def test_a_tools_answer_is_reused_only_for_the_same_inputs(learner):
+    def answer(shift):
+        return play(learner, lambda episode: episode.tool(lambda shift: [shift, time.time()], shift))
+
+    first = answer(1)
+    assert (answer(1), answer(2)[0]) == (first, 2)
+
+
+def test_a_drawn_prompt_can_be_dropped_before_it_starts(learner):
+    with learner.open() as job:
+        job.retire(job.draw(), "dropped")
+    with learner.open() as job:
+        assert (job.draw(), job.next_batch()) == (["0"], ("dropped", ["0"]))
 
 
 def test_a_rollout_moves_to_the_worker_that_asks_for_it(learner):

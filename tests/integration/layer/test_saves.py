@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from prefix_ledger import Save, newest_save, read_save
+from prefix_ledger import Save, errors, newest_save, read_save
 
 
 @pytest.fixture
@@ -57,3 +57,15 @@ def test_weights_that_were_saved_without_the_ledger_are_started_from(learner, fo
         with learner.open(7, checked=False, saved=read_save(folders[1])) as job:
             assert (job.went_forward, job.run.restored.weight_version, job.run.live()) == (went_forward, 7, [])
     assert caplog.text.count("starts from these weights") == 1
+
+
+def test_a_wrong_folder_is_named(tmp_path):
+    (tmp_path / "prefix_ledger.json").write_text("{")
+    mistakes = {
+        "no folder": (read_save, tmp_path / "typo"),
+        "damaged": (read_save, tmp_path),
+        "list": (newest_save, "x"),
+    }
+    for words, (function, folder) in mistakes.items():
+        with pytest.raises(errors.UsageError, match=words):
+            function(folder)

@@ -36,7 +36,7 @@ from prefix_ledger.gateway.weights import Weights
 OUTAGES = (errors.DatabaseUnreachable, errors.StoreUnreachable)  # raised only with --required
 
 
-class Launch:
+class Dispatcher:
     weights: Weights
     _causes: Causes
 
