@@ -235,7 +235,7 @@ class ShardWriter:
                 self._run(_Batch(kind, jobs))
 
     def _run(self, batch: _Batch) -> None:
-        """Up to its end, or to its next wait for the store."""
+        """Runs one operation until it finishes or has to wait for the store."""
         failure: Exception | None = None
         try:
             batch.awaited = self._advance(batch)
