@@ -7,8 +7,10 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from prefix_ledger import Ending, errors
+from prefix_ledger import Ending, Ledger, errors
+from tests.support.commands import Commands
 from tests.support.job import PROMPT, ask, generate
+from tests.support.processes import wait_until
 
 _names = map(str, itertools.count())
 _FIRST = st.fixed_dictionaries(
@@ -115,3 +117,13 @@ def test_rows_for_the_prompt_survive_a_crash_and_a_rewrite(job):
     assert ask(rollout, prompt=[*PROMPT, 9], max_tokens=1).done
     rollout.complete(calls=["t0"])
     np.testing.assert_array_equal(job.run.read("a")[0].calls[0].prompt_arrays["e"], experts, strict=True)
+
+
+def test_a_fenced_shard_that_asks_for_a_rollout_which_has_moved_hears_that_it_is_fenced(job, url):
+    job.launch(["w0", "w1"])
+    with Ledger.connect(url, poll_seconds=3600) as ledger:
+        shard = ledger.join("job", "w0")
+        wait_until(lambda: shard._writer.poller._newest[0])  # its only poll
+        job.ledger.apply([Commands("job").restore(from_scratch=True), Commands("job", launch=2).admit("a", "w1")])
+        with pytest.raises(errors.StaleLaunch):
+            shard.rollout("a")

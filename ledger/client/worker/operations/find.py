@@ -51,6 +51,8 @@ def find(writer: ShardWriter, metas: Mapping[str, Any], *, admit: bool) -> Steps
 
 def _find(sender: Sender, lookups: list[_Lookup], again: bool = True) -> None:
     shard, found = sender.identity.shard, read(sender, {lookup.name for lookup in lookups})
+    if any(home != shard for home, _ in found.values()):
+        sender.poller.poll()  # if a later launch has moved it, the error to raise is that this shard is fenced
     for lookup in lookups:
         home, fresh = found.get(lookup.name) or (shard, RolloutState(lookup.name, 1, lookup.meta, {}, admitted=False))
         if home == shard:
