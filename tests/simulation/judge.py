@@ -60,6 +60,9 @@ class Judge(logging.Handler):
     def _accepted(self, op, command):
         if op == "restore" and command.get("forward"):
             self.seen["forward restore"] += 1
+        elif op == "end_redo" and "give no weight_version" in command["reason"]:
+            # A restart has made a failed save again in mid-redo, and a checkpoint tells later tokens by their version.
+            self._loses_nothing = False
         elif op == "end_redo" and self._loses_nothing:
             fail("needless end of the redo", f"nothing has changed, and the job sent {command}")
         elif op == "retire" and "drift" in command.get("evidence", {}):

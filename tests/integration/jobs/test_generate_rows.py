@@ -89,7 +89,7 @@ def poison(monkeypatch):
         for row in list(engine._running.values()):
             if row.context[0] == ord("!") and row.position == 2:
                 with pytest.raises(errors.EngineFault) as fault:
-                    row.advance([(1, float("nan"))])
+                    row.advance(1, float("nan"))
                 engine._fail(row, fault.value)
         return generate_all(engine)
 

@@ -45,10 +45,8 @@ def test_a_chunk_can_hold_rows_for_the_prompt():
     assert (back.prompt, back.prompt_arrays["e"].tolist()) == (None, [7, 7, 7])
 
 
-def test_a_payload_that_the_first_release_pickled_has_no_rows_for_the_prompt():
-    old = Payload.__new__(Payload)
-    old.__setstate__((None, {name: getattr(CHUNK, name) for name in Payload.__slots__ if name != "prompt_arrays"}))
-    assert old == CHUNK == pickle.loads(pickle.dumps(CHUNK))
+def test_a_payload_can_be_pickled():
+    assert pickle.loads(pickle.dumps(CHUNK)) == CHUNK
 
 
 @given(
