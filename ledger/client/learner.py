@@ -79,6 +79,10 @@ class Learner:
             yield from self.end(reason)
         return None
 
+    def next_step(self) -> Steps[list[Batch]]:
+        """As with `next_batch`, they need not be whole."""
+        return self._order.up_to_the_next_step() if (yield from self._upcoming()) else []
+
     def was_dropped(self, name: str) -> Steps[bool]:
         """Whether the redo has yet to drop this rollout again. Only for such a rollout is the ledger asked."""
         if not self._order.is_read:

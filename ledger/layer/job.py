@@ -195,6 +195,11 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
             return batch
         return None
 
+    def _next_step(self) -> Steps[list[Batch]]:
+        """The next recorded batch that was trained on, behind those dropped before it. Empty once there is none."""
+        protection = self._protection
+        return (yield from protection.attempt(self.run._learner.next_step(), [])) if protection.is_up_to_date else []
+
     def _recorded_batch(self) -> Steps[Batch | None]:
         learner, protection = self.run._learner, self._protection
         batch = (yield from protection.attempt(learner.next_batch(), None)) if protection.is_up_to_date else None
@@ -314,6 +319,7 @@ _Async = BaseJob[AsyncRun, AsyncShard, AsyncRollout, AsyncEpisode]
 
 class Job(BaseJob[Run, Shard, Rollout, Episode], Worker):
     next_batch = blocking(_Sync._next_batch)
+    next_step = blocking(_Sync._next_step)
     end_redo = blocking(_Sync._end_redo)
     retire = blocking(_Sync._retire)
     begin_checkpoint = blocking(_Sync._begin_checkpoint)
@@ -342,6 +348,7 @@ class Job(BaseJob[Run, Shard, Rollout, Episode], Worker):
 
 class AsyncJob(BaseJob[AsyncRun, AsyncShard, AsyncRollout, AsyncEpisode], AsyncWorker):
     next_batch = awaitable(_Async._next_batch)
+    next_step = awaitable(_Async._next_step)
     end_redo = awaitable(_Async._end_redo)
     retire = awaitable(_Async._retire)
     begin_checkpoint = awaitable(_Async._begin_checkpoint)

@@ -109,6 +109,16 @@ class RedoOrder:
         """The oldest batch that is yet to be retired again, be it trained or dropped."""
         return next(iter(self._waiting.values()), None)
 
+    def up_to_the_next_step(self) -> list[Batch]:
+        """The next batch that was trained on, behind those that were dropped before it. With none, nothing."""
+        found: dict[int, Batch] = {}
+        for batch in self._waiting.values():
+            if batch.position not in found:
+                found[batch.position] = Batch(batch.outcome, self.still_waiting(batch))
+            if batch.outcome == "trained":
+                return list(found.values())
+        return []
+
     def still_waiting(self, batch: StoredBatch) -> list[str]:
         return [name for name in batch.names if name in self._waiting]
 

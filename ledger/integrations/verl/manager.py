@@ -47,6 +47,7 @@ class DurableManager(AgentLoopManagerTQ):
     def _fit(self, trainer: Any, stock: Callable[[Any], object], chosen: settings.Settings, manager: Any) -> None:
         options, workers = trainer.config.trainer, self.agent_loop_workers
         saved, drawn = saves.loaded(trainer)
+        evidence = weights.evidence(trainer, chosen.fingerprint)
         shards = {f"worker-{index}": worker for index, worker in enumerate(workers)}
         where = {"run": chosen.run, "url": chosen.url, "store": chosen.store}
         resume = options.resume_mode != "disable"
@@ -54,7 +55,7 @@ class DurableManager(AgentLoopManagerTQ):
             open_job = partial(
                 folder.open_job,
                 weight_version=trainer.global_steps,
-                **weights.evidence(trainer, chosen.fingerprint),
+                **evidence,
                 forward=chosen.forward,
                 required=chosen.required,
                 keep_for=chosen.keep_for,
@@ -62,7 +63,8 @@ class DurableManager(AgentLoopManagerTQ):
                 workers=list(shards),
                 timed_batches=trainer.trainer_mode != "sync",
             )
-            is_old = folder.is_of_format_2 and chosen.fingerprint is None
+            # A run whose weights cannot be read has no sketches either, and would pass for one of format 2.
+            is_old = folder.is_of_format_2 and "weights" in evidence and chosen.fingerprint is None
             job, old = format_2.open_job(trainer, open_job) if is_old else (open_job(), {})
             ray.get([each.join.remote(job.invitation, name, chosen.slice_tokens, old) for name, each in shards.items()])
             self._training = Training(trainer, job, workers, drawn)

@@ -24,16 +24,10 @@ def draw_again(trainer: Any, job: Job, first: int) -> Any:
 
     It draws as many prompts as that step did, starting with number `first`, and passes over those that were filtered.
     """
-    dropped: list[str] = []
-    for outcome, names in job.attempt(job.run.redo, []):
-        if outcome == "trained":
-            break
-        dropped += names
-    else:
-        return None
+    # The trained batch comes first here. A group that failed whole still filled a place in it, and was dropped last.
+    names = [name for batch in reversed(job.next_step()) for name in batch.names]
+    rows = list(dict.fromkeys(int(group_of(name)) - first for name in names))
     buffer, size = trainer.replay_buffer, trainer.config.data.train_batch_size
-    # A group that failed whole still filled a place in the batch. Such groups were the last to be dropped.
-    rows = list(dict.fromkeys(int(group_of(name)) - first for name in (*names, *reversed(dropped))))
     refills = buffer.filter_groups_metric is not None or buffer.sync_refill_failed_groups
     if sorted(rows) != list(range(len(rows))) or len(rows) < size or (len(rows) > size and not refills):
         return None

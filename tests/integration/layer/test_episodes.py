@@ -121,8 +121,9 @@ def test_a_worker_knows_what_was_dropped_until_the_trainer_ends_the_redo(learner
     options = {"shard": None, "workers": ["one"], "timed_batches": True}
     with learner.open(**options) as job, join_job(job.invitation, "one") as worker:
         assert [worker.was_dropped(name) for name in "012"] == [True, False, False]
+        assert job.next_step() == [("dropped", ["0"]), ("trained", ["1"])]
         job.end_redo("the test asked for that")
-        assert job.next_batch() is None and not worker.was_dropped("0")
+        assert job.next_batch() is None and job.next_step() == [] and not worker.was_dropped("0")
         assert worker.play("2", turn) == [1]
 
 

@@ -55,6 +55,17 @@ def trained_tokens(launch, first_step=1):
     }
 
 
+def test_a_new_fingerprint_has_the_rewards_computed_again_and_not_going_forward_everything(tmp_path, model, url):
+    job = Job(tmp_path, model, url, {"trainer.total_training_steps": 2, "+prefix_ledger.fingerprint": "judge-1"})
+    first = killed_in_step(job, 2)
+    job.settings["+prefix_ledger.fingerprint"] = "judge-2"
+    second = killed_in_step(job, 2)
+    assert len(second["rewarded"]) == len(first["rewarded"]) and second.learned() == first.learned()
+    assert first.answered().isdisjoint(second.generated())
+    last = job.run({"+prefix_ledger.forward": False})
+    assert trained_tokens(last) <= last.answered()
+
+
 def test_a_deleted_folder_is_a_new_job_which_finishes_the_old_run(tmp_path, model, url):
     job = Job(tmp_path, model, url, {"trainer.total_training_steps": 2})
     killed_in_step(job, 2)

@@ -3,11 +3,14 @@
 import asyncio
 import math
 from statistics import NormalDist
+from types import SimpleNamespace
 
 import pytest
+import ray
 
 from prefix_ledger import open_job
 from prefix_ledger.errors import Fenced, UsageError
+from prefix_ledger.integrations.verl import weights
 from prefix_ledger.layer import episode
 from tests.support.verl import workers
 from tests.support.verl.jobs import HERE, ROLLOUT
@@ -215,6 +218,13 @@ def test_a_complete_rollout_that_comes_out_differently_is_rewarded_again(launch)
     launch([0], fields=OWN, observation=[1])
     again = launch([0], fields=OWN, observation=[2])
     assert len(again["rewarded"]) == 2 and again.outputs["0_0_0"]["responses"][-1] == 2 and again["answered"] == []
+
+
+def test_weights_that_cannot_be_read_give_a_fingerprint_that_no_restart_has(services, caplog):
+    no_engine = ray.remote(type("NoEngine", (), {})).remote()
+    trainer = SimpleNamespace(actor_rollout_wg=SimpleNamespace(workers=[no_engine]))
+    first, again = (weights.evidence(trainer, "same") for _ in range(2))
+    assert list(first) == ["fingerprint"] and first != again and "weights cannot be read" in caplog.text
 
 
 def test_images_stop_the_job(launch):

@@ -81,16 +81,19 @@ class Services:
         await worker.join(job.invitation, "worker-0", slice_tokens, {})
         if meanwhile:
             meanwhile()
+        ended, stock = [], worker._agent_loop_postprocess
+
+        async def counted(*args, **row):
+            """The queue lists an output before it has all of it, so only this shows that a rollout has ended."""
+            ended.append(await stock(*args, **row))
+
+        worker._agent_loop_postprocess = counted
         await worker.generate([prompts], 0)
-        while worker.background_tasks and not (is_held and await self._is_held(len(prompts))):
+        while worker.background_tasks and not (is_held and len(self._notes["held"]) + len(ended) == 2 * len(prompts)):
             await asyncio.sleep(0.05)
         [failure] = await asyncio.gather(worker.report(), return_exceptions=True)
         await worker.leave()
         return failure if isinstance(failure, Exception) else None
-
-    async def _is_held(self, groups):
-        ended = [key for key in (await transfer_queue.async_kv_list("train")).get("train", {}) if "_" in key]
-        return len(self._notes["held"]) + len(ended) == 2 * groups
 
 
 class _InstantServer:
