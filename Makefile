@@ -6,7 +6,7 @@
 # make test-vllm      the vLLM plug-in in the real vLLM, on both of its model runners
 # make test-verl      the verl plug-in, in an environment of its own, with the real verl on Ray
 # make test-async     asynchronous trainers going forward after a kill: verl's, TRL's and the example's
-# make test-old-trl   the TRL plug-in on the oldest TRL that it supports
+# make test-old-trl   the TRL plug-in on older versions of TRL and transformers
 # make test-clients   the gateway under Inspect, verifiers and three agent libraries, on the real vLLM
 # make soak           ten million simulated steps (SEED=... for others), a crash at each step, and all tests at length
 # make bench          the benchmarks, against their peers
@@ -86,11 +86,17 @@ test-async:
 		TESTS="tests/acceptance/training tests/integration/layer tests/integration/trl"
 	$(MAKE) test-verl VERL_TESTS=tests/integration/verl/test_verl_redo.py
 
-# It goes in a folder of its own, ahead of the newest TRL. Its asynchronous trainer is another one.
+# Each goes in a folder of its own, ahead of the newest: the oldest TRL with private hooks, the oldest with the
+# asynchronous trainer, and what the extra resolves to beside vLLM 0.32 and beside Unsloth.
+old_trl = rm -rf $(VENV)/old-trl && $(INSTALL) --no-deps --target $(VENV)/old-trl $(1) && \
+	OLDEST_TRL="$$(cd $(VENV)/old-trl && pwd)" $(MAKE) test PEERS= MARKS=isolated WORKERS=2 \
+	TESTS="$(addprefix tests/integration/trl/test_,$(addsuffix .py,$(2)))"
+
 test-old-trl: $(VENV)/.peers tools
-	$(INSTALL) --no-deps --upgrade --target $(VENV)/oldest-trl "trl==1.16.*"
-	OLDEST_TRL="$$(cd $(VENV)/oldest-trl && pwd)" $(MAKE) test PEERS= MARKS=isolated WORKERS=2 \
-		ARGS=--ignore=tests/integration/trl/test_async.py TESTS=tests/integration/trl
+	$(call old_trl,"trl==1.16.*",kills changes stock earlier_release vllm)
+	$(call old_trl,"trl==1.20.*",async earlier_release)
+	$(call old_trl,"trl==1.21.*" "transformers==5.19.*",kills)
+	$(call old_trl,"trl==1.15.*" "transformers==5.17.*" "datasets==4.8.*" "huggingface-hub<2",public_hooks command)
 
 test-clients: $(VENV)/.peers tools
 	$(FETCH) agents verifiers

@@ -24,7 +24,7 @@ IS_ISOLATED = os.environ.get("PREFIX_LEDGER_TEST_ISOLATED") == "1" and all(
 )
 
 # Most of these are read when their library is imported, so they are set before the workers start.
-_ENVIRONMENT = {
+ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_OFFLINE": "1",
     "OMP_NUM_THREADS": "1",
@@ -83,7 +83,7 @@ def pytest_configure(config):
 
     binaries.find()  # This may download PostgreSQL, which cannot be done inside.
     os.environ.pop("RAY_ADDRESS", None)
-    os.environ.update(_ENVIRONMENT)
+    os.environ.update(ENVIRONMENT)
     if not config.getoption("numprocesses", None):
         # This process is the only worker, so it starts again inside.
         config.pluginmanager.getplugin("capturemanager").stop_global_capturing()

@@ -13,7 +13,7 @@ from prefix_ledger.audit import read_rollouts
 from tests.support.engines.vllm_server import Vllm
 from tests.support.trl import asynchronous, tiny
 from tests.support.trl.asynchronous import GENERATIONS, lines
-from tests.support.trl.launches import Kill, Outage
+from tests.support.trl.launches import Kill, Outage, as_a_later_trl
 
 pytestmark = pytest.mark.isolated
 
@@ -62,7 +62,7 @@ def assert_each_prompt_is_trained_on_once(job, *launches, but=()):
     assert len(set(samples)) == len(samples)
     assert max(counts.values()) == GENERATIONS
     # The later ones were still queued or under way when the training ended.
-    assert {prompt for prompt in range(8) if counts[prompt] != GENERATIONS} == set(but), counts
+    assert {prompt for prompt in range(8) if counts[prompt] != GENERATIONS} <= set(but), counts
     assert job.query("SELECT * FROM ledger.violations WHERE run = %s") == []
     assert job.query("SELECT finished FROM ledger.runs WHERE run = %s") == [(True,)]
 
@@ -153,8 +153,39 @@ if os.environ.get("SOAK"):  # `make test-async` runs these too
     def test_trl_redo_that_meets_an_outage_trains_on(new_job, what):
         job = new_job(max_steps=16)
         killed = job.launch(LATE)
+        partly = {prompt for prompt, _ in history(killed)[5]}  # the rest of such a group is lost, as in stock TRL
         last = job.launch(outage=Outage(what, Kill("learn", 4), until=9))
         assert_redone(killed, last, [5])
         protected = last.metric("ledger/protected")
         assert (protected[7], protected[16], "carries on unprotected" in last.log) == (0, 1, True)
-        assert_each_prompt_is_trained_on_once(job, killed, last)
+        assert_each_prompt_is_trained_on_once(job, killed, last, but=partly)
+
+    @pytest.mark.parametrize("data", ["rows", "a stream"])
+    def test_trl_redo_with_tools_and_conversations_of_several_samples(new_job, data):
+        """The model calls tools at random, and its chat template then writes an earlier turn differently."""
+        parts = {"tools": [tiny.double], "environment_factory": tiny.Tally}
+        settings = {"max_completion_length": 64, "max_tool_calling_iterations": 1, "token_budget": 1024}
+        job = new_job(extras=parts, is_stream=data == "a stream", max_steps=10, **settings)
+        killed = job.launch(LATE)
+        last = job.launch()
+        assert_redone(killed, last, [5, 6, 7])
+        samples = [sample for step in history(killed, last).values() for sample in step]
+        assert len(set(samples)) == len(samples)
+        assert max(Counter(prompt for prompt, _ in samples).values()) > GENERATIONS
+        assert killed.counts["tool"] + killed.counts["environment"] > 0
+
+    @pytest.mark.parametrize("top_k", [4, 100])
+    def test_trl_redo_with_candidate_sets(new_job, server, tmp_path, top_k):
+        with Vllm(server.model, tmp_path / "log", *SERVER, "--return-sampling-mask", v2=True) as masking:
+            small = {"max_completion_length": 3, "token_budget": 120, "max_steps": 3, "max_staleness": 1}
+            job = new_job(vllm_server_base_url=masking.url, top_k=top_k, top_p=0.9, learning_rate=1e-7, **small)
+            killed = job.launch(Kill("learn", 2))
+            last = job.launch()
+        assert_redone(killed, last, [1, 2])
+        # The two agree only if the trainer normalizes over the very sets that the server drew from.
+        assert max(last.metric("sampling/sampling_logp_difference/max").values()) < 1e-2
+
+    def test_an_untested_trl_gets_no_redo_and_trains_as_it_would(new_job):
+        ended = new_job(max_steps=2).launch(prepare=as_a_later_trl)
+        assert list(ended.metric("ledger/protected").values()) == [0, 0]
+        assert ended.log.count("keeps no rollout") == 1

@@ -5,15 +5,11 @@ import trl
 from trl import GRPOTrainer, RLOOTrainer
 
 from tests.support.trl import tiny
-from tests.support.trl.launches import Kill
+from tests.support.trl.launches import Kill, as_a_later_trl
 
 pytestmark = pytest.mark.isolated
 
 TOOLS = {"calls": ["double"], "extras": {"tools": [tiny.double]}, "max_tool_calling_iterations": 2}
-
-
-def as_a_later_trl():
-    trl.__version__ = "1.99.0"
 
 
 def with_a_renamed_hook():

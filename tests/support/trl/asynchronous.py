@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import time
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -73,6 +74,10 @@ class Straggling(AsyncRolloutLoop):
 class _Watched(AsyncGRPOTrainer):
     loop_cls = Straggling
 
+    def get_train_dataloader(self):
+        _write("began", time.time())
+        return super().get_train_dataloader()
+
     def compute_loss(self, model, inputs, **options):
         first = self.rollout_worker._loop_kwargs["dataset_start_index"] if self.rollout_worker else None
         if first is not None:
@@ -87,7 +92,14 @@ class _Watched(AsyncGRPOTrainer):
 
 
 class _Weights(TrainerCallback):
+    def __init__(self, seconds_of_a_step):
+        self._seconds = seconds_of_a_step
+
+    def on_pre_optimizer_step(self, *_, **__):
+        time.sleep(self._seconds)
+
     def on_step_end(self, args, state, control, model, **_):
+        _write("ended", time.time())
         weights = weights_of(model)
         if state.is_world_process_zero:
             _write("weights", [state.global_step, weights])
@@ -104,7 +116,7 @@ def _name_the_samples():
     TreeRow.pack = named
 
 
-def trainer(model, output_dir, *, rows=40, extras=(), **settings):
+def trainer(model, output_dir, *, rows=40, is_stream=False, extras=(), seconds_of_a_step=0, **settings):
     stand_ins.install()
     _name_the_samples()
     defaults = {
@@ -124,5 +136,11 @@ def trainer(model, output_dir, *, rows=40, extras=(), **settings):
         "disable_tqdm": True,
     }
     data = Dataset.from_dict({"prompt": [[{"role": "user", "content": f"count to {row}"}] for row in range(rows)]})
-    parts = {"reward_funcs": [tiny.variety], "train_dataset": data, "callbacks": [_Weights()], **dict(extras)}
+    data = data.to_iterable_dataset() if is_stream else data
+    parts = {
+        "reward_funcs": [tiny.variety],
+        "train_dataset": data,
+        "callbacks": [_Weights(seconds_of_a_step)],
+        **dict(extras),
+    }
     return _Watched(model, args=AsyncGRPOConfig(str(output_dir), **{**defaults, **settings}), **parts)

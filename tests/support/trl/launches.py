@@ -22,6 +22,7 @@ from typing import NamedTuple
 
 import psycopg
 import torch
+import trl
 from accelerate.state import AcceleratorState
 from accelerate.utils import DistributedType
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
@@ -71,6 +72,7 @@ POINTS = {
     "forward": (LlamaForCausalLM, "prepare_inputs_for_generation"),
     "learn": (Trainer, "compute_loss_context_manager"),
     "step": (CallbackHandler, "on_step_begin"),
+    "logged": (CallbackHandler, "on_log"),
     "mid-save": (Trainer, "_save_optimizer_and_scheduler"),
     "commit": (BaseCheckpoint, "_commit"),
     "rotate": (trainer_utils, "rotate_checkpoints"),
@@ -191,6 +193,10 @@ def _allow_fsdp_on_a_cpu():
 def on_a_machine_each():
     """As DeepSpeed's launcher and Open MPI, it does not say how many processes are local."""
     socket.gethostname = lambda: f"node-{os.environ['RANK']}"
+
+
+def as_a_later_trl():
+    trl.__version__ = "1.99.0"
 
 
 def weights_of(model):

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -19,6 +19,7 @@ from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TurnRecord
 
 from prefix_ledger import AsyncEpisode, CallResult, join_async_job
 from prefix_ledger.engines import continue_call
+from prefix_ledger.errors import StaleAttempt
 from prefix_ledger.integrations.trl import candidates
 from prefix_ledger.integrations.trl.asynchronous.records import LOOP_SHARD, Go, Scored, Stored
 from prefix_ledger.integrations.trl.vllm import TrlVllm
@@ -84,7 +85,7 @@ class _Rollouts(AsyncRolloutLoop):
         self._source.fields = lambda: {"model": self._request_model, "cache_salt": f"v{self.model_version}"}
         go: Go | None = await self._next_order()
         if go:
-            self._taken, self._produced_tokens, self._tokens_per_rollout = go
+            self._taken, self._produced_tokens, self._tokens_per_rollout, self._may_reuse = go
 
     async def close(self) -> None:
         async with self._held:
@@ -98,10 +99,19 @@ class _Rollouts(AsyncRolloutLoop):
                     self._rows[group_id] = digest(row), iter(range(self.config.num_generations))
                 yield group_id, row_index, row
 
+    async def _episode(self, name: str) -> AsyncEpisode:
+        worker = self._worker
+        [episode] = await worker.episodes([name])
+        if self._may_reuse:
+            return episode
+        with suppress(StaleAttempt):  # the end of the redo has just done the same
+            reason = "the job has gone on during an outage"
+            await worker.attempt(lambda: worker.run.supersede(name, carry=False, reason=reason), None)
+        return (await worker.episodes([name]))[0]
+
     async def generate_one(self, prompt: Any, tools: list[Callable[..., Any]], group_id: int = 0) -> Any:
         row, members = self._rows[group_id]
-        [episode] = await self._worker.episodes([f"{self._first + group_id}.{next(members)}"])
-        _underway.set(underway := _Underway(episode, row))
+        _underway.set(underway := _Underway(await self._episode(f"{self._first + group_id}.{next(members)}"), row))
         rollout = await super().generate_one(prompt, tools, group_id=group_id)
         self._unscored[id(rollout.completion_ids)] = underway
         return rollout

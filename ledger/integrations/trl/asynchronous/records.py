@@ -39,6 +39,7 @@ class Go(NamedTuple):
     taken: set[int]
     queued_tokens: int
     tokens_per_rollout: float
+    may_reuse: bool  # False if an outage has kept the trainer from sorting out what the ledger holds
 
 
 class Scored(NamedTuple):

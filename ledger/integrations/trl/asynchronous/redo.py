@@ -102,7 +102,7 @@ class Redo:
             elif scored:
                 self._open_again(scored, carry=not is_lost)
         job.retire(dropped, "dropped")
-        return Go(taken, queued_tokens, sum(self._lengths) / max(len(self._lengths), 1))
+        return Go(taken, queued_tokens, sum(self._lengths) / max(len(self._lengths), 1), job.protected)
 
     def _open_again(self, names: list[str], *, carry: bool) -> None:
         reason = "its group is scored again"
