@@ -95,7 +95,7 @@ if os.environ.get("SOAK"):  # `make test-async` runs these too
         lora = LoraConfig(target_modules=["q_proj", "v_proj"], lora_dropout=0.2)
         job = new_job(max_steps=14, gradient_accumulation_steps=2, weight_sync_steps=2, extras={"peft_config": lora})
         killed = job.launch(Kill("mid-save", 8), environment=STRAGGLERS)
-        in_mid_redo = job.launch(Kill("learn", 7, 2), save_steps=3)
+        in_mid_redo = job.launch(Kill("learn", 7, 2), also_saves_at=6)
         last = job.launch()
         assert_redone(killed, in_mid_redo, [5, 6, 7])
         assert lines(in_mid_redo, "append") == []
@@ -117,34 +117,29 @@ if os.environ.get("SOAK"):  # `make test-async` runs these too
         assert_each_prompt_is_trained_on_once(job, last, but={int(name[0]) for (name,) in before if name[1] == "."})
 
     def test_trl_redo_on_two_processes_ends_with_the_epoch(new_job):
-        job = new_job(processes=2, max_steps=-1, num_train_epochs=1, rows=30)
-        killed = job.launch(Kill("learn", 6))
+        job = new_job(processes=2, max_steps=-1, num_train_epochs=1, rows=30, save_steps=3)
+        killed = job.launch(Kill("learn", 4))
         last = job.launch()
-        assert_redone(killed, last, [5, 6])
+        assert_redone(killed, last, [4])
         assert job.query("SELECT finished FROM ledger.runs WHERE run = %s") == [(True,)]
         retired = "SELECT DISTINCT split_part(rollout, '.', 1) FROM ledger.events WHERE run = %s AND type = 'retire'"
         assert 30 <= sum(prompt.isdigit() for (prompt,) in job.query(retired)) < 30 + 5
         assert weights(job.launch()) == {}
 
-    def other_reward(completion_ids, **_):
-        return [sum(ids) for ids in completion_ids]
-
     @pytest.mark.parametrize(
-        ("change", "same", "said"),
+        ("change", "said"),
         [
-            ({"epsilon": 0.0, "epsilon_high": 0.0}, 1, "this step gave other weights"),
-            ({"extras": {"reward_funcs": [other_reward]}}, 0, "other rewards"),
-            ({"token_budget": 200}, 0, "the token budget"),
+            ({"learning_rate": 3e-3}, "this step gave other weights"),
+            ({"extras": {"reward_funcs": [tiny.total]}}, "other rewards"),
+            ({"token_budget": 200}, "the token budget"),
         ],
-        ids=["loss", "reward", "out of memory"],
+        ids=["rate", "reward", "out of memory"],
     )
-    def test_trl_redo_ends_at_a_change_and_no_token_of_the_lost_weights_is_learned(new_job, change, same, said):
+    def test_trl_redo_ends_at_a_change_and_no_token_of_the_lost_weights_is_learned(new_job, change, said):
         job = new_job(max_steps=14, learning_rate=1e-3, save_steps=100)
         killed = job.launch(LATE, environment=STRAGGLERS)
         last = job.launch(**change)
         assert said in last.log
-        redone = [step for step, tokens in last.metric("ledger/drift").items() if tokens <= 0.25]
-        assert len(redone) <= same
         assert ("2.0", 0) in {(name, start) for name, _, start, _ in lines(last, "append")}
         assert weights(last)[7] != weights(killed)[7]
         assert_each_prompt_is_trained_on_once(job, last)

@@ -20,7 +20,7 @@ from prefix_ledger.integrations.trl.vllm import TrlVllm
 from prefix_ledger.layer.identity import digest
 from tests.support.processes import wait_until
 from tests.support.trl import stand_ins, tiny
-from tests.support.trl.launches import weights_of
+from tests.support.trl.launches import be_impatient, weights_of
 
 GENERATIONS = 3
 HELD_AT = 2  # tokens for each version of the weights
@@ -40,6 +40,8 @@ class Straggling(AsyncRolloutLoop):
     """The rollouts in TINY_STRAGGLERS get two tokens from each version of the weights, until step TINY_RELEASE."""
 
     async def setup(self):
+        if os.environ.get("TINY_OUTAGE"):
+            be_impatient()
         stream, append = TrlVllm.stream, AsyncCall.append
         stragglers, release = os.environ.get("TINY_STRAGGLERS", "").split(), int(os.environ.get("TINY_RELEASE", 999))
 
@@ -92,13 +94,14 @@ class _Watched(AsyncGRPOTrainer):
 
 
 class _Weights(TrainerCallback):
-    def __init__(self, seconds_of_a_step):
-        self._seconds = seconds_of_a_step
+    def __init__(self, seconds_of_a_step, also_saves_at):
+        self._seconds, self._also_saves_at = seconds_of_a_step, also_saves_at
 
     def on_pre_optimizer_step(self, *_, **__):
         time.sleep(self._seconds)
 
     def on_step_end(self, args, state, control, model, **_):
+        control.should_save |= state.global_step == self._also_saves_at
         _write("ended", time.time())
         weights = weights_of(model)
         if state.is_world_process_zero:
@@ -116,7 +119,9 @@ def _name_the_samples():
     TreeRow.pack = named
 
 
-def trainer(model, output_dir, *, rows=40, is_stream=False, extras=(), seconds_of_a_step=0, **settings):
+def trainer(
+    model, output_dir, *, rows=40, is_stream=False, extras=(), seconds_of_a_step=0, also_saves_at=None, **settings
+):
     stand_ins.install()
     _name_the_samples()
     defaults = {
@@ -140,7 +145,7 @@ def trainer(model, output_dir, *, rows=40, is_stream=False, extras=(), seconds_o
     parts = {
         "reward_funcs": [tiny.variety],
         "train_dataset": data,
-        "callbacks": [_Weights(seconds_of_a_step)],
+        "callbacks": [_Weights(seconds_of_a_step, also_saves_at)],
         **dict(extras),
     }
     return _Watched(model, args=AsyncGRPOConfig(str(output_dir), **{**defaults, **settings}), **parts)

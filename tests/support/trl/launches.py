@@ -137,9 +137,14 @@ def _connection_away(job, link):
     gone.rename(link)
 
 
+def be_impatient():
+    worker.retry_for = lambda _: Retry(timeout=4)
+
+
 def _arm_outage(job, trainer, outage, held):
     """Each process reaches the database through a link of its own, so that one alone can lose it."""
-    worker.retry_for = lambda _: Retry(timeout=4)
+    be_impatient()
+    os.environ["TINY_OUTAGE"] = "1"
     address = conninfo_to_dict(job.url)
     link = Path(held.enter_context(tempfile.TemporaryDirectory()), f"rank-{trainer.args.process_index}")
     link.symlink_to(address["host"])

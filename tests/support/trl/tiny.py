@@ -53,6 +53,10 @@ def variety(completion_ids, **_):
     return [len(set(ids)) / 10 + random.random() + torch.rand(()).item() for ids in completion_ids]
 
 
+def total(completion_ids, **_):
+    return [sum(ids) for ids in completion_ids]
+
+
 async def closeness(completion_ids, answer, **_):
     note("reward")
     return [None if goal == 3 else -abs(ids[0] - goal) / 100 for ids, goal in zip(completion_ids, answer, strict=True)]

@@ -42,7 +42,7 @@ class AsyncHooks(BaseHooks):
         }
         if self._ranks.leads:
             hooks["get_train_dataloader"] = self._get_train_dataloader
-            theirs, self._orders = map(patches.enter_context, multiprocessing.Pipe(duplex=False))
+            theirs, self._orders = map(patches.enter_context, multiprocessing.Pipe())
             worker = trainer.rollout_worker
             self._loop_class = worker._loop_cls
             patches.enter_context(replaced(worker, "_loop_cls", partial(durable_loop, self._loop_class, theirs)))
@@ -76,6 +76,9 @@ class AsyncHooks(BaseHooks):
             job, versions = self._ranks.job, Versions(trainer.model_version, self._saved_step, args.weight_sync_steps)
             self._redo = redo.Redo(trainer, job, self._first, versions)
             self._orders.send((job.invitation, versions, identity["generation"]))
+            # Only a worker that has joined can carry on in an outage, so training waits for that.
+            while not self._orders.poll(1):
+                trainer.rollout_worker.check_health(args.rollout_worker_timeout)
 
     @property
     def _shape(self) -> list[int]:

@@ -75,6 +75,7 @@ class _Rollouts(AsyncRolloutLoop):
             return
         invitation, self._versions, self._generation = joining
         self._worker = await self._held.enter_async_context(join_async_job(invitation, LOOP_SHARD))
+        self._orders.send("joined")
         self._worker.weight_version = lambda: self._versions.step_of(self.model_version)
         self._source = await self._held.enter_async_context(
             await TrlVllm.connect(self.vllm_server_url, self.model_name)
