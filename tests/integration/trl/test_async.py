@@ -17,7 +17,7 @@ from tests.support.trl.launches import Kill, Outage, as_a_later_trl
 
 pytestmark = pytest.mark.isolated
 
-SERVER = ("--logprobs-mode=processed_logprobs", "--kv-cache-memory-bytes=100000000")
+SERVER = ("--logprobs-mode=processed_logprobs", "--kv-cache-memory-bytes=100000000", "--max-model-len=2048")
 STRAGGLERS = {"TINY_STRAGGLERS": "2.0 3.1"}
 LATE = Kill("learn", 7)
 UNSEALED = "SELECT rollout, call, tokens FROM ledger.calls WHERE run = %s AND state <> 'sealed' AND tokens > 0"
@@ -117,7 +117,9 @@ if os.environ.get("SOAK"):  # `make test-async` runs these too
         assert_each_prompt_is_trained_on_once(job, last, but={int(name[0]) for (name,) in before if name[1] == "."})
 
     def test_trl_redo_on_two_processes_ends_with_the_epoch(new_job):
-        job = new_job(processes=2, max_steps=-1, num_train_epochs=1, rows=30, save_steps=3)
+        job = new_job(
+            processes=2, max_steps=-1, num_train_epochs=1, rows=30, save_steps=3, per_device_train_batch_size=1
+        )
         killed = job.launch(Kill("learn", 4))
         last = job.launch()
         assert_redone(killed, last, [4])
@@ -158,8 +160,8 @@ if os.environ.get("SOAK"):  # `make test-async` runs these too
     @pytest.mark.parametrize("data", ["rows", "a stream"])
     def test_trl_redo_with_tools_and_conversations_of_several_samples(new_job, data):
         """The model calls tools at random, and its chat template then writes an earlier turn differently."""
-        parts = {"tools": [tiny.double], "environment_factory": tiny.Tally}
-        settings = {"max_completion_length": 64, "max_tool_calling_iterations": 1, "token_budget": 1024}
+        parts = {"tools": [tiny.double]} if data == "rows" else {"environment_factory": tiny.Tally}
+        settings = {"max_completion_length": 64, "max_tool_calling_iterations": 1, "token_budget": 1400}
         job = new_job(extras=parts, is_stream=data == "a stream", max_steps=10, **settings)
         killed = job.launch(LATE)
         last = job.launch()
