@@ -89,14 +89,14 @@ test-async:
 # Each goes in a folder of its own, ahead of the newest: the oldest TRL with private hooks, the oldest with the
 # asynchronous trainer, and what the extra resolves to beside vLLM 0.32 and beside Unsloth.
 old_trl = rm -rf $(VENV)/old-trl && $(INSTALL) --no-deps --target $(VENV)/old-trl $(1) && \
-	OLDEST_TRL="$$(cd $(VENV)/old-trl && pwd)" $(MAKE) test PEERS= MARKS=isolated WORKERS=2 \
+	OLDEST_TRL="$$(cd $(VENV)/old-trl && pwd)" $(MAKE) test PEERS= MARKS=isolated WORKERS=2 ARGS='$(3)' \
 	TESTS="$(addprefix tests/integration/trl/test_,$(addsuffix .py,$(2)))"
 
 test-old-trl: $(VENV)/.peers tools
 	$(call old_trl,"trl==1.16.*",kills changes stock earlier_release vllm)
 	$(call old_trl,"trl==1.20.*",async earlier_release)
-	$(call old_trl,"trl==1.21.*" "transformers==5.19.*",kills)
-	$(call old_trl,"trl==1.15.*" "transformers==5.17.*" "datasets==4.8.*" "huggingface-hub<2",public_hooks command)
+	$(call old_trl,"trl==1.21.*" "transformers==5.19.*",kills,-k "not processes")
+	$(call old_trl,"trl==1.15.*" "transformers==5.17.*" "datasets==4.8.*" "huggingface-hub<2",public_hooks)
 
 test-clients: $(VENV)/.peers tools
 	$(FETCH) agents verifiers

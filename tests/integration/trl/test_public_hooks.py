@@ -22,7 +22,10 @@ def with_a_renamed_hook():
     [
         pytest.param({}, "has not been tested on trl 1.99.0", id="plain"),
         pytest.param({**TOOLS, "max_completion_length": 600}, "has not been tested", id="tools"),
-        pytest.param({"kind": RLOOTrainer, "processes": 2}, "has not been tested", id="RLOO on two processes"),
+        # transformers 5.17 cannot load an optimizer into two processes on a CPU, so this one has no save.
+        pytest.param(
+            {"kind": RLOOTrainer, "processes": 2, "save_steps": 9}, "has not been tested", id="RLOO on two processes"
+        ),
         pytest.param({"prepare": with_a_renamed_hook}, "`_generate_single_turn` is gone", id="a hook has moved"),
     ],
 )

@@ -30,7 +30,7 @@ from transformers import LlamaForCausalLM, Trainer, trainer_utils
 from transformers.trainer_callback import CallbackHandler
 from trl import GRPOTrainer
 from trl.generation import vllm_client, vllm_generation
-from trl.trainer import grpo_trainer
+from trl.trainer import grpo_trainer, utils
 
 from prefix_ledger import Call, Retry
 from prefix_ledger.client.checkpoint import BaseCheckpoint
@@ -200,6 +200,12 @@ def on_a_machine_each():
     socket.gethostname = lambda: f"node-{os.environ['RANK']}"
 
 
+def _log_probabilities(hidden, weight, _bias, labels, temperature, *_):
+    """TRL 1.15 has them only as a Triton kernel."""
+    every = (hidden @ weight.T / temperature).log_softmax(-1)
+    return every.gather(1, labels[:, None])[:, 0], -(every.exp() * every).sum(-1), None, None, None
+
+
 def as_a_later_trl():
     trl.__version__ = "1.99.0"
 
@@ -218,6 +224,7 @@ def _main(job, notes, rank, port, kill, resume, environment, options):
     sys.stdout = sys.stderr = (notes / f"log-{rank}").open("w", buffering=1)
     logging.getLogger("prefix_ledger").addHandler(logging.StreamHandler())
     torch.set_num_threads(1)
+    utils._ChunkedLogProbFunction = utils._ChunkedLogProbFunction or SimpleNamespace(apply=_log_probabilities)
     if options.get("use_vllm"):
         _send_no_weights(options["vllm_mode"], but_adapters=options.pop("sends_adapters", False))
     if options.get("fsdp"):
