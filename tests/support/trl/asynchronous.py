@@ -119,9 +119,7 @@ def _name_the_samples():
     TreeRow.pack = named
 
 
-def trainer(
-    model, output_dir, *, rows=40, is_stream=False, extras=(), seconds_of_a_step=0, also_saves_at=None, **settings
-):
+def trainer(model, output_dir, *, rows=40, extras=(), seconds_of_a_step=0, also_saves_at=None, **settings):
     stand_ins.install()
     _name_the_samples()
     defaults = {
@@ -141,7 +139,6 @@ def trainer(
         "disable_tqdm": True,
     }
     data = Dataset.from_dict({"prompt": [[{"role": "user", "content": f"count to {row}"}] for row in range(rows)]})
-    data = data.to_iterable_dataset() if is_stream else data
     parts = {
         "reward_funcs": [tiny.variety],
         "train_dataset": data,
