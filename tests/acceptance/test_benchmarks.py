@@ -20,7 +20,8 @@ from prefix_ledger.postgres.embedded import binaries
 from tests.support.isolation import isolated
 from tests.support.processes import ROOT, run
 
-NAMES = [name for name in MODULES if name != "sealing"]
+# The first needs NeMo Gym, and the second starts a vLLM and three trainers.
+NAMES = [name for name in MODULES if name not in ("sealing", "grpo_async_recovery")]
 # For those that give several figures, so that none can drop out unseen.
 FIGURES = {
     "ageing": 7,
