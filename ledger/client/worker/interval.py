@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import zlib
 from collections import deque
-from statistics import median_low
 from typing import Literal
 
 FlushSeconds = float | Literal["auto"]
@@ -27,9 +26,9 @@ class FlushInterval:
 
     def __init__(self, setting: FlushSeconds, shard: str = "") -> None:
         # Shards that start together should not flush together, or they would queue for the lock each time.
-        self._first_guess = _USUAL_SECONDS * (1 - zlib.crc32(shard.encode()) / 2**32)
+        first_guess = _USUAL_SECONDS * (1 - zlib.crc32(shard.encode()) / 2**32)
         self._fixed = None if setting == "auto" else setting
-        self._lock_seconds: deque[float] = deque(maxlen=3)
+        self._lock_seconds = deque([first_guess], maxlen=3)
         self._log_bytes = 0
 
     @property
@@ -43,7 +42,7 @@ class FlushInterval:
     def seconds(self, shards: int) -> float:
         if self._fixed is not None:
             return self._fixed
-        # One flush that met a stalled disk says nothing of the next.
-        for_the_lock = median_low(self._lock_seconds or [self._first_guess]) * shards / _SHARE_OF_THE_LOCK
+        # A stalled disk or a busy core only ever adds time, so only several slow flushes in a row count.
+        for_the_lock = min(self._lock_seconds) * shards / _SHARE_OF_THE_LOCK
         for_the_log = min(self._log_bytes * shards / _LOG_BYTES_A_SECOND, _LONGEST_TO_SAVE_SPACE)
         return min(max(for_the_lock, for_the_log, _SHORTEST_SECONDS), _LONGEST_SECONDS)

@@ -70,7 +70,7 @@ def test_auto_counts_the_shards_and_times_its_flushes(job):
     job.launch(["w0", "w1", "w2"])
     shard = job.ledger.join("job", "w0")
     generate(ask(shard.rollout("a")), 1)
-    wait_until(lambda: shard._writer.poller.shards == 3 and shard._writer.interval._lock_seconds)
+    wait_until(lambda: shard._writer.poller.shards == 3 and len(shard._writer.interval._lock_seconds) > 1)
     assert job.column("SELECT tokens FROM ledger.calls") == [1]
 
 
