@@ -141,7 +141,13 @@ def _restore(link: Link, record: RunRecord, shards: list[str], asked: Restart) -
             now = yield from offload(get_run, link.database, record.name)
             return (yield from _restore(link, replace(now, launch=record.launch), shards, asked))
     else:
-        answer = yield from _forward_or_back(previous, asked, {**restore, "meta": meta}, in_memory)
+        is_named = restore.keys() & {"checkpoint", "label", "from_scratch"}
+        checked = record.head if asked.weights and not is_named else None
+        opened = yield from _forward_or_back(previous, asked, {**restore, "meta": meta}, in_memory, checked)
+        if opened is None:
+            now = yield from offload(get_run, link.database, record.name)
+            return (yield from _restore(link, now, shards, asked))
+        answer = opened
     run, restored = RunLink(link, record, answer["launch"]), answer["checkpoint"]
     if in_memory:
         yield from offload(snapshots.load, run, restored)
@@ -154,18 +160,29 @@ def _restore(link: Link, record: RunRecord, shards: list[str], asked: Restart) -
     return run, restored
 
 
-def _forward_or_back(previous: RunLink, asked: Restart, restore: Command, in_memory: bool) -> Steps[Answer]:
+def _forward_or_back(
+    previous: RunLink, asked: Restart, restore: Command, in_memory: bool, checked: int | None
+) -> Steps[Answer | None]:
+    """`checked` is the head that the weights were compared with. If a rival has replaced it, nothing is opened."""
     redo = asked.redo
     reason = (yield from offload(target.why_not_forward, previous, asked, restore, in_memory)) if redo else None
     if redo and reason is None:
         try:
-            [answer] = yield from previous.link.send([{**restore, "forward": True}])
+            [answer] = yield from previous.link.send(
+                [{**restore, "forward": True, **({"checkpoint": checked} if checked else {})}]
+            )
             if answer["launch"] > previous.launch + 1:
                 reason = yield from offload(target.fingerprint_change, previous, asked)
             if reason is None:
                 return answer
+        except errors.CheckpointUnavailable:
+            if checked:
+                return None
+            raise
         except errors.ForwardUnavailable as refusal:
             kind, older = refusal.details["why"], "these are not the weights that it last saved or started from"
+            if checked and kind == "not_head":
+                return None
             reason = Rollback(kind, older if kind == "not_head" else refusal.message)
     noted = Notes(rollback=(reason or target.NO_REDO).record())  # a job that wants no redo log gets no warning
     restore = {**restore, "meta": noted.added_to(restore["meta"])}

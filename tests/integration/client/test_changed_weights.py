@@ -9,6 +9,7 @@ import pytest
 
 from prefix_ledger import errors, open_async_job
 from prefix_ledger.audit.verify.verifier import verify
+from prefix_ledger.client.restore import target
 from tests.support.job import ask, generate
 
 
@@ -171,3 +172,18 @@ def test_bad_weights_fence_nothing(learner, options):
         with pytest.raises(errors.UsageError):
             learner.open(**options)
         learner.train(job, [0])
+
+
+def test_a_head_that_a_rival_commits_after_the_weights_were_checked_is_checked_too(learner, job, monkeypatch):
+    why_not_forward = target.why_not_forward
+    with learner.open() as rival:
+        learner.train(rival, range(2))
+
+        def after_a_save(*arguments):
+            learner.save(rival, 2)
+            return why_not_forward(*arguments)
+
+        monkeypatch.setattr(target, "why_not_forward", after_a_save)
+        with pytest.raises(errors.WrongWeights):
+            job.launch(["main"], weights={"w": learner.saved[0]})
+        learner.train(rival, [2])
