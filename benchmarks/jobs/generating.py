@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import statistics
 import time
 from collections.abc import Callable
@@ -12,8 +11,7 @@ from prefix_ledger import CallRequest, Ledger, Run, Shard
 from prefix_ledger.engines import Engine, Output, Request, open_engine
 from prefix_ledger.postgres.database import Database
 
-_FLUSH_SECONDS: float = inspect.signature(Ledger.join).parameters["flush_seconds"].default
-_ROUND_SECONDS = 2 * _FLUSH_SECONDS + 0.5  # so that the second flush ends within the round
+_ROUND_SECONDS = 20.5  # longer than the 15 s to which "auto" may stretch its interval, so that each round has a flush
 _CUTS = "SELECT count(*) FROM ledger.events WHERE run = :run AND type = 'cut'"
 
 Prompts = dict[str, list[int]]

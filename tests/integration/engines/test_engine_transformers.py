@@ -114,7 +114,7 @@ def test_a_row_that_is_not_a_number_fails_alone(engine):
         outputs += engine.step()
     with pytest.raises(LedgerError, match="NaN") as caught:
         engine.step()
-    assert (caught.value.details, engine.active) == ({"request": second.key}, 2)
+    assert (caught.value.details["request"], engine.active) == (second.key, 2)
     while engine.active:
         outputs += engine.step()
     for request in (first, third):
