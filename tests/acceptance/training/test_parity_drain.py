@@ -24,7 +24,7 @@ def generating(job, shards, **options):
     for shard in job.shards.values():
         shard.ask("generate_until_told", 1, 45, **options)
     wait_until(lambda: all(generated(job, 1)[name] >= 3 for name in ROLLOUTS))
-    assert job.calls(1) == everywhere(("running", 0))
+    assert set(job.calls(1).values()) <= {("running", 0)}  # a `begin` may still wait in its shard
 
 
 @pytest.mark.parametrize("noticed", ["ab", "b", ""], ids=["every shard", "one shard", "only the trainer"])
