@@ -140,7 +140,7 @@ def _shared_link(url: str, retry: Retry, poll_seconds: float) -> Link:
 class RunLink:
     """A link, as seen from one launch of one run."""
 
-    warned_of_lost_weights = False
+    warned_of_lost_weights = _has_seen_its_launch = False
     _opening: tuple[Notes, Outdated] | None = None
 
     def __init__(self, link: Link, record: RunRecord, launch: int) -> None:
@@ -186,13 +186,14 @@ class RunLink:
 
     def require_current(self) -> None:
         """Called after a read, it shows that what was read was this launch's."""
-        if (current := self.queries.launch()) != self.launch:
-            self.require_remembered(current)
+        self.require_remembered(current := self.queries.launch())
+        if current != self.launch:
             raise checks.mismatch(StaleLaunch, "not the current launch", current, self.launch)
 
     def require_remembered(self, current: int) -> None:
         """Only a later launch fences this one. A database that shows an earlier one has been put back from a backup."""
-        if current < self.launch:
+        self._has_seen_its_launch |= current == self.launch  # until then, its number may be the caller's mistake
+        if current < self.launch and self._has_seen_its_launch:
             message = f"run {self.name!r} had reached launch {self.launch}, and is now at launch {current}"
             raise HistoryRewound(message, {"expected": self.launch, "actual": current})
 
