@@ -66,7 +66,8 @@ def of_model(model: Any) -> str:
     """Of a torch module: its shapes, its settings and a sample of its weights."""
     hashed = hashlib.sha256()
     for name, parameter in model.named_parameters():
-        hashed.update(f"{name} {tuple(parameter.shape)} {parameter.dtype} {parameter.requires_grad}".encode())
+        shape = (0,) if hasattr(parameter, "ds_tensor") else tuple(parameter.shape)  # ZeRO-3's changes when it is used
+        hashed.update(f"{name} {shape} {parameter.dtype} {parameter.requires_grad}".encode())
         # DeepSpeed and FSDP leave each process only its own part of a parameter.
         part = getattr(parameter, "ds_tensor", getattr(parameter, "_local_tensor", parameter)).detach().flatten()
         if not part.is_meta:

@@ -65,9 +65,16 @@ class AsDeepSpeedWrapsIt(tiny.torch.nn.Module):
     def __init__(self, module):
         super().__init__()
         self.module, self.config, self.forward = module, {"zero_optimization": {"stage": 3}}, partial(module)
+        self.scale = tiny.torch.nn.Parameter(tiny.torch.empty(0))
+        self.scale.ds_tensor = tiny.torch.ones(2)
+        self.register_forward_hook(self._gather)
+
+    def _gather(self, *_):
+        """ZeRO-3 leaves a small parameter whole after its first use."""
+        self.scale.data = tiny.torch.ones(4)
 
 
-def test_a_reward_model_is_not_run_again_even_in_a_wrapper_whose_config_is_a_dict(new_job):
+def test_a_reward_model_is_not_run_again_even_as_deepspeed_wraps_it(new_job):
     job = new_job(processes=2, make=with_a_reward_model, max_steps=3, save_steps=10, max_completion_length=8)
     assert job.launch(Kill("step", 2)).counts["judge"] == 4
     assert job.launch().counts["judge"] == 2
