@@ -15,6 +15,8 @@ from prefix_ledger.gateway import watchdog
 
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _GRACE_SECONDS = 5.0
+_BYSTANDER = ("/bin/sh", "-c", "trap exit INT TERM HUP QUIT USR1 USR2; read _")
+_SAME_SIGNAL_SECONDS = 0.5  # a supervisor signals its processes one after another
 
 
 def on_signal(number: int, handler: Callable[[int], None]) -> None:
@@ -33,7 +35,7 @@ class Command:
         """Gives its exit status, as a shell would."""
         # In a session of its own, so that a Ctrl-C leaves it be.
         guard = subprocess.Popen(
-            [sys.executable, "-I", "-S", watchdog.__file__],
+            [sys.executable, "-P", watchdog.__file__],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
@@ -55,28 +57,37 @@ class Command:
                         guard.stdin.write(b"ended\n")
 
     async def _wait_for(self, process: asyncio.subprocess.Process) -> int:
-        def pass_on(number: int) -> None:
+        signals: asyncio.Queue[int] = asyncio.Queue()
+
+        def note(number: int) -> None:
             self.was_stopped |= number in STOPS
-            # A terminal sends these two to the command as well, and a second Ctrl-C often means "stop at once".
-            if not (number in (signal.SIGINT, signal.SIGQUIT) and _is_in_the_foreground()):
-                with suppress(ProcessLookupError):
-                    process.send_signal(number)
+            signals.put_nowait(number)
 
         for number in (*STOPS, signal.SIGUSR1, signal.SIGUSR2):
-            on_signal(number, pass_on)
+            on_signal(number, note)
+        passing_on = asyncio.create_task(_pass_on(signals, process))
         try:
             status = await process.wait()
         except asyncio.CancelledError:  # the gateway can serve no more
-            pass_on(signal.SIGTERM)
-            with suppress(TimeoutError):
+            with suppress(ProcessLookupError, TimeoutError):
+                process.terminate()
                 await asyncio.wait_for(process.wait(), _GRACE_SECONDS)
             raise
+        finally:
+            passing_on.cancel()
         return 128 - status if status < 0 else status
 
 
-def _is_in_the_foreground() -> bool:
-    try:
-        with open("/dev/tty", "rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:
-        return False
+async def _pass_on(signals: asyncio.Queue[int], process: asyncio.subprocess.Process) -> None:
+    """A terminal, Slurm and systemd signal the command as well, and a second signal often means "stop at once".
+
+    A signal does not say who else got it. So an idle shell stands in the process group, and exits if it gets one too.
+    """
+    while True:
+        with subprocess.Popen(_BYSTANDER, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as bystander:
+            number = await signals.get()
+            with suppress(subprocess.TimeoutExpired):
+                await asyncio.to_thread(bystander.wait, _SAME_SIGNAL_SECONDS)
+            with suppress(ProcessLookupError):
+                if bystander.returncode is None or os.getpgid(process.pid) != os.getpgrp():
+                    process.send_signal(number)

@@ -51,11 +51,12 @@ class Dispatcher:
         self._closed: dict[Sample, float] = {}  # streams that the command has closed, or has died in, and when
         self._left: dict[str, float] = {}  # later turns that no request waits for any more, and since when
         self._saved_at = 0.0
-        self._doubt = Doubt(settings.home / "unprotected" / records.digest(self.shard.name))
+        self._doubt = Doubt(records, settings.home)
         self._outage: BaseException | None = None
 
     async def load(self, replay: Replay | None = None) -> None:
         live = await self.run.live()
+        await self._doubt.load()
         self.weights = Weights(self.records, self.shelf, live)
         replay = replay or (self._settings.trainers_replay if self.weights.has_trainer else self._settings.replay)
         for saved in await take_stock(self.records, live, self.history, replay, self._doubt.exists):
@@ -63,13 +64,13 @@ class Dispatcher:
         await self.weights.load()
         self._causes = Causes(self.offered())
 
-    def check(self) -> None:
+    async def check(self) -> None:
         """Raises if this gateway is fenced, or requires a ledger that has gone away."""
         self.shard.checkpoint_due  # noqa: B018 (it raises once the shard is fenced)
         if self._outage:
             raise self._outage
         if self.records.worker.protected:
-            self._doubt.set(False)
+            await self._doubt.set(False)
 
     def offered(self) -> list[Saved]:
         return [each for each in self.shelf if not each.is_withheld or each.meta.get("repeatable")]
@@ -148,7 +149,7 @@ class Dispatcher:
         unkeyed = [sample for sample in samples if not sample.name.startswith(KEYED)]
         await self.records.retire([sample.name for sample in unkeyed], "trained")
         if not self.records.worker.protected:
-            self._doubt.set(True)
+            await self._doubt.set(True)
         for sample in unkeyed:
             sample.is_gone = True
         self.last_delivered = [sample.name for sample in unkeyed]

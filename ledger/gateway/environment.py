@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 _log = logging.getLogger("prefix_ledger")
 _ENDINGS = ("_BASE_URL", "_API_BASE")
 _ANTHROPIC = "ANTHROPIC_BASE_URL"
+_ANTHROPIC_ITSELF, _ITS_KEYS = "https://api.anthropic.com", "sk-ant-"
 _PREFERRED = ("OPENAI_API_BASE", _ANTHROPIC)  # their clients would go past the gateway
 _LOOPBACK = ("localhost", "127.0.0.1", "::1", "0.0.0.0")
 
@@ -26,6 +27,9 @@ def _server(url: str) -> tuple[object, ...] | None:
 def for_command(inherited: Mapping[str, str], address: str, endpoints: Sequence[str], token: str) -> dict[str, str]:
     """`address` ends in /v1. A variable that names another server stays, since that may be a judge's."""
     root, served = address.removesuffix("/v1"), set(map(_server, endpoints))
+    own_key = inherited.get("ANTHROPIC_API_KEY") or inherited.get("ANTHROPIC_AUTH_TOKEN", "")
+    if own_key.startswith(_ITS_KEYS) and not inherited.get(_ANTHROPIC):  # its calls are not for another server
+        inherited = {**inherited, _ANTHROPIC: _ANTHROPIC_ITSELF}
     ours = {"OPENAI_BASE_URL": address} | ({} if inherited.get(_ANTHROPIC) else {_ANTHROPIC: root})
     for name, url in inherited.items():
         if name in ours or not name.endswith(_ENDINGS) or not url:

@@ -109,7 +109,7 @@ class Service:
                 try:
                     if not self._is_open.is_set():
                         await self._follow()
-                    self.dispatcher.check()
+                    await self.dispatcher.check()
                     if is_command_at_work():
                         await self.dispatcher.drop_closed_streams(before=time.monotonic() - _DYING_SECONDS)
                     is_due = self.settings.expires_while_serving and time.time() - expired_at >= seconds

@@ -7,43 +7,28 @@ closes the pipe without that line.
 
 from __future__ import annotations
 
-import os
-import signal
-import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
+
+import psutil
 
 
-def _parents() -> dict[int, int]:
-    if not Path("/proc/self/stat").exists():
-        listed = subprocess.run(["ps", "-A", "-o", "pid=", "-o", "ppid="], capture_output=True, text=True).stdout
-        return {int(line.split()[0]): int(line.split()[1]) for line in listed.splitlines()}
-    parents = {}
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError):
-            parents[int(path.parent.name)] = int(path.read_bytes().rpartition(b")")[2].split()[1])
-    return parents
-
-
-def _signal(pids: set[int], number: int) -> None:
-    for pid in pids:
-        with suppress(OSError):
-            os.kill(pid, number)
-
-
-def _kill_tree(root: int) -> None:
+def _kill_tree(root: psutil.Process) -> None:
     """All are stopped first, so that none starts another, or lives to record its requests as failures."""
-    stopped, found = set[int](), {root}
+    stopped, found = set[psutil.Process](), {root}
     try:
         while found:
-            _signal(found, signal.SIGSTOP)
+            for process in found:
+                with suppress(psutil.Error):
+                    process.suspend()
             stopped |= found
-            found = {pid for pid, parent in _parents().items() if parent in stopped} - stopped
+            found = set(root.children(recursive=True)) - stopped
     finally:
-        _signal(stopped, signal.SIGKILL)
+        for process in stopped:
+            with suppress(psutil.Error):
+                process.kill()
 
 
 if __name__ == "__main__":
     if (command := sys.stdin.readline()) and not sys.stdin.readline():
-        _kill_tree(int(command))
+        _kill_tree(psutil.Process(int(command)))

@@ -86,7 +86,7 @@ def serve(
         raise UsageError("--server-wait must be 0 or more seconds, and --keep-for more than 0.")
     if fresh and reopen:
         raise UsageError("--fresh discards the saved answers and --reopen keeps them, so give only one.")
-    require("serve", "aiohttp", "orjson", "starlette", "uvicorn", "uvloop", by="serve")
+    require("serve", "aiohttp", "orjson", "psutil", "starlette", "uvicorn", "uvloop", by="serve")
     from prefix_ledger.gateway import program
     from prefix_ledger.gateway.settings import Settings
     from prefix_ledger.postgres.embedded import home

@@ -2,10 +2,13 @@
 
 import os
 import pty
+import signal
 import subprocess
 import sys
+import time
 
 import psutil
+import pytest
 
 from prefix_ledger.gateway.environment import for_command
 from tests.support.engines.stand_in_api import chat_body
@@ -33,6 +36,46 @@ def test_each_variable_that_names_the_endpoint_leads_to_the_gateway(caplog):
     judge = {"ANTHROPIC_BASE_URL": "https://example.org", "ANTHROPIC_API_KEY": "own"}
     assert judge.items() <= for_command(judge, f"{ROOT}/v1", ["http://localhost:8000"], "secret").items()
     assert "ANTHROPIC_BASE_URL names another server" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"])
+def test_a_key_of_anthropics_own_goes_only_to_anthropic(name):
+    def given(endpoint):
+        variables = for_command({name: "sk-ant-own"}, f"{ROOT}/v1", [endpoint], "")
+        return variables["ANTHROPIC_BASE_URL"], variables[name]
+
+    assert given("http://localhost:8000") == ("https://api.anthropic.com", "sk-ant-own")
+    assert given("https://api.anthropic.com/v1") == (ROOT, "sk-ant-own")
+
+
+COUNTS_SIGNALS = """
+import os, signal, sys
+if sys.argv[1] == "own":
+    os.setpgid(0, 0)
+wanted = {signal.SIGTERM, signal.SIGUSR1}
+signal.pthread_sigmask(signal.SIG_BLOCK, wanted)
+signal.alarm(100)
+print("ready", flush=True)
+while True:
+    print(signal.Signals(number := signal.sigwait(wanted)).name, flush=True)
+    if number == signal.SIGUSR1:
+        break
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", ["the gateway's", "own"])
+def test_the_command_gets_each_signal_once_whether_it_is_sent_to_the_group_or_the_gateway(url, tmp_path, group):
+    options = ["serve", "--run=job", f"--url={url}", f"--store={tmp_path}", "--model=synthetic"]
+    with spawn_cli(*options, "--", sys.executable, "-c", COUNTS_SIGNALS, group, stdout=subprocess.PIPE) as gateway:
+        assert gateway.stdout.readline() == "ready\n"
+        wait_until(lambda: len(psutil.Process(gateway.pid).children()) == 3)
+        os.killpg(gateway.pid, signal.SIGTERM)
+        assert gateway.stdout.readline() == "SIGTERM\n"
+        time.sleep(1)  # in which a second SIGTERM would come
+        gateway.send_signal(signal.SIGUSR1)
+        assert gateway.stdout.read() == "SIGUSR1\n"
+        assert gateway.wait(60) == 0
 
 
 def test_it_says_when_no_request_came_and_when_the_key_is_why_answers_go_unclaimed(wrapper):

@@ -56,6 +56,22 @@ def test_an_answer_that_was_delivered_in_an_outage_is_not_given_again(gateway, e
     assert sample(gateway.launch())[:10] != delivered[:10]
 
 
+@pytest.mark.slow
+def test_nor_is_it_given_again_on_another_machine(gateway, serve, engine, threads, outage, tmp_path):
+    engine.hold_at = 20
+    answer = threads.submit(sample, gateway.launch())
+    wait_until(lambda: gateway.query("SELECT count(*) FROM ledger.calls WHERE tokens > 10") == [(1,)])
+    with outage():
+        engine.hold_at = None
+        delivered = answer.result()
+        if not (tmp_path / "store").exists():  # the database is then told of the delivery, but is not waited for
+            wait_until(lambda: gateway.query("SELECT count(*) FROM ledger.events WHERE type = 'retire'") == [(1,)])
+        gateway.kill()
+    elsewhere = serve("--endpoint", engine.url, env={"PREFIX_LEDGER_HOME": tmp_path / "elsewhere"}, starts=False)
+    assert sample(elsewhere.launch())[:10] != delivered[:10]
+    wait_until(lambda: not list(tmp_path.glob("store/job/.reached/unprotected-*")))
+
+
 def test_a_trainer_steps_and_saves_in_an_outage_and_restarts_from_that_save(gateway, outage):
     tell(gateway.start(), "restart", 0)
     with outage():
