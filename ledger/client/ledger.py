@@ -159,6 +159,7 @@ class BaseLedger(Generic[RunT, ShardT]):
         link = RunLink(self._link, record, record.launch if launch is None else arguments.number("launch", launch))
         yield from offload(link.folder)  # first, so that a machine without the store fences no healthy process
         answer = yield from link.send("join", shard=shard)
+        yield from offload(link.notes)  # the shard needs them, and must not block an event loop to read them
         fragments = yield from offload(fragments_for, link, answer["checkpoint"], shard)
         states = yield from reading.shard_states(link, fragments)
         shard_writer = ShardWriter(link, Writer(link.launch, shard, answer["incarnation"]), *pace)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import weakref
 from collections.abc import Callable, Collection, Iterable, KeysView, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from prefix_ledger.client import arguments
 from prefix_ledger.client.call import AsyncCall, BaseCall, Call
 from prefix_ledger.client.in_memory import InMemory
-from prefix_ledger.client.sync_async import Steps, awaitable, blocking
+from prefix_ledger.client.sync_async import Steps, awaitable, blocking, when_ready
 from prefix_ledger.client.worker.operations import attempts, complete, once
 from prefix_ledger.client.worker.operations.open_calls import Opening, open_calls
 from prefix_ledger.client.worker.state import CallState, RolloutState
@@ -124,34 +123,35 @@ def request_calls(shard: BaseShard[Any, Any], requests: Sequence[CallRequest]) -
 
 
 def run_once(
-    shard: BaseShard[Any, Any], name: str, rollouts: Sequence[RolloutT], function: Callable[[list[RolloutT]], Any]
+    shard: BaseShard[Any, Any],
+    name: str,
+    rollouts: Sequence[RolloutT],
+    function: Callable[[list[RolloutT]], Any],
+    own: object,
 ) -> Steps[list[Any]]:
+    """`own` is the program's own function, which `function` calls."""
+    if not callable(own):
+        raise UsageError(f"once needs a function to call, not {type(own).__name__}")
     computed: dict[RolloutT, Any] = {}  # so that an outage in the write does not run the function a second time
     values: dict[RolloutT, Any] = {}
 
-    def note(new: list[RolloutT], given: Any) -> None:
-        arguments.require("what the function returns", given, Iterable, "a list with a value for each rollout")
-        if isinstance(given, str | bytes | Mapping) or len(given := list(given)) != len(new):
-            raise UsageError(f"the function must return a list with a value for each of {len(new)} rollouts")
-        computed.update(zip(new, given, strict=True))
-
     def compute(missing: list[RolloutT]) -> Any:
         new = [each for each in missing if each not in computed]
-        given: Any = function(new) if new else []
 
         def noted(given: Any) -> list[Any]:
-            note(new, given)
+            arguments.require("what the function returns", given, Iterable, "a list with a value for each rollout")
+            if isinstance(given, str | bytes | Mapping) or len(given := list(given)) != len(new):
+                raise UsageError(f"the function must return a list with a value for each of {len(new)} rollouts")
+            computed.update(zip(new, given, strict=True))
             return [computed[each] for each in missing]
 
-        async def later() -> list[Any]:
-            return noted(await given)
-
-        return later() if inspect.isawaitable(given) else noted(given)
+        return when_ready(function(new) if new else [], noted)
 
     def in_the_ledger(stored: list[RolloutT]) -> Steps[None]:
         handles = {each._state: each for each in stored}
+        settings = shard._settings_of(own)
         found = yield from once.once(
-            shard._writer, name, list(handles), lambda ones: compute([handles[each] for each in ones])
+            shard._writer, name, list(handles), lambda ones: compute([handles[each] for each in ones]), settings
         )
         values.update(zip(handles.values(), found, strict=True))
 
@@ -163,11 +163,11 @@ def run_once(
     return [values[each] for each in rollouts]
 
 
-def _in_a_list(value: Any) -> Any:
-    async def later() -> list[Any]:
-        return [await value]
+def run_once_for(rollout: BaseRollout[Any], name: str, function: Callable[[], Any], own: object) -> Steps[Any]:
+    def in_a_list(_: object) -> Any:
+        return when_ready(function(), lambda value: [value])
 
-    return later() if inspect.isawaitable(value) else [value]
+    return (yield from run_once(rollout._shard, name, [rollout], in_a_list, own))[0]
 
 
 class BaseRollout(Generic[CallT]):
@@ -254,12 +254,10 @@ class BaseRollout(Generic[CallT]):
     def _once(self, name: str, function: Callable[[], Any]) -> Steps[Any]:
         """Runs `function` and stores its result, which is JSON or bytes. From then on it gives the stored result.
 
-        The function runs again if a call that came before it has changed, or after a crash between its return and the
-        write. Under asyncio it may be a coroutine function.
+        The function runs again if a call that came before it or a setting that it reads has changed, or after a crash
+        between its return and the write. Under asyncio it may be a coroutine function.
         """
-        if not callable(function):
-            raise UsageError(f"once needs a function to call, not {type(function).__name__}")
-        return (yield from run_once(self._shard, name, [self], lambda _: _in_a_list(function())))[0]
+        return (yield from run_once_for(self, name, function, function))
 
     def _results(self) -> Steps[dict[str, Any]]:
         """What `once` has stored and would give now, by name."""

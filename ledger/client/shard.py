@@ -17,6 +17,7 @@ from prefix_ledger.client.checkpoint import BaseCheckpoint
 from prefix_ledger.client.in_memory import Memory
 from prefix_ledger.client.learner import Learner
 from prefix_ledger.client.protection import Protection
+from prefix_ledger.client.restore.settings import Settings
 from prefix_ledger.client.results import CallResult, Contribution
 from prefix_ledger.client.rollout import (
     AsyncRollout,
@@ -66,6 +67,8 @@ class BaseShard(Generic[RolloutT, CallT]):
         self.state, self.inherited = state, inherited
         self._watched_state: StateSource = None
         self._learner = Learner(writer.run, writer.went_forward, writer=writer)
+        self._compares_settings = writer.run.notes().is_of_the_code
+        self._changed_by_calls: set[str] = set()
         # A job replaces these two. A shard that a program has joined by itself leaves the redo and outages to it.
         self._checks_the_redo = False
         self._memory = Memory(writer, Protection())
@@ -198,9 +201,11 @@ class BaseShard(Generic[RolloutT, CallT]):
         arguments.require("rollouts", rollouts, Iterable, "a list")
         listed = list(rollouts)
         self._own(listed, BaseRollout, "rollout")
-        if not callable(function):
-            raise errors.UsageError(f"once needs a function to call, not {type(function).__name__}")
-        return (yield from run_once(self, name, listed, function))
+        return (yield from run_once(self, name, listed, function, function))
+
+    def _settings_of(self, function: object) -> Settings | None:
+        """None if the program has given a fingerprint, which then says what counts, or keeps no redo log."""
+        return Settings(function, self._changed_by_calls) if self._compares_settings else None
 
     def _seal(self, endings: Mapping[CallT, str | Ending]) -> Steps[list[CallResult]]:
         """`call.seal` for many calls, each with its finish reason or `Ending`, in one pack and one transaction."""

@@ -69,6 +69,15 @@ def sleep(seconds: float) -> Steps[None]:
     yield float(seconds)
 
 
+def when_ready(value: Any, then: Callable[[Any], Any]) -> Any:
+    """`then(value)` for what a user's function gave. If that has to be awaited, so has the result."""
+
+    async def later() -> Any:
+        return then(await value)
+
+    return later() if inspect.isawaitable(value) else then(value)
+
+
 def outlasting_the_store(retry: Retry, attempt: Callable[[], Steps[T]]) -> Steps[T]:
     """Retries while the store is away. It waits here and not in the shard's thread, which checkpoints need."""
     pause_after = retry.pauses()

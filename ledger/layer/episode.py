@@ -19,8 +19,8 @@ from prefix_ledger.client import arguments
 from prefix_ledger.client.call import AsyncCall, Call
 from prefix_ledger.client.restore.redo import NOTE
 from prefix_ledger.client.results import CallResult
-from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, CallT, Rollout
-from prefix_ledger.client.sync_async import Steps, awaitable, blocking
+from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, CallT, Rollout, run_once_for
+from prefix_ledger.client.sync_async import Steps, awaitable, blocking, when_ready
 from prefix_ledger.client.worker.operations import once
 from prefix_ledger.core import errors
 from prefix_ledger.engines import Source, continue_call
@@ -35,6 +35,7 @@ RolloutT = TypeVar("RolloutT", bound=BaseRollout[Any])
 
 SLOW_SECONDS = 1.0  # a reward that takes less is called again after a crash, which is right whatever it depends on
 OF_THE_ENGINE = (errors.EngineUnreachable, errors.EngineFault)  # these cost one rollout, as they would without us
+_SETTINGS_OF_ANSWERS = f"answers{NOTE}settings"
 _NOT_AS_STORED = (errors.AdmissionMismatch, errors.TokenCountMismatch, errors.WeightsRegressed, errors.PayloadError)
 
 
@@ -82,6 +83,7 @@ class BaseEpisode(Generic[RolloutT, CallT]):
         self._worker, self._replayed_at = worker, replayed_at
         self._asked: Counter[str] = Counter()
         self._answers: dict[str, Any] = {}
+        self._settings_of_answers: dict[str, dict[str, str]] = {}
         self._has_skipped_a_tool = False
         self._failure: errors.LedgerError | None = None
 
@@ -138,15 +140,10 @@ class BaseEpisode(Generic[RolloutT, CallT]):
         """`rollout.once` for a function that gives JSON, arrays or tensors. It has random numbers of its own."""
 
         def encoded() -> Any:
-            value = self._run(name, function)
-
-            async def later() -> bytes:
-                return encode(await value)
-
-            return later() if inspect.isawaitable(value) else encode(value)
+            return when_ready(self._run(name, function), encode)
 
         with self.guarded():
-            return json.loads((yield from self.rollout._once(name, encoded)))
+            return json.loads((yield from run_once_for(self.rollout, name, encoded, function)))
 
     def _run(self, name: str, function: Callable[[], Any]) -> Any:
         """Only on the main thread can the generators be put back without undoing another thread's draws."""
@@ -162,7 +159,7 @@ class BaseEpisode(Generic[RolloutT, CallT]):
     def _tool(
         self, function: Callable[..., Any], /, *inputs: Any, has_state: bool = False, name: str | None = None
     ) -> Steps[Any]:
-        """The next tool's answer to these inputs. It is stored as soon as it is given, and only for the same inputs.
+        """The next tool's answer to these inputs. It is stored at once, and only for the same inputs and settings.
 
         A tool that `has_state`, such as a sandbox, has to see every call again for the rollout to go on. So it runs
         again until the rollout is complete. If it then answers differently, the turn after it starts afresh.
@@ -170,15 +167,23 @@ class BaseEpisode(Generic[RolloutT, CallT]):
         """
         name = name or self.next_name("tool")
         if inputs:
-            name, function = f"{name}-{identity.digest(*inputs)}", partial(function, *inputs)
+            name = f"{name}-{identity.digest(*inputs)}"
+        function = partial(function, *inputs)
         if not has_state:
             return (yield from self._once(name, function))
+        settings = self.rollout._shard._settings_of(function)
         with self.guarded():
             if not self.rollout.done:
-                return self._answers.setdefault(name, (yield from self._value_of(name, function)))
+                if settings:
+                    settings.note_before_the_call()
+                answer = yield from self._value_of(name, function)
+                if settings:
+                    self._settings_of_answers[name] = settings.record_after_the_call()
+                return self._answers.setdefault(name, answer)
             self._has_skipped_a_tool = True
-            stored = json.loads((yield from self.rollout._results()).get(self.answers, b"{}"))
-            if name not in stored:
+            results = yield from self.rollout._results()
+            stored, recorded = (json.loads(results.get(each, b"{}")) for each in (self.answers, _SETTINGS_OF_ANSWERS))
+            if name not in stored or (settings and settings.changed_from(recorded.get(name, {}))):
                 raise errors.Departed(f"rollout {self.name!r} was complete without this call of a tool")
             return stored[name]
 
@@ -224,6 +229,8 @@ class BaseEpisode(Generic[RolloutT, CallT]):
         with self.guarded():
             if self._answers:
                 yield from self.rollout._once(self.answers, lambda: encode(self._answers))
+            if self._settings_of_answers:
+                yield from self.rollout._once(_SETTINGS_OF_ANSWERS, lambda: encode(self._settings_of_answers))
             yield from self.rollout._complete(meta)
 
 

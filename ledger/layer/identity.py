@@ -11,10 +11,11 @@ import inspect
 import json
 import re
 import sys
-import sysconfig
 import uuid
 from pathlib import Path
 from typing import Any
+
+from prefix_ledger.client.restore.own_code import is_own_file
 
 _SAMPLED_ROWS = 1024
 _SAMPLED_WEIGHTS = 1024  # of each tensor
@@ -115,19 +116,13 @@ def _describe(value: Any, seen: set[int], whole: bool) -> object:
         return again([type(value), getattr(value, "__dict__", None)])
     names = _names(value.__code__)
     named = [value.__globals__.get(name) for name in names]
-    if whole and _is_own(value.__code__.co_filename):
-        modules = [each for each in named if inspect.ismodule(each) and _is_own(vars(each).get("__file__"))]
+    if whole and is_own_file(value.__code__.co_filename):
+        modules = [each for each in named if inspect.ismodule(each) and is_own_file(vars(each).get("__file__"))]
         named += [vars(module).get(name) for module in modules for name in names]
     else:
         named = [each for each in named if callable(each) and getattr(each, "__module__", None) == value.__module__]
     made_with = [inspect.getclosurevars(value).nonlocals, value.__defaults__, value.__kwdefaults__]
     return _source(value.__code__), again([*made_with, named])
-
-
-def _is_own(file: str | None) -> bool:
-    """This package is not the program's own even where it is installed from its source."""
-    others = sysconfig.get_path("stdlib"), f"{Path(__file__).parents[1]}/"
-    return file is not None and not file.startswith(others) and "-packages" not in file
 
 
 def _hashed(value: object) -> str:

@@ -33,6 +33,11 @@ class Notes(NamedTuple):
     def of(cls, meta: Mapping[str, Any] | None) -> Notes:
         return cls(*((meta or {}).get(_PREFIX + name) for name in cls._fields))
 
+    @property
+    def is_of_the_code(self) -> bool:
+        """Whether the fingerprint is the default one."""
+        return "modules" in (self.fingerprint or {})
+
     def added_to(self, meta: Mapping[str, Any] | None = None) -> Mapping[str, Any] | None:
         own = {_PREFIX + name: value for name, value in self._asdict().items() if value}
         return {**(meta or {}), **own} if own else meta
@@ -61,7 +66,7 @@ class Outdated:
     def __init__(self, notes: Notes, launches: Sequence[Any]) -> None:
         opened = {row.launch: row.position for row in launches}
         # The code cannot say which of its parts decide a tool's answers, as a fingerprint that was given can.
-        self.spares_tools = "modules" not in (notes.fingerprint or {})
+        self.spares_tools = not notes.is_of_the_code
         self._bounds = [opened[each] for first, last in notes.unlike or () for each in (first, last + 1)]
 
     def stretches(self) -> list[tuple[int, int]]:

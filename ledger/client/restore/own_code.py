@@ -36,16 +36,14 @@ def module_digests() -> dict[str, str]:
 
     Nothing shows which file a program will load by a name or a path that it works out, so then all beside it count.
     """
-    paths = sysconfig.get_paths()
-    folders = [paths["stdlib"], paths["scripts"], os.path.join(site.getuserbase(), "bin")]
-    foreign = tuple(os.path.join(os.path.realpath(folder), "") for folder in folders)
     digests: dict[str, str] = {}
     waiting = list(_loaded())
     seen = {name for name, _ in waiting}
     searched: set[Path] = set()
     while waiting:
         name, file = waiting.pop()
-        if not _is_own(name, file, foreign) or (source := _read(file)) is None:
+        is_own = file.endswith(".py") and is_own_file(file) and "prefix_ledger" not in (name, _package_of(name)[0])
+        if not is_own or (source := _read(file)) is None:
             continue
         digests[name] = source.digest
         package = name.split(".") if file.endswith("__init__.py") else _package_of(name)
@@ -93,10 +91,14 @@ def _package_of(name: str) -> list[str]:
     return str(_attributes(name).get("__package__") or name.rpartition(".")[0]).split(".")
 
 
-def _is_own(name: str, file: str, foreign: tuple[str, ...]) -> bool:
-    if not file.endswith(".py") or _INSTALLED.intersection(file.split(os.sep)):
+@lru_cache(maxsize=2 * _MOST_FILES)
+def is_own_file(file: str | None) -> bool:
+    """Whether it is the program's, and not Python's or a library's. This package is one even if run from its source."""
+    if file is None or file.startswith("<frozen") or _INSTALLED.intersection(file.split(os.sep)):
         return False
-    return "prefix_ledger" not in (name, _package_of(name)[0]) and not os.path.realpath(file).startswith(foreign)
+    paths = sysconfig.get_paths()
+    others = [paths["stdlib"], paths["scripts"], f"{site.getuserbase()}/bin", str(Path(__file__).parents[2])]
+    return not any(Path(file).resolve().is_relative_to(Path(folder).resolve()) for folder in others)
 
 
 def _not_yet_loaded(parts: list[str]) -> Iterator[tuple[str, str]]:

@@ -49,7 +49,9 @@ class RolloutState:
     handed_out: bool = False
     terminal_rows: dict[str, Any] | None = None  # the ledger's, by call, once they have been needed
     results: dict[str, StoredResult] = field(default_factory=dict)  # those that this attempt stored or found valid
+    compared: set[str] = field(default_factory=set)  # the results whose settings need no further look, as calls
     # The calls that a stored result's function made, by the number of calls that this attempt had asked for by then.
+    # Those that were asked for while the rollout was complete are under 0.
     inside_results: dict[int, list[str]] = field(default_factory=dict)
     handle: weakref.ref[Any] | None = None  # the caller's
 

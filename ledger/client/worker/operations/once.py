@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from prefix_ledger.client import arguments
+from prefix_ledger.client.restore.settings import Settings
 from prefix_ledger.client.sync_async import Steps, offload
 from prefix_ledger.client.worker.operations import attempts, find
 from prefix_ledger.client.worker.sender import Sender, Task
@@ -31,17 +32,24 @@ class _Write:
     rollout: RolloutState
     name: str
     result: StoredResult
+    settings: dict[str, str] | None
     error: errors.LedgerError | None = None
 
 
 def once(
-    writer: ShardWriter, name: str, rollouts: Sequence[RolloutState], compute: Callable[[list[RolloutState]], Any]
+    writer: ShardWriter,
+    name: str,
+    rollouts: Sequence[RolloutState],
+    compute: Callable[[list[RolloutState]], Any],
+    settings: Settings | None,
 ) -> Steps[list[Any]]:
     """`compute` gets the rollouts that have no valid result, and gives a value for each, or an awaitable of those."""
     if not isinstance(name, str) or not name.isprintable() or not 0 < len(name.encode()) <= MAX_NAME_BYTES:
         raise errors.UsageError(f"a result's name must be 1 to {MAX_NAME_BYTES} bytes of printable text")
     for rollout in rollouts:
         writer.require_usable(None if rollout.completed else rollout)
+    if settings:
+        yield from _forget_those_of_other_settings(writer, name, rollouts, settings)
     known = {each: result for each in rollouts if (result := each.results.get(name))}
     found, damaged = yield from stored_results(writer, {each: [name] for each in rollouts if each not in known})
     known.update({rollout: results[name] for rollout, results in found.items()})
@@ -51,13 +59,37 @@ def once(
             writer.unreadable_results.setdefault(rollout.name, set()).add(call_name(name))
         yield from reopen(writer, damaged, "a result is damaged")
     if missing := [each for each in dict.fromkeys(rollouts) if each not in known]:
-        known.update((yield from _compute(writer, name, missing, compute)))
+        known.update((yield from _compute(writer, name, missing, compute, settings)))
         for rollout in missing:
             writer.unreadable_results.get(rollout.name, set()).discard(call_name(name))
     for rollout, result in known.items():
         if result.inner:
             rollout.inside_results.setdefault(len(rollout.calls), []).extend(result.inner)
     return [known[rollout].value for rollout in rollouts]
+
+
+def _forget_those_of_other_settings(
+    writer: ShardWriter, name: str, rollouts: Sequence[RolloutState], settings: Settings
+) -> Steps[None]:
+    """Only an earlier launch's result is compared, and only once. Within a launch, a function runs once."""
+    call = call_name(name)
+    unchecked = [each for each in dict.fromkeys(rollouts) if call not in each.compared]
+    yield from find.load_terminal_rows(writer, [each for each in unchecked if each.completed or call in each.left])
+    changed = []
+    for rollout in unchecked:
+        row = (rollout.terminal_rows or {}).get(call)
+        recorded = row and row.ending.get("meta")
+        if recorded and recorded["launch"] < writer.run.launch and (names := settings.changed_from(recorded["reads"])):
+            changed.append(rollout)
+            writer.warn_once("settings", f"result {name!r} is computed again, because {names[0][:60]!r} has changed")
+        else:
+            rollout.compared.add(call)
+    if changed:
+        yield from reopen(writer, changed, "a setting has changed")
+    for rollout in changed:
+        (rollout.terminal_rows or {}).pop(call, None)
+        rollout.results.pop(name, None)
+        writer.unreadable_results.setdefault(rollout.name, set()).add(call)  # should the function now fail
 
 
 def reopen(writer: ShardWriter, rollouts: list[RolloutState], reason: str) -> Steps[None]:
@@ -70,7 +102,11 @@ def reopen(writer: ShardWriter, rollouts: list[RolloutState], reason: str) -> St
 
 
 def _compute(
-    writer: ShardWriter, name: str, rollouts: list[RolloutState], compute: Callable[[list[RolloutState]], Any]
+    writer: ShardWriter,
+    name: str,
+    rollouts: list[RolloutState],
+    compute: Callable[[list[RolloutState]], Any],
+    settings: Settings | None,
 ) -> Steps[dict[RolloutState, StoredResult]]:
     for rollout in rollouts:
         if rollout.completed:
@@ -79,15 +115,18 @@ def _compute(
     calls = [_sealed(rollout, rollout.default_calls()) for rollout in rollouts]
     asked = [rollout.asked_calls() for rollout in rollouts]
     bound = [_identities(rollout, its_calls) for rollout, its_calls in zip(rollouts, calls, strict=True)]
+    if settings:
+        settings.note_before_the_call()
     values = compute(rollouts)
     if inspect.isawaitable(values):
         values = yield values
+    reads = settings.record_after_the_call() if settings else None
     writes = []
     for rollout, value, earlier, before, identities in zip(rollouts, values, calls, asked, bound, strict=True):
         inner = _sealed(rollout, (call for call in rollout.asked_calls() if call not in before))
         digest = _digest(identities | _identities(rollout, inner))
         with arguments.naming(f"result {name!r} of {rollout.name!r}"):
-            writes.append(_Write(rollout, name, StoredResult.of(value, earlier, inner, digest)))
+            writes.append(_Write(rollout, name, StoredResult.of(value, earlier, inner, digest), reads))
     yield from writer.do_with_the_store(_write, writes, gated=True)
     raise_first(writes)
     return {write.rollout: write.result for write in writes}
@@ -234,7 +273,9 @@ def _commands(sender: Sender, write: _Write, words: array[int], key: str, size: 
     asked = {"admission": write.result.calls_digest, "prompt_tokens": len(words), "max_tokens": 1, "restart": restart}
     # Version 0, because no weights made it. So no open checkpoint can refuse the `seal` and leave the call running.
     row = {"key": key, "bytes": size, "tokens": 0, "digest": TokenDigest(words).hexdigest(), "weight_version": 0}
-    ending = {"prefix_tokens": 0, "prefix_digest": None, "finish_reason": "stop"}
+    ending: dict[str, Any] = {"prefix_tokens": 0, "prefix_digest": None, "finish_reason": "stop"}
+    if write.settings:  # not in the payload, so that the same value under other settings ends no redo
+        ending["meta"] = {"launch": sender.run.launch, "reads": write.settings}
     return (
         sender.command("begin", write.rollout, call=call, **asked, meta={"result": write.name}),
         sender.command("seal", write.rollout, call=call, **row, **ending),

@@ -245,6 +245,9 @@ def _open_stored(opening: Opening) -> None:
     opening.error = resume.conflict(str(call), row, row.weight_version, call.terms, opening.version_to_consume)
     if opening.error is None:
         opening.call = call
+        # Should a result reopen the rollout, that result rests on the turns asked for so far, and not on later ones.
+        if call.name not in (asked := call.rollout.inside_results.setdefault(0, [])):
+            asked.append(call.name)
         _note_opened(
             call, {"state": "sealed", "keys": [row.key], "tokens": row.tokens, "digest": row.digest, **row.ending}
         )

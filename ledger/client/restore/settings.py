@@ -1,0 +1,153 @@
+"""The settings that a function of the program reads, so that a restart with other ones does not reuse its results.
+
+The default fingerprint is the program's code, and an argument or a configuration file leaves that as it was. So each
+result also records the plain values that its function can reach by name: variables of its closure and its module,
+defaults, and the attributes, keys and environment variables that its code mentions.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import lru_cache, partial
+from itertools import islice
+from numbers import Number
+from pathlib import PurePath
+from types import CodeType, ModuleType
+from typing import Any
+
+from prefix_ledger.client.restore.own_code import is_own_file
+
+_MOST_ITEMS = 64  # of one list or table, which may be a whole data set
+_MOST_VALUES = 4096
+_MOST_DEPTH = 16
+_MOST_RECORDED = 100  # they go into the log with each result
+_PLAIN = (str, bytes, Number, PurePath, Enum, type(None))
+
+
+class Settings:
+    """Those of one function. `state` is shared by a shard's functions, and has the names that any of them has changed.
+
+    A value that a call changes, such as a counter or a cache, is no setting. A restart skips the calls that changed it,
+    and must not run a tool again for that.
+    """
+
+    def __init__(self, function: object, state: set[str]) -> None:
+        self._function, self._state = function, state
+        self._before: dict[str, str] = {}
+
+    def changed_from(self, record: Mapping[str, str]) -> list[str]:
+        """Names that only one side has do not count, so that any other function can ask for a stored result."""
+        now = _reachable(self._function)
+        return [name for name, value in now.items() if record.get(_short(name), value) != value]
+
+    def note_before_the_call(self) -> None:
+        self._before = _reachable(self._function)
+
+    def record_after_the_call(self) -> dict[str, str]:
+        """It has only digests, since a name or a value may be a prompt."""
+        before, after = self._before, _reachable(self._function)
+        self._state.update(name for name in before.keys() | after.keys() if before.get(name) != after.get(name))
+        settings = ((_short(name), value) for name, value in before.items() if name not in self._state)
+        return dict(islice(settings, _MOST_RECORDED))
+
+
+def _short(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:8]
+
+
+def _reachable(function: object) -> dict[str, str]:
+    """A digest for each name. Each function that is found mentions more names, so it walks until there are no more."""
+    mentioned: set[str] = set()
+    while True:
+        known, walk = len(mentioned), _Walk(mentioned)
+        walk.describe(function, 0)
+        if len(mentioned) == known:
+            return {name: _short(values) for name, values in walk.found.items()}
+
+
+@lru_cache(1024)
+def _mentioned_in(code: CodeType) -> frozenset[str]:
+    inner = (_mentioned_in(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(code.co_names).union((each for each in code.co_consts if isinstance(each, str)), *inner)
+
+
+class _Walk:
+    def __init__(self, mentioned: set[str]) -> None:
+        self._mentioned = mentioned
+        self._seen: set[int] = set()
+        self._values = 0
+        self.found: defaultdict[str, list[object]] = defaultdict(list)
+
+    def describe(self, value: Any, depth: int) -> object:
+        """What is plain in the value, or None. What it holds under a name goes into `found` instead."""
+        self._values += 1
+        if isinstance(value, _PLAIN):
+            return repr(value)
+        if self._values > _MOST_VALUES or depth > _MOST_DEPTH:
+            return None
+        if isinstance(value, set | frozenset):
+            members = value.copy() if len(value) <= _MOST_VALUES else ()  # it has no order in which to take a part
+            return len(value), sorted(repr(each) for each in members if isinstance(each, _PLAIN))
+        if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+            return len(value), [self.describe(each, depth + 1) for each in value[:_MOST_ITEMS]]
+        if isinstance(value, dict) and value.keys().isdisjoint(self._mentioned):
+            return len(value), [self.describe(each, depth + 1) for each in list(islice(value.items(), _MOST_ITEMS))]
+        if id(value) not in self._seen:
+            self._seen.add(id(value))
+            for name, held in self._held_by(value):
+                if (described := self.describe(held, depth + 1)) is not None:
+                    self.found[name].append(described)
+        # Which function a variable holds is a setting too.
+        is_function = inspect.isfunction(value) or inspect.ismethod(value) or inspect.isbuiltin(value)
+        return (value.__module__, value.__qualname__) if is_function else None
+
+    def _held_by(self, value: Any) -> Iterator[tuple[str, object]]:
+        if isinstance(value, partial):
+            yield from [("the function", value.func), ("its arguments", value.args), *value.keywords.items()]
+        elif inspect.ismethod(value):
+            yield from [("the method", value.__func__), ("self", value.__self__)]
+        elif isinstance(value, property | classmethod):
+            yield "the method", value.fget if isinstance(value, property) else value.__func__
+        elif inspect.isfunction(value) and is_own_file(value.__code__.co_filename):
+            yield from self._variables_of(value)
+        elif not isinstance(value, ModuleType) or is_own_file(vars(value).get("__file__")):
+            yield from self._members_of(value)
+
+    def _variables_of(self, function: Any) -> Iterator[tuple[str, object]]:
+        code = function.__code__
+        self._mentioned |= (names := _mentioned_in(code))
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # it has no value yet
+                yield name, cell.cell_contents
+        parameters = code.co_varnames[: code.co_argcount]
+        yield from zip(reversed(parameters), reversed(function.__defaults__ or ()), strict=False)
+        yield from (function.__kwdefaults__ or {}).items()
+        yield from ((name, function.__globals__[name]) for name in sorted(names) if name in function.__globals__)
+        if names & {"environ", "getenv"}:
+            yield from ((name, os.environ.get(name)) for name in sorted(filter(str.isidentifier, names)))
+
+    def _members_of(self, value: Any) -> Iterator[tuple[str, object]]:
+        """Only those that the code mentions. The arguments of a restart differ in others, such as `resume`."""
+        wanted, kind = {*self._mentioned, "__call__", "__wrapped__"}, value if isinstance(value, type) else type(value)
+        if kind.__module__.startswith("prefix_ledger.") or value is os.environ:
+            return
+        with suppress(Exception):  # a library's object may refuse to be read in any number of ways
+            if isinstance(value, Mapping):
+                keys = value.keys() if isinstance(value, dict) else set(islice(value, _MOST_VALUES))
+                yield from ((key, value[key]) for key in sorted(keys & wanted))
+            for holder in (value, *filter(_is_own_class, kind.__mro__)):
+                members = getattr(holder, "__dict__", {})
+                for name in sorted(members.keys() & wanted):
+                    is_field = inspect.ismemberdescriptor(members[name]) or name in members.get("_fields", ())
+                    yield name, getattr(value, name, None) if is_field else members[name]
+
+
+def _is_own_class(kind: type) -> bool:
+    return kind.__module__ == "__main__" or is_own_file(getattr(sys.modules.get(kind.__module__), "__file__", None))
