@@ -56,6 +56,7 @@ def test_no_key_or_text_reaches_an_event_or_a_log(gateway, engine, tmp_path):
     assert (refused.status_code, "canary-prompt" in refused.json()["error"]["message"]) == (400, True)
     events = repr(gateway.query("SELECT * FROM ledger.events"))
     assert "canary" not in events + gateway.log.read_text() + gateway.http.get("/metrics").text
+    gateway.kill()  # or its collector could delete a file between the listing and the read
     stored = b"".join(path.read_bytes() for path in (tmp_path / "store").rglob("*") if path.is_file())
     # The store has a request's body, for `rollouts`, and none of its headers.
     assert set(re.findall(rb"canary(?:-[a-z]+)?", stored)) == {b"canary-prompt", b"canary-stop", b"canary-user"}
