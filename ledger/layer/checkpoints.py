@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -30,6 +31,8 @@ class Checkpoints:
         self._patience = DEFAULT_TIMEOUT if required else run._link.link.retry.timeout
         self._saved_version = 0 if run.restored is None else run.restored.weight_version
         self.has_a_gap = False
+        self._absent: list[str] = []  # the workers that the last save gave up on
+        self._absent_since = 0.0
 
     def begin(self, weight_version: int, label: str | None, meta: Mapping[str, Any] | None) -> Steps[Any]:
         version, protection = arguments.number("weight_version", weight_version), self._protection
@@ -41,20 +44,30 @@ class Checkpoints:
         checkpoint = None
         if protection.is_up_to_date:
             checkpoint = yield from protection.attempt(self._prepare(version, label, meta), None)
-        if checkpoint is not None and not self._is_alone:
+        if checkpoint is not None and self.has_workers:
             checkpoint = yield from protection.attempt(self._gather(checkpoint), None, seconds=math.inf)
         return checkpoint or self._run._checkpoint_type(self._run._link, _NOT_RECORDED, version, label, meta)
 
     @property
-    def _is_alone(self) -> bool:
-        return self._shard is not None and len(self._run.shards) == 1
+    def has_workers(self) -> bool:
+        return self._shard is None or len(self._run.shards) > 1
+
+    def _lacks_a_worker(self) -> Steps[bool]:
+        """A worker that is cut off holds up one save, and no other until the database has heard from it again."""
+        heard = yield from offload(self._run._link.queries.heard_within, time.monotonic() - self._absent_since)
+        self._absent = [shard for shard in self._absent if shard in self._run.shards and shard not in heard]
+        if silent := ", ".join(self._absent):
+            _log.warning("run %s saves without the ledger, which has still not heard from %s", self._run.name, silent)
+        return bool(silent)
 
     def _prepare(self, version: int, label: str | None, meta: Mapping[str, Any] | None) -> Steps[Any]:
         run, shard = self._run, self._shard
+        if self._absent and (yield from self._lacks_a_worker()):
+            return None
         for left_open in (yield from offload(run._link.queries.retained_checkpoints)):
             if left_open.state == "open":
                 yield from run._link.send("abort", checkpoint=left_open.checkpoint)
-        if shard and run.launch > 1 and self._is_alone:  # nothing would show that a worker has just asked for one
+        if shard and run.launch > 1 and not self.has_workers:  # nothing would show that a worker has just asked for one
             yield from shard._writer.do(end_redo.withdraw_emptied, [])
         checkpoint = yield from run._prepare(version, label=label, meta=meta)
         if shard:
@@ -69,6 +82,7 @@ class Checkpoints:
             if self._required:
                 raise errors.MissingFragments(late, {"checkpoint": checkpoint.number, "shards": missing})
             _log.warning("run %s saves without the ledger, because %s", self._run.name, late)
+            self._absent, self._absent_since = missing, time.monotonic()
             return None
         return checkpoint
 

@@ -16,7 +16,7 @@ from contextlib import (
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from prefix_ledger.client import arguments
 from prefix_ledger.client.checkpoint import AsyncCheckpoint, BaseCheckpoint, Checkpoint
@@ -51,6 +51,8 @@ from prefix_ledger.layer.worker import (
     connect,
 )
 
+T = TypeVar("T")
+
 _log = logging.getLogger("prefix_ledger")
 
 
@@ -63,7 +65,6 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
         super().__init__(ledger, run, shard, invitation)
         if shard is not None:
             run._learner.writer, shard._learner = shard._writer, run._learner
-        self._has_workers = shard is None or len(run.shards) > 1
         self._checkpoints = Checkpoints(run, shard, self._protection, invitation.required)
         self._saved_in, self._drawn, self._pending = saved.folder, saved.drawn, dict.fromkeys(saved.pending)
         self._finished = False
@@ -146,7 +147,7 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
             batches: Batches | None = None if fingerprint is False else "timed" if timed_batches else "ordered"
             invitation = Invitation(name, run.launch, url, required, batches, weight_version or 0, flush_seconds)
             job = cls(ledger, run, own or None, invitation, saved or Save())
-            if job._has_workers or timed_batches:
+            if job._checkpoints.has_workers or timed_batches:
                 run._learner.stated_version = job.weight_version
             if own:
                 yield from job._take_charge_of(own)
@@ -185,7 +186,7 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
         The redo ends at a trained batch of another `size`, and at one with a name that `draw` has yet to give.
         """
         size = None if size is None else arguments.number("size", size)
-        if (batch := (yield from self._recorded_batch())) is None:
+        if (batch := (yield from self._recorded(self.run._learner.next_batch()))) is None:
             return None
         if batch.outcome == "trained" and size not in (None, len(batch.names)):
             yield from self._end_redo(f"a recorded batch has {len(batch.names)} rollouts, and the job now takes {size}")
@@ -197,21 +198,22 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
 
     def _next_step(self) -> Steps[list[Batch]]:
         """The next recorded batch that was trained on, behind those dropped before it. Empty once there is none."""
-        protection = self._protection
-        return (yield from protection.attempt(self.run._learner.next_step(), [])) if protection.is_up_to_date else []
+        return (yield from self._recorded(self.run._learner.next_step())) or []
 
-    def _recorded_batch(self) -> Steps[Batch | None]:
-        learner, protection = self.run._learner, self._protection
-        batch = (yield from protection.attempt(learner.next_batch(), None)) if protection.is_up_to_date else None
-        if batch is None and not protection.is_up_to_date:
-            protection.catch_up_with(learner.end_if_behind)  # or the workers would wait for batches that never come
-        return batch
+    def _recorded(self, lookup: Steps[T]) -> Steps[T | None]:
+        """An outage gives None and ends the redo, or the workers would wait for batches that never come."""
+        protection = self._protection
+        found = (yield from protection.attempt(lookup, None)) if protection.is_up_to_date else None
+        if found is None and not protection.is_up_to_date:
+            protection.catch_up_with(self.run._learner.end_if_behind)
+        return found
 
     def _end_redo(self, reason: str) -> Steps[None]:
         """Gives up the recorded batches that are left, and the tokens of their weights. Waiting workers then go on."""
         arguments.require("reason", reason, str, "text")
         learner = self.run._learner
-        if (yield from self._recorded_batch()) and not (yield from self._protection.succeeds(learner.end(reason))):
+        is_redoing = yield from self._recorded(learner.next_batch())
+        if is_redoing and not (yield from self._protection.succeeds(learner.end(reason))):
             self._protection.catch_up_with(learner.end_if_behind)
 
     def _retire(
@@ -251,7 +253,7 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
         # A redo must find the very tokens that were learned from. It dates those without a version by their cuts.
         if writer and writer.has_unflushed_tokens(None if writer.has_unversioned_calls else attempts):
             yield from wait(writer.submit_flush())
-        if self._has_workers or self._drawn or self._protection.was_ever_lost:
+        if self._checkpoints.has_workers or self._drawn or self._protection.was_ever_lost:
             yield from self._admit_the_missing(list(attempts))
         yield from self.run._retire_attempts(attempts, outcome, meta)
         yield from self._tell_the_shard(list(attempts))

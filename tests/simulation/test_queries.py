@@ -17,7 +17,7 @@ from tests.support.commands import signed
 _MOMENTS = 20
 _IN_ANY_ORDER = {"contents", "later_calls", "complete_rollouts", "emptied"}
 _UNVERSIONED = "later_calls, of calls without a version"
-_GIVE_NOTHING = {"note_contact", "note_pass", "seconds_to_generate"}
+_GIVE_NOTHING = {"heard_within", "note_contact", "note_pass", "seconds_to_generate"}
 
 
 class _Flawless:

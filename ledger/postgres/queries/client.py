@@ -62,6 +62,10 @@ _NOTE_CONTACT = """
 INSERT INTO ledger_state.contacts (run, shard, at) VALUES (:run, :shard, statement_timestamp())
 ON CONFLICT (run, shard) DO UPDATE SET at = excluded.at
 """
+_HEARD_WITHIN = """
+SELECT shard FROM ledger_state.contacts
+WHERE run = :run AND at > statement_timestamp() - make_interval(secs => :seconds)
+"""
 _LAUNCH = select(runs.c.launch).where(runs.c.id == _RUN)
 _LIVE = select(*rollouts.c["rollout", "shard", "attempt", "admitted"]).where(rollouts.c.run == _RUN)
 _LIVE = _LIVE.order_by(rollouts.c.admitted)
@@ -192,6 +196,9 @@ class JobQueries(RunQueries):
 
     def note_contact(self, shard: str) -> None:
         self._rows(_NOTE_CONTACT, shard=shard)
+
+    def heard_within(self, seconds: float) -> set[str]:
+        return {shard for (shard,) in self._rows(_HEARD_WITHIN, seconds=seconds)}
 
     def live(self, *, complete: bool | None = None, shard: str | None = None) -> Rows:
         """In the order of their admission."""

@@ -1,4 +1,4 @@
-"""When each shard was last heard from. It is for operators: no rule reads it."""
+"""When each shard was last heard from. No rule reads it: it is for operators, and for saves that lack a worker."""
 
 from __future__ import annotations
 

@@ -170,11 +170,28 @@ def test_processes_that_wait_in_turn_do_not_add_their_waits(learner, impatient, 
         assert job.protected
 
 
-def test_a_save_goes_on_without_a_worker_that_is_silent(learner, impatient, caplog):
+def test_a_silent_worker_holds_up_one_save_and_no_other(learner, impatient, caplog):
     with learner.open(workers=["absent"]) as job:
         learner.save(job, 1)
         assert not job.protected
-    assert "has had nothing from absent" in caplog.text
+        learner.save(job, 2)
+        assert (caplog.text.count("has had nothing from absent"), job.protected) == (1, False)
+        assert "still not heard from absent" in caplog.text
+        with join_job(job.invitation, "absent"):
+            learner.save(job, 3)
+        assert job.protected
+
+
+@pytest.mark.parametrize("ask_for_the_next", ["next_batch", "next_step"])
+def test_a_trainer_that_gets_no_recorded_batch_in_an_outage_has_ended_the_redo(
+    learner, impatient, postgres_server, database, ask_for_the_next
+):
+    learner.life(2)
+    with learner.open() as job:
+        with database_away(postgres_server, database):
+            assert not getattr(job, ask_for_the_next)()
+        is_back(job)
+        assert job.run.redo() == []
 
 
 def test_under_asyncio(url, tmp_path, outage):

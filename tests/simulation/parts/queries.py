@@ -157,6 +157,11 @@ class JobQueries(Queries):
         pass
 
     @round_trip
+    def heard_within(self, seconds):
+        """No contact is noted here, so every shard passes for one that is in touch."""
+        return set(self._state.shards)
+
+    @round_trip
     def live(self, *, complete=None, shard=None):
         return [
             _row(Live, each)
