@@ -77,7 +77,7 @@ def _ask(server: InferenceServer, path: str, body: dict[str, Any]) -> Any:
         return server.connection.run(server.endpoint.ask(path, body))
     except Interrupted as cause:
         # A parser that fails on an output always will, and the job would never get past it.
-        if str(cause) == "HTTP 500":
+        if cause.status == 500:
             raise UsageError(f"{server.description} failed with HTTP 500.", {"status": 500}) from None
     return server.connection.ask(path, body)
 

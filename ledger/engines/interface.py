@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, Literal
 
-from prefix_ledger.core.errors import LedgerError, UsageError
+from prefix_ledger.core.errors import UsageError
 from prefix_ledger.engines.loop import Progress
 from prefix_ledger.engines.source import Tokens
 from prefix_ledger.engines.tokenizer import Closing, Tokenizer, stop_at_end
@@ -105,7 +105,7 @@ class Engine(Closing, ABC):
         self.capacity = capacity
         self._running: dict[str, Running] = {}
         self._already_over: dict[str, Output] = {}
-        self._failed: dict[str, LedgerError] = {}
+        self._failed: dict[str, Exception] = {}
 
     @property
     def identity(self) -> str:
@@ -165,11 +165,10 @@ class Engine(Closing, ABC):
             self.cancel(key)
         self.tokenizer.close()
 
-    def _fail(self, progress: Running, error: LedgerError) -> None:
-        """Ends one request. Its error waits for the next step, so that the others' tokens are handed over."""
+    def _fail(self, progress: Running, error: Exception) -> None:
+        """Ends one request. Its error waits for the next step, so that all tokens so far are handed over."""
         self.cancel(progress.key)
         self._failed[progress.key] = error
-        error.details["request"] = progress.key
 
     @abstractmethod
     def _start(self, progress: Running) -> None: ...

@@ -94,6 +94,7 @@ class TransformersEngine(Engine):
             try:
                 outputs.append(row.advance(token, float(logprobs[token])))
             except EngineFault as fault:
+                fault.details["request"] = row.key
                 self._fail(row, fault)
         return outputs
 

@@ -65,6 +65,15 @@ def without_overlap(delta: Json, sent: Json) -> Json:
     return new
 
 
+def head_of(event: Json) -> Json:
+    """The fields of a chunk, or of a whole response, that belong to none of its choices."""
+    return {name: value for name, value in event.items() if name != "choices" and value is not None}
+
+
+def without_ending(choice: Json) -> Json:
+    return {name: value for name, value in choice.items() if name not in ENDING}
+
+
 def as_streamed(choice: Json) -> Json:
     """A choice of a whole response, as a delta."""
     if (message := choice.pop("message", None)) is not None:

@@ -28,10 +28,30 @@ _NOT_DURABLE = ("use_beam_search", "background", "conversation")
 _log = logging.getLogger("prefix_ledger")
 
 
-def _busy(what: str) -> HttpError:
-    error = HttpError(429, "too_many_requests", f"The gateway is at its limit of {what}. Ask again later.")
-    error.headers.append((b"retry-after", b"1"))
-    return error
+class _Limit:
+    """On how much of something all requests may have at once."""
+
+    def __init__(self, most: int, what: str) -> None:
+        self._most, self._what, self.used = most, what, 0
+
+    @contextmanager
+    def share(self) -> Iterator[Callable[[int], None]]:
+        """Gives a function that takes so many more, until the block ends."""
+        own = 0
+
+        def take(count: int) -> None:
+            nonlocal own
+            if self.used + count > self._most:
+                message = f"The gateway is at its limit of {self._what} at once. Ask again later."
+                error = HttpError(429, "too_many_requests", message)
+                error.headers.append((b"retry-after", b"1"))
+                raise error
+            own, self.used = own + count, self.used + count
+
+        try:
+            yield take
+        finally:
+            self.used -= own
 
 
 class App:
@@ -40,14 +60,15 @@ class App:
     def __init__(self, service: Service, token: str) -> None:
         self._service, self._token = service, token
         self.capture = capture.Capture(service)
-        self._held_bytes = 0
+        self._choices = _Limit(service.settings.max_requests, f"{service.settings.max_requests:,} choices")
+        self._bodies = _Limit(_MAX_HELD_BYTES, f"{_MAX_HELD_BYTES >> 30} GiB of bodies")
         self._has_passed_through = False
         self._controls: dict[str, Callable[[int, Json], Awaitable[Json]]] = {
             "/ledger/weights": self._weights,
             "/ledger/saved": self._saved,
             "/ledger/restart": self._restart,
         }
-        service.metrics.running.set_function(lambda: service.running)
+        service.metrics.running.set_function(lambda: self._choices.used)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         http = HttpRequest(scope, receive, send)
@@ -75,7 +96,8 @@ class App:
         if response:
             await response(http.scope, http.receive, send)
             return
-        with self._counted(1), self._holding() as hold:
+        with self._choices.share() as count, self._bodies.share() as hold:
+            count(1)
             body = await _body(http, hold)
             given = headers.received(http.scope["headers"])
             whole = self._durable_request(http, body, given)
@@ -87,11 +109,11 @@ class App:
                 hold(copies - len(body))
             caller, size = Caller.of(given), len(body)
             del body
-            with self._counted(whole.choices - 1):
-                if whole.body.get(capture.FIELD) is None:
-                    status = await Reply(self._service, whole, caller, size, Outlet(send)).send(http.receive)
-                else:
-                    status = await self.capture.answer(whole, caller, size, http.receive, send)
+            count(whole.choices - 1)
+            if whole.body.get(capture.FIELD) is None:
+                status = await Reply(self._service, whole, caller, size, Outlet(send)).send(http.receive)
+            else:
+                status = await self.capture.answer(whole, caller, size, http.receive, send)
             self._service.metrics.responses.labels(status).inc()
 
     def _durable_request(self, http: HttpRequest, body: bytes, given: dict[str, str]) -> Request | None:
@@ -124,31 +146,6 @@ class App:
         passed = {name: value for name, value in headers.for_engine(given).items() if not self._is_token(value)}
         return self._service.backend.headers_for(passed)
 
-    @contextmanager
-    def _counted(self, count: int) -> Iterator[None]:
-        if self._service.running + count > (most := self._service.settings.max_requests):
-            raise _busy(f"{most:,} choices at once")
-        self._service.running += count
-        try:
-            yield
-        finally:
-            self._service.running -= count
-
-    @contextmanager
-    def _holding(self) -> Iterator[Callable[[int], None]]:
-        held = 0
-
-        def hold(count: int) -> None:
-            nonlocal held
-            if self._held_bytes + count > _MAX_HELD_BYTES:
-                raise _busy(f"{_MAX_HELD_BYTES >> 30} GiB of bodies at once")
-            held, self._held_bytes = held + count, self._held_bytes + count
-
-        try:
-            yield hold
-        finally:
-            self._held_bytes -= held
-
     async def _pass_through(self, http: HttpRequest, body: bytes, given: dict[str, str], send: Send) -> None:
         response = await self._service.backend.pass_through(http, body, self._headers_for_engine(given))
         if http.method != "GET" and not self._has_passed_through:
@@ -163,7 +160,7 @@ class App:
         control = self._controls.get(http.scope["path"])
         if control is None or http.method != "POST":
             raise HttpError(404, "not_found", f"The control routes take POST: {', '.join(self._controls)}.")
-        with self._holding() as hold:
+        with self._bodies.share() as hold:
             body = requests.parse(await _body(http, hold))
         allowed = {"weight_version", "forward"} if control == self._restart else {"weight_version"}
         version = requests.integer(body, "weight_version", 0)

@@ -48,13 +48,12 @@ class Command:
                 process = await asyncio.create_subprocess_exec(*self._arguments, env=self._environment)
             except OSError as error:
                 raise errors.UsageError(f"Cannot run {self._arguments[0]!r}: {error.strerror}.") from None
-            guard.stdin.write(b"%d\n" % process.pid)
+            guard.stdin.write(b"%d %d\n" % (os.getpid(), process.pid))
             try:
                 return await self._wait_for(process)
             finally:
-                if process.returncode is not None:
-                    with suppress(BrokenPipeError):
-                        guard.stdin.write(b"ended\n")
+                with suppress(BrokenPipeError):
+                    guard.stdin.write(b"running\n" if process.returncode is None else b"ended\n")
 
     async def _wait_for(self, process: asyncio.subprocess.Process) -> int:
         signals: asyncio.Queue[int] = asyncio.Queue()

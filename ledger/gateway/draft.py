@@ -9,8 +9,11 @@ from array import array
 from collections.abc import Sequence
 from typing import Protocol
 
+from aiohttp import ClientResponse
+
 from prefix_ledger.engines import Tokens
 from prefix_ledger.gateway import answers
+from prefix_ledger.gateway.headers import for_client
 from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, GENERATE, Json, RawHeaders, Request, stream_broken
 from prefix_ledger.gateway.tape import Tape
 
@@ -55,6 +58,9 @@ class Draft:
             COMPLETIONS: {"id": f"cmpl-{digest}", "object": "text_completion"},
             GENERATE: {"request_id": f"generate-tokens-{digest}", "output_mode": "tokens"},
         }.get(self.request.route, {})
+
+    def take_headers(self, response: ClientResponse) -> None:
+        self.headers = for_client(response.raw_headers)
 
     def begin(self, prompt: Sequence[int]) -> None:
         self.prompt = array("I", prompt)

@@ -11,7 +11,7 @@ from typing import Any
 import orjson
 
 from prefix_ledger.gateway import answers, readers, storage
-from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, Json, Request
+from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Json, Request
 from prefix_ledger.gateway.tape import Tape
 
 # Routers take credentials at the top of a body, and OpenAI and Anthropic take those of MCP servers in these two lists.
@@ -55,39 +55,10 @@ def _as_one_response(answer: Json | Tape) -> Json:
     """Gives what a client that did not stream would have got."""
     if not isinstance(answer, Tape):
         choices = [answer]
-    elif not answer.is_events:
-        return dict(next(answer.contents()))
-    elif (kind := str(next(answer.contents()).get("type"))).startswith("response."):
+    elif (route := answer.summary["route"]) == RESPONSES or not answer.is_events:
         return answer.final_response()
-    elif kind == "message_start":
-        return _as_one_message(answer)
+    elif route == MESSAGES:
+        return readers.MessagesReader(Request(route, {}, {})).read(answer).message()
     else:
         choices = readers.as_answers(answer, Request(CHAT, {}, {}))
     return answers.response(CHAT if "delta" in choices[0]["choice"] else COMPLETIONS, choices, len(choices))
-
-
-def _as_one_message(tape: Tape) -> Json:
-    """Adds up the events of Anthropic's API."""
-    message: Json = {}
-    blocks: dict[int, Json] = {}
-    for event in tape.contents():
-        match event:
-            case {"type": "message_start"}:
-                message = event["message"]
-            case {"type": "content_block_start"}:
-                blocks[event["index"]] = event["content_block"]
-            case {"type": "content_block_delta", "delta": {"citation": citation}}:
-                answers.merge(blocks.setdefault(event["index"], {}), {"citations": [citation]})
-            case {"type": "content_block_delta"}:
-                block = blocks.setdefault(event["index"], {})
-                pieces = {name: each for name, each in event["delta"].items() if isinstance(each, str)}
-                block |= {name: (block.get(name) or "") + each for name, each in pieces.items() if name != "type"}
-            case {"type": "message_delta"}:
-                message |= event["delta"] | {"usage": (message.get("usage") or {}) | (event.get("usage") or {})}
-    for block in blocks.values():
-        if text := block.pop("partial_json", None):
-            try:
-                block["input"] = orjson.loads(text)
-            except orjson.JSONDecodeError:  # the budget ran out inside a tool's arguments
-                block["partial_json"] = text
-    return message | {"content": list(blocks.values())}

@@ -21,4 +21,4 @@ class Metrics:
         return Counter(f"prefix_ledger_serve_{name}", meaning, labels, registry=self.registry)
 
     def value(self, name: str, **labels: str) -> int:
-        return int(self.registry.get_sample_value(f"prefix_ledger_serve_{name}_total", labels) or 0)
+        return int(self.registry.get_sample_value(f"prefix_ledger_serve_{name}", labels) or 0)

@@ -57,11 +57,11 @@ class Notes:
 
     def _progress(self) -> str:
         metrics = self._service.metrics
-        answered, running = metrics.value("responses", status="200"), self._service.running
+        answered, running = metrics.value("responses_total", status="200"), metrics.value("running")
         return f"{answered:,} requests answered, {running:,} running. {self._tokens()}"
 
     def _tokens(self) -> str:
-        reused, generated = (self._service.metrics.value("tokens", source=source) for source in ("reused", "generated"))
+        reused, generated = (self._service.metrics.value("tokens_total", source=s) for s in ("reused", "generated"))
         return f"{generated:,} tokens were generated, and {reused:,} came from the ledger."
 
     def _advice(self) -> str:

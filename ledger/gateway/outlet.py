@@ -6,10 +6,10 @@ import orjson
 from starlette.types import Send
 
 from prefix_ledger import errors
+from prefix_ledger.engines.servers.events import EVENTS
 from prefix_ledger.gateway.requests import WITH_CHOICES, HttpError, Json, RawHeaders
 
 DONE = b"data: [DONE]\n\n"
-EVENTS = "text/event-stream"
 
 
 def as_http_error(error: HttpError | errors.LedgerError) -> HttpError:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any
+from contextlib import suppress
+from typing import Self
+
+import orjson
 
 from prefix_ledger.engines.servers.vllm import INTERRUPTIONS
 from prefix_ledger.gateway import answers, conversation
@@ -17,6 +20,11 @@ class Reader(ABC):
     def __init__(self, request: Request) -> None:
         self._request = request
         self.has_ended = self.was_interrupted = False
+
+    def read(self, tape: Tape) -> Self:
+        for content in tape.contents():
+            (self.take_event if tape.is_events else self.take_whole)(content)
+        return self
 
     @abstractmethod
     def take_event(self, event: Json) -> None: ...
@@ -40,7 +48,7 @@ class ChoicesReader(Reader):
         self._ended: set[int] = set()
 
     def take_event(self, event: Json) -> None:
-        self._head |= {name: value for name, value in event.items() if name != "choices" and value is not None}
+        self._head |= answers.head_of(event)
         for choice in event.get("choices") or ():
             index = choice.get("index") or 0
             kept = choice if self._keeps_all else {"delta": choice.get("delta") or {}}
@@ -90,37 +98,50 @@ class _ResponsesReader(Reader):
         return {"tokens": _count(response, "output_tokens"), "said": said, "id": response.get("id")}
 
 
-class _MessagesReader(Reader):
+class MessagesReader(Reader):
+    """It adds up the events of Anthropic's API."""
+
     def __init__(self, request: Request) -> None:
         super().__init__(request)
+        self._message: Json = {}
         self._blocks: dict[int, Json] = {}
-        self._tokens = 0
 
     def take_event(self, event: Json) -> None:
-        kind, delta = event.get("type"), event.get("delta") or {}
-        if kind == "content_block_start":
-            self._blocks[event["index"]] = dict(event["content_block"])
-        elif kind == "content_block_delta":
-            piece = {
-                "text": delta.get("text"),
-                "reasoning": delta.get("thinking"),
-                "arguments": delta.get("partial_json"),
-            }
-            answers.merge(self._blocks.setdefault(event["index"], {}), piece)
-        elif kind == "message_delta":
-            self._end(delta.get("stop_reason"), event)
+        match event:
+            case {"type": "message_start", "message": dict(message)}:
+                self._message = message
+            case {"type": "content_block_start"}:
+                self._blocks[event["index"]] = dict(event["content_block"])
+            case {"type": "content_block_delta", "delta": {"citation": citation}}:
+                answers.merge(self._blocks.setdefault(event["index"], {}), {"citations": [citation]})
+            case {"type": "content_block_delta", "delta": dict(delta)}:
+                block = self._blocks.setdefault(event["index"], {})
+                pieces = {name: each for name, each in delta.items() if isinstance(each, str) and name != "type"}
+                block |= {name: (block.get(name) or "") + each for name, each in pieces.items()}
+            case {"type": "message_delta"}:
+                usage = (self._message.get("usage") or {}) | (event.get("usage") or {})
+                self._end((event.get("delta") or {}) | {"usage": usage})
 
     def take_whole(self, reply: Json) -> None:
         self._blocks = dict(enumerate(reply.get("content") or ()))
-        self._end(reply.get("stop_reason"), reply)
+        self._end(reply)
 
-    def _end(self, reason: str | None, counted: Json) -> None:
+    def _end(self, fields: Json) -> None:
         """vLLM gives no reason for an answer that it has aborted."""
+        self._message |= fields
+        reason = fields.get("stop_reason")
         self.has_ended, self.was_interrupted = self.has_ended or bool(reason), reason in INTERRUPTIONS
-        self._tokens = _count(counted, "output_tokens")
+
+    def message(self) -> Json:
+        for block in self._blocks.values():
+            with suppress(KeyError, orjson.JSONDecodeError):  # the budget may have run out inside a tool's arguments
+                block["input"] = orjson.loads(block["partial_json"]) if block["partial_json"] else block["input"]
+                del block["partial_json"]
+        return self._message | {"content": list(self._blocks.values())}
 
     def summary(self) -> Json:
-        return {"tokens": self._tokens, "said": conversation.mark([{"content": list(self._blocks.values())}])}
+        said = conversation.mark([{"content": self.message()["content"]}])
+        return {"tokens": _count(self._message, "output_tokens"), "said": said}
 
 
 def _count(reply: Json, name: str) -> int:
@@ -128,14 +149,10 @@ def _count(reply: Json, name: str) -> int:
 
 
 def reader_for(request: Request) -> Reader:
-    kinds: dict[str, Any] = {RESPONSES: _ResponsesReader, MESSAGES: _MessagesReader}
-    reader: Reader = kinds.get(request.route, ChoicesReader)(request)
-    return reader
+    kinds: dict[str, type[Reader]] = {RESPONSES: _ResponsesReader, MESSAGES: MessagesReader}
+    return kinds.get(request.route, ChoicesReader)(request)
 
 
 def as_answers(tape: Tape, request: Request) -> list[Json]:
     """For a client that wants a recorded chat or completion in another manner than it was recorded in."""
-    reader = ChoicesReader(request, keeps_all=True)
-    for content in tape.contents():
-        (reader.take_event if tape.is_events else reader.take_whole)(content)
-    return reader.as_answers()
+    return ChoicesReader(request, keeps_all=True).read(tape).as_answers()

@@ -83,7 +83,7 @@ class Reply:
             sample.listeners.append(listener)
             sample.task.add_done_callback(lambda _: self._news.set())
             if sample.draft.choice:  # of a key whose stream is running
-                listener({name: value for name, value in sample.draft.choice.items() if name not in answers.ENDING})
+                listener(answers.without_ending(sample.draft.choice))
             elif sample.draft.tape:
                 listener(None)
         try:
@@ -183,9 +183,7 @@ class Reply:
     async def _send_what_was_not_heard(self, whole: list[Json]) -> None:
         for index, answer in enumerate(whole) if self._whole.streamed else ():
             if index not in self._heard:
-                self._queue(
-                    index, {name: value for name, value in answer["choice"].items() if name not in answers.ENDING}
-                )
+                self._queue(index, answers.without_ending(answer["choice"]))
         if self._unsent:
             await self._send_deltas(whole[0]["head"])
 

@@ -12,7 +12,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 import orjson
 
@@ -21,15 +21,13 @@ from prefix_ledger.engines import Tokens
 from prefix_ledger.engines.loop import sealed_as
 from prefix_ledger.gateway import exchange, storage
 from prefix_ledger.gateway.asking import Asking
-from prefix_ledger.gateway.backends.base import Backend
 from prefix_ledger.gateway.draft import Draft
-from prefix_ledger.gateway.history import History
-from prefix_ledger.gateway.metrics import Metrics
-from prefix_ledger.gateway.records import Records
 from prefix_ledger.gateway.requests import HttpError, Json, Request
 from prefix_ledger.gateway.shelf import Saved
 from prefix_ledger.gateway.tape import Tape
-from prefix_ledger.gateway.weights import Weights
+
+if TYPE_CHECKING:
+    from prefix_ledger.gateway.dispatcher import Dispatcher
 
 Answer = Json | Tape
 Listener = Callable[[Json | None], None]
@@ -37,16 +35,6 @@ Listener = Callable[[Json | None], None]
 
 _log = logging.getLogger("prefix_ledger")
 _NO_BUDGET = 2**31  # the engine keeps to the request's
-
-
-class Home(Protocol):
-    """The launch, as far as a sample needs it."""
-
-    records: Records
-    backend: Backend
-    metrics: Metrics
-    weights: Weights
-    history: History
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,7 +59,7 @@ class Elsewhere(Exception):
 class Sample:
     """It runs from when it is made. `task` gives the answer once that is durable, or None after `pause`."""
 
-    def __init__(self, home: Home, place: Place, asking: Asking, request: Request, after: Sample | None) -> None:
+    def __init__(self, home: Dispatcher, place: Place, asking: Asking, request: Request, after: Sample | None) -> None:
         self._home, self.place, self._model, self._api_key = home, place, asking.model, asking.caller.api_key
         self.name, self._first_version = place.saved.name, home.weights.version
         self.draft = Draft(self.name, request, home.backend.can_continue(request, self._model), self)
@@ -243,7 +231,7 @@ class Sample:
         return await self._home.history.spelled_out(self._api_key, self.draft.request)
 
     def restarted(self) -> None:
-        if not self._home.metrics.value("restarts"):
+        if not self._home.metrics.value("restarts_total"):
             _log.warning(
                 "An answer that cannot be continued is generated again from its start. Long answers are more often "
                 "cut off than short ones, so restarts favour short answers. /metrics counts them."

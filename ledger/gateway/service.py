@@ -30,7 +30,7 @@ _KILLED = range(128, 128 + signal.NSIG)  # a shell's statuses for a death by a s
 
 
 class Service:
-    """`requests` counts those on the durable routes, and `running` the choices that are being answered."""
+    """`requests` counts those on the durable routes."""
 
     dispatcher: Dispatcher
 
@@ -38,7 +38,7 @@ class Service:
         self.settings, self._ledger, self.backend, self.metrics = settings, ledger, backend, metrics
         self.changing = asyncio.Lock()  # held by whatever changes the launch, its weights or its checkpoints
         self._is_open = asyncio.Event()
-        self.requests = self.running = 0
+        self.requests = 0
         self.has_sent_errors = False
 
     async def current(self) -> Dispatcher:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import bisect
-import re
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
 import orjson
 
+from prefix_ledger.engines.servers.events import json_of_each
 from prefix_ledger.gateway.requests import Json
 
 _BLOCK_BYTES = 2**16
-_END_OF_EVENT = re.compile(rb"\n\r?\n")
 
 
 class Tape:
@@ -55,13 +54,11 @@ class Tape:
             yield orjson.loads(self.ending)
             return
         for block in (*map(self.read, self._starts), self.ending):
-            yield from filter(None, map(data_of, split_events(block + b"\n\n")[0]))
+            yield from json_of_each(block)
 
     def final_response(self) -> Json:
-        """Of the Responses API, whose last event repeats the whole response."""
-        if not self.is_events:
-            return dict(orjson.loads(self.ending))
-        return dict(next(filter(None, map(data_of, split_events(self.ending + b"\n\n")[0])))["response"])
+        """Of a reply that was not streamed, or of the Responses API, whose last event repeats the whole response."""
+        return dict(json_of_each(self.ending)[0]["response"] if self.is_events else orjson.loads(self.ending))
 
     def to_bytes(self, more: Json) -> bytes:
         """`more` is stored as part of the summary."""
@@ -81,20 +78,3 @@ class Tape:
         tape.summary, tape._starts = summary, starts
         tape._tail, tape.ending = bytearray(zlib.decompress(tail)), zlib.decompress(ending)
         return tape
-
-
-def split_events(data: bytes) -> tuple[list[bytes], bytes]:
-    """The whole server-sent events, each with its blank line, and the start of the next."""
-    events, start = [], 0
-    for found in _END_OF_EVENT.finditer(data):
-        events.append(data[start : (start := found.end())])
-    return events, data[start:]
-
-
-def data_of(event: bytes) -> Json | None:
-    """None for a comment, for `[DONE]`, and for whatever else is not a JSON object."""
-    try:
-        data = orjson.loads(b"\n".join([line[5:] for line in event.split(b"\n") if line[:5] == b"data:"]))
-    except orjson.JSONDecodeError:
-        return None
-    return data if isinstance(data, dict) else None

@@ -1,13 +1,15 @@
 """Kills the gateway's command, with all its descendants, if the gateway dies first.
 
 It runs as a process of its own, and imports nothing of the package, so it starts at once. Its input is a pipe from the
-gateway, which writes the command's process id, and one more line once the command has ended. A gateway that is killed
-closes the pipe without that line.
+gateway, which writes its own process id and the command's, and on its way out whether the command has `ended`. A
+gateway that is killed closes the pipe without that line.
 """
 
 from __future__ import annotations
 
+import os
 import sys
+import time
 from contextlib import suppress
 
 import psutil
@@ -30,5 +32,12 @@ def _kill_tree(root: psutil.Process) -> None:
 
 
 if __name__ == "__main__":
-    if (command := sys.stdin.readline()) and not sys.stdin.readline():
-        _kill_tree(psutil.Process(int(command)))
+    if ids := sys.stdin.readline():
+        gateway, command = map(int, ids.split())
+        said = sys.stdin.readline()
+        # The pipe closes before the gateway has quite exited. Its exit orphans the process group, and if the command
+        # were stopped by then, the kernel would hang it up, and its children could no longer be found.
+        while not said and os.getppid() == gateway:
+            time.sleep(0.005)
+        if said != "ended\n":
+            _kill_tree(psutil.Process(command))

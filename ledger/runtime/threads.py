@@ -188,5 +188,13 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], most: int) -> li
     return [results[index] for index in range(len(items))]
 
 
+def all_waiting(items: queue.SimpleQueue[T], timeout: float | None) -> list[T]:
+    """Waits up to `timeout` seconds for the first. It is for the queue's only reader."""
+    try:
+        return [items.get(timeout=timeout), *(items.get() for _ in range(items.qsize()))]
+    except queue.Empty:
+        return []
+
+
 def hears_signals() -> bool:
     return threading.get_ident() == threading.main_thread().ident

@@ -24,12 +24,15 @@ from yarl import URL
 
 from prefix_ledger.core.errors import EngineFault, EngineUnreachable, Interrupted, UsageError
 from prefix_ledger.engines.loop import persist
+from prefix_ledger.engines.servers.events import data_of, is_error, split_events
 from prefix_ledger.engines.source import Source
 from prefix_ledger.runtime.retry import Retry
 
 Json = dict[str, Any]
 Ask = Callable[[str, Json | None], Awaitable[Any]]
 """Sends a body to a path, or None for a GET, and gives the reply's JSON."""
+Began = Callable[[aiohttp.ClientResponse], None]
+"""It sees a stream's headers before any event is read."""
 
 KEY_VARIABLE = "PREFIX_LEDGER_ENGINE_API_KEY"
 AWAY = (408, 499, 502, 503, 504)
@@ -71,10 +74,6 @@ def secret_from(variable: str) -> str:
     if not (secret.isascii() and secret.isprintable()):
         raise UsageError(f"{variable} has a character that an HTTP header cannot carry.")
     return secret
-
-
-def is_error(content: Json) -> bool:
-    return bool(content.get("error")) or "error" in (content.get("object"), content.get("type"))
 
 
 def _parse(data: bytes) -> Any:
@@ -177,20 +176,25 @@ class Endpoint:
                     raise
         return await persist(ask, self.retry, self.description)
 
-    async def events(self, response: aiohttp.ClientResponse) -> AsyncGenerator[list[Json]]:
+    async def events(
+        self, path: str, body: Json, headers: Mapping[str, str] = {}, query: str = "", *, began: Began | None = None
+    ) -> AsyncGenerator[list[Json]]:
         """The JSON of a stream's events: each time, all that have arrived. An event that is an error is raised."""
-        rest = b""
-        async for data in response.content.iter_any():
-            self.heard_at = time.monotonic()
-            *lines, rest = (rest + data).split(b"\n")
-            events = [_parse(line[5:]) for line in lines if line[:5] == b"data:" and b"{" in line]
-            failed = next((n for n, event in enumerate(events) if not event.get("choices") and is_error(event)), None)
-            if sound := events[:failed]:
-                yield sound
-            if failed is not None:
-                raise self.failure_in_stream(events[failed])
-            for spent in (lines, events, sound):  # or thousands of waiting streams would each hold their last read
-                spent.clear()
+        async with self.exchange(path, body, headers, query) as response:
+            if began:
+                began(response)
+            rest = b""
+            async for data in response.content.iter_any():
+                self.heard_at = time.monotonic()
+                whole, rest = split_events(rest + data)
+                events = [_parse(each) for each in map(data_of, whole) if b"{" in each]
+                failed = next((n for n, each in enumerate(events) if not each.get("choices") and is_error(each)), None)
+                if sound := events[:failed]:
+                    yield sound
+                if failed is not None:
+                    raise self.failure_in_stream(events[failed])
+                for spent in (whole, events, sound):  # or thousands of waiting streams would each hold their last read
+                    spent.clear()
 
     def failure_in_stream(self, event: Json, reply: Reply | None = None) -> Exception:
         """For an error that came as an event. Unless there is a `reply` for it, it counts as an HTTP error."""

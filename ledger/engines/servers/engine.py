@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import threading
+import queue
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 from typing import Any
 
 from prefix_ledger.core.errors import LedgerError, UsageError
@@ -16,6 +16,7 @@ from prefix_ledger.engines.servers.connection import Connection
 from prefix_ledger.engines.servers.llamacpp import LlamaCpp
 from prefix_ledger.engines.servers.sglang import Sglang
 from prefix_ledger.engines.source import Tokens
+from prefix_ledger.runtime.threads import all_waiting
 
 # Each server gives its kind as the `owned_by` of its models.
 _KINDS: dict[str, Callable[[Connection, str, Sequence[Card]], InferenceServer]] = {
@@ -45,19 +46,6 @@ def connect(model: str, url: str, kind: str | None, **patience: Any) -> Inferenc
         raise
 
 
-@dataclass
-class _Call:
-    """What a running call has for the next step."""
-
-    task: Future[None] = field(init=False)
-    tokens: Tokens = field(default_factory=Tokens)
-    error: Exception | None = None
-
-    @property
-    def has_tokens(self) -> bool:
-        return bool(self.tokens.ids or self.tokens.finish_reason)
-
-
 class ServedEngine(Engine):
     """A step gives what has arrived, and waits a moment if nothing has."""
 
@@ -68,48 +56,36 @@ class ServedEngine(Engine):
         self._server = server
         server.find_what_continues()
         self.continues = server.continues | {"stop"}  # stop strings are matched here
-        self._calls: dict[Running, _Call] = {}
-        self._news = threading.Condition()
+        self._tasks: dict[Running, Future[None]] = {}
+        self._news: queue.SimpleQueue[tuple[Running, Tokens | Exception]] = queue.SimpleQueue()
 
     def _start(self, progress: Running) -> None:
-        call = self._calls[progress] = _Call()
-        call.task = self._server.connection.submit(self._work(progress, call))
+        self._tasks[progress] = self._server.connection.submit(self._work(progress))
 
     def _stop(self, progress: Running) -> None:
-        self._calls.pop(progress).task.cancel()
+        self._tasks.pop(progress).cancel()
 
     def _generate(self) -> list[Output]:
-        with self._news:
-            self._news.wait_for(lambda: any(c.has_tokens or c.error for c in self._calls.values()), _LONGEST_STEP)
-            # A call's error waits until its tokens have been handed over, so that the caller can save them.
-            for progress, call in self._calls.items():
-                if call.error and not call.has_tokens:
-                    self.cancel(progress.key)
-                    raise call.error
-            outputs = []
-            for progress, call in self._calls.items():
-                if call.has_tokens:
-                    outputs.append(progress.output(call.tokens))
-                    call.tokens = Tokens()
-            return outputs
+        arrived: defaultdict[Running, Tokens] = defaultdict(Tokens)
+        for progress, news in all_waiting(self._news, _LONGEST_STEP):
+            if progress not in self._tasks:  # it was cancelled meanwhile
+                continue
+            if isinstance(news, Exception):
+                details = news.details if isinstance(news, LedgerError) else {}
+                if details.get("nan") or details.get("status") in _REFUSALS_OF_ONE_REQUEST:
+                    details["request"] = progress.key
+                self._fail(progress, news)
+            elif news.ids or news.finish_reason:
+                arrived[progress].extend(news)
+        return [progress.output(tokens) for progress, tokens in arrived.items()]
 
-    async def _work(self, progress: Running, call: _Call) -> None:
-        def keep(tokens: Tokens) -> None:
-            with self._news:
-                call.tokens.extend(tokens)
-                self._news.notify()
-
-        progress.keep, progress.sampling = keep, self._sampling(progress)
+    async def _work(self, progress: Running) -> None:
+        progress.keep, progress.sampling = lambda tokens: self._news.put((progress, tokens)), self._sampling(progress)
         progress.find_stop_blocks = bool(progress.request.stop) and self._server.decodes_remotely
         try:
             await finish(self._server, progress)
         except Exception as error:
-            details = error.details if isinstance(error, LedgerError) else {}
-            if details.get("nan") or details.get("status") in _REFUSALS_OF_ONE_REQUEST:
-                details["request"] = progress.key
-            with self._news:
-                call.error = error
-                self._news.notify()
+            self._news.put((progress, error))
 
     def _sampling(self, progress: Running) -> dict[str, Any]:
         """Under vLLM's names. Whatever a request leaves out, a server takes from the model's generation_config.json."""

@@ -51,9 +51,9 @@ class LlamaCpp(InferenceServer):
         streamed: list[int] = []
         counted = 0
         # The server drops a connection after a stream without saying so, which would fail the next request on it.
-        exchange = endpoint.exchange("/completion", {**body, "stream": True, "n_probs": 1}, {"connection": "close"})
-        async with exchange as response, aclosing(endpoint.events(response)) as stream:
-            async for event in (event async for events in stream for event in events):
+        events = endpoint.events("/completion", {**body, "stream": True, "n_probs": 1}, {"connection": "close"})
+        async with aclosing(events):
+            async for event in (event async for arrived in events for event in arrived):
                 endpoint.check_prompt_length(len(body["prompt"]), event["tokens_evaluated"])
                 entries = [] if event["stop"] else event.get("completion_probabilities", [])
                 if (counted := event["tokens_predicted"]) > len(streamed) + len(entries):

@@ -65,7 +65,7 @@ class Sglang(PretrainedServer):
             sampling["json_schema"] = json.dumps(grammar["json"])
         body = {"input_ids": prompt, "sampling_params": sampling, "stream": True, "return_logprob": True}
         seen = 0
-        async with endpoint.exchange("/generate", body) as response, aclosing(endpoint.events(response)) as stream:
+        async with aclosing(endpoint.events("/generate", body)) as stream:
             async for events in stream:
                 for meta in (event["meta_info"] for event in events):
                     finish = meta.get("finish_reason") or {}

@@ -167,13 +167,16 @@ class VllmSource(Source):
             body["min_tokens"] = saved + (body["min_tokens"] or -1)
         body |= {"prompt": rest.prompt, "max_tokens": saved + rest.max_tokens, "stream": False, "logprobs": None}
         body[PLUGIN_FIELD] = {"ids": rest.prefix, "logprobs": [0.0] * saved, "repeat": False}
+
+        def require_plugin(response: ClientResponse) -> None:
+            if not is_from_plugin(response):
+                cause = "came back without the prefix-ledger plug-in, which a call needs in order to continue"
+                raise EngineFault(f"{self.description} {cause}. Start the job again.")
+
         try:
             with endpoint.understanding():
-                async with endpoint.exchange(_COMPLETIONS, body, PLUGIN_HEADER) as response:
-                    if not is_from_plugin(response):
-                        cause = "came back without the prefix-ledger plug-in, which a call needs in order to continue"
-                        raise EngineFault(f"{self.description} {cause}. Start the job again.")
-                    async for records in endpoint.events(response):
+                async with aclosing(endpoint.events(_COMPLETIONS, body, PLUGIN_HEADER, began=require_plugin)) as stream:
+                    async for records in stream:
                         for record in records:
                             yield replace(tokens_of_record(record), weight_version=self.weight_version())
                             raise_if_aborted(record)
@@ -183,21 +186,28 @@ class VllmSource(Source):
             yield Tokens(finish_reason="stop")
         raise ended_early()
 
-    async def _after_prompt(self, body: Json, rest: Rest) -> AsyncGenerator[Tokens]:
-        endpoint, prompt = self._endpoint, rest.ids
-        body |= {"prompt": prompt, "max_tokens": rest.max_tokens, "stream": True, "logprobs": self.top}
+    def _after_prompt(self, body: Json, rest: Rest) -> AsyncGenerator[Tokens]:
+        body |= {"prompt": rest.ids, "max_tokens": rest.max_tokens, "stream": True, "logprobs": self.top}
         body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
-        with endpoint.understanding():
-            async with endpoint.exchange(_COMPLETIONS, body) as response, aclosing(endpoint.events(response)) as stream:
+
+        def arrays_of(choice: Json) -> dict[str, Any] | None:
+            return self._top_arrays(choice["logprobs"]["top_logprobs"]) if self.top else None
+
+        return self._streamed(_COMPLETIONS, body, rest, arrays_of)
+
+    async def _streamed(
+        self, path: str, body: Json, rest: Rest, arrays_of: Callable[[Json], dict[str, Any] | None]
+    ) -> AsyncGenerator[Tokens]:
+        with self._endpoint.understanding():
+            async with aclosing(self._endpoint.events(path, body)) as stream:
                 async for events in stream:
                     # The usage report, which a server can be set to send always, has no choice.
                     for choice in (choice for event in events for choice in event["choices"]):
                         if read := choice.get("prompt_token_ids"):
-                            endpoint.check_prompt_length(len(prompt), len(read))
+                            self._endpoint.check_prompt_length(len(rest.ids), len(read))
                         tokens = tokens_of(choice)
                         tokens.weight_version = self.weight_version()
-                        if self.top and tokens.ids:
-                            tokens.arrays = self._top_arrays(choice["logprobs"]["top_logprobs"])
+                        tokens.arrays = arrays_of(choice) if tokens.ids else None
                         yield tokens
                         raise_if_aborted(choice)
         raise ended_early()

@@ -9,10 +9,12 @@ from __future__ import annotations
 from contextlib import aclosing
 
 import orjson
+from aiohttp import ClientResponse
 
 from prefix_ledger.engines import Tokens
 from prefix_ledger.engines.servers import vllm
-from prefix_ledger.engines.servers.endpoint import Reply, is_error
+from prefix_ledger.engines.servers.endpoint import Reply
+from prefix_ledger.engines.servers.events import is_error, json_of_each
 from prefix_ledger.errors import Interrupted
 from prefix_ledger.gateway import answers
 from prefix_ledger.gateway.backends.server import Server
@@ -20,7 +22,6 @@ from prefix_ledger.gateway.backends.verbatim import Recording, with_history_if_f
 from prefix_ledger.gateway.draft import Draft
 from prefix_ledger.gateway.headers import for_client
 from prefix_ledger.gateway.requests import EngineReply, Json
-from prefix_ledger.gateway.tape import data_of, split_events
 
 
 class PluginAnswer:
@@ -54,15 +55,11 @@ class PluginAnswer:
         saved = {"ids": draft.ids.tolist(), "logprobs": draft.logprobs.tolist(), "repeat": not self._told}
         saved |= {"prompt": draft.prompt and list(draft.prompt), "name": draft.name, "created": draft.head["created"]}
         body, headers = body | {vllm.PLUGIN_FIELD: saved}, request.headers | vllm.PLUGIN_HEADER
-        async with server.exchange(request.route, body, headers, request.query) as response:
-            if not vllm.is_from_plugin(response):
-                raise Interrupted("it no longer has the prefix-ledger plug-in", is_answer=True)
-            draft.headers = [each for each in for_client(response.raw_headers) if b"prefix-ledger" not in each[0]]
-            last: Json | None = None
-            async with aclosing(server.events(response)) as stream:
-                async for records in stream:
-                    last = records.pop() if records[-1].get("finish_reason") else None
-                    self._take(records)
+        last: Json | None = None
+        async with aclosing(server.events(request.route, body, headers, request.query, began=self._began)) as stream:
+            async for records in stream:
+                last = records.pop() if records[-1].get("finish_reason") else None
+                self._take(records)
         if last is None:
             raise vllm.ended_early()
         vllm.raise_if_aborted(last)
@@ -74,6 +71,11 @@ class PluginAnswer:
         self._reply.take(last["text"].encode())
         self._reply.finish(server, is_vllm=True)
         draft.is_spoiled = False
+
+    def _began(self, response: ClientResponse) -> None:
+        if not vllm.is_from_plugin(response):
+            raise Interrupted("it no longer has the prefix-ledger plug-in", is_answer=True)
+        self._draft.headers = [each for each in for_client(response.raw_headers) if b"prefix-ledger" not in each[0]]
 
     def _take(self, records: list[Json]) -> None:
         if records:
@@ -102,10 +104,10 @@ class _Deltas:
 
     def take(self, data: bytes) -> None:
         draft = self._draft
-        events = map(data_of, split_events(data)[0]) if draft.request.streamed else [orjson.loads(data or b"null")]
+        events = json_of_each(data) if draft.request.streamed else [orjson.loads(data or b"null")]
         for event in filter(None, events):
             self._error = self._error or (event if is_error(event) else None)
-            draft.head |= {name: value for name, value in event.items() if name != "choices" and value is not None}
+            draft.head |= answers.head_of(event)
             for choice in map(answers.as_streamed, event.get("choices") or ()):
                 del choice["index"]
                 self._ending |= {name: value for name in answers.ENDING if (value := choice.pop(name, None))}

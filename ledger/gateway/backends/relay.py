@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from prefix_ledger.engines import Tokens
 from prefix_ledger.engines.servers.vllm import ended_early, raise_if_aborted, tokens_of
+from prefix_ledger.gateway.answers import head_of
 from prefix_ledger.gateway.draft import Draft
 from prefix_ledger.gateway.requests import CHAT, COMPLETIONS, Json
 
@@ -45,7 +46,7 @@ async def relay_tokens(server: Server, draft: Draft) -> Tokens:
                     else:
                         ending = choice
                 if last is not None:
-                    _take_head(draft, event)
+                    draft.head |= head_of(event)
     if last is None:
         raise ended_early()
     # Only now, since a stream that breaks before its usage is continued from before its last tokens.
@@ -61,9 +62,5 @@ def _begin(draft: Draft, event: Json) -> None:
     draft.begin(holder["prompt_token_ids"])
     if not draft.request.body.get("return_token_ids"):
         del holder["prompt_token_ids"]
-    _take_head(draft, event)
+    draft.head |= head_of(event)
     draft.head.pop("usage", None)
-
-
-def _take_head(draft: Draft, event: Json) -> None:
-    draft.head |= {name: value for name, value in event.items() if name != "choices" and value is not None}

@@ -7,7 +7,7 @@ import logging
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -67,12 +67,8 @@ class Server(Endpoint):
         """Asks on the gateway's own account, with the credentials of the client's `request`."""
         return await self.ask(path, body, for_side_request(request.headers), request.query)
 
-    async def events_for(self, path: str, body: Json, draft: Draft) -> AsyncGenerator[list[Json]]:
-        async with self.exchange(path, body, draft.request.headers, draft.request.query) as response:
-            draft.headers = for_client(response.raw_headers)
-            async with aclosing(self.events(response)) as stream:
-                async for events in stream:
-                    yield events
+    def events_for(self, path: str, body: Json, draft: Draft) -> AsyncGenerator[list[Json]]:
+        return self.events(path, body, draft.request.headers, draft.request.query, began=draft.take_headers)
 
     @property
     def preference(self) -> tuple[float, int]:

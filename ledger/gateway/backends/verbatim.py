@@ -7,15 +7,15 @@ from collections.abc import Awaitable, Callable
 
 import orjson
 
-from prefix_ledger.engines.servers.endpoint import UNEXPECTED, Reply, is_error
+from prefix_ledger.engines.servers.endpoint import UNEXPECTED, Reply
+from prefix_ledger.engines.servers.events import EVENTS, data_of, is_error, json_of, split_events
 from prefix_ledger.errors import Interrupted
 from prefix_ledger.gateway.backends.base import Model
 from prefix_ledger.gateway.backends.server import Server
 from prefix_ledger.gateway.draft import Draft
-from prefix_ledger.gateway.headers import for_client
 from prefix_ledger.gateway.readers import reader_for
 from prefix_ledger.gateway.requests import WITH_CHOICES, EngineReply, Json
-from prefix_ledger.gateway.tape import Tape, data_of, split_events
+from prefix_ledger.gateway.tape import Tape
 
 
 async def record(server: Server, draft: Draft, model: Model) -> None:
@@ -25,8 +25,9 @@ async def record(server: Server, draft: Draft, model: Model) -> None:
 
     async def send(body: Json) -> None:
         async with server.exchange(request.route, body, request.headers, request.query) as response:
-            draft.headers, kind = for_client(response.raw_headers), response.content_type
-            is_events = kind == "text/event-stream" or (request.streamed and kind != "application/json")
+            draft.take_headers(response)
+            kind = response.content_type
+            is_events = kind == EVENTS or (request.streamed and kind != "application/json")
             recording = Recording(draft, response.headers.get("Content-Type", "application/json"), is_events)
             async for data in response.content.iter_any():
                 server.heard_at = time.monotonic()
@@ -66,9 +67,10 @@ class Recording:
         events, rest = split_events(bytes(self._rest))
         self._rest = bytearray(rest)
         for event in events:
-            content = data_of(event)
+            content = json_of(event)
             if content is None:
                 self._is_over |= b"[DONE]" in event
+                self._is_sound &= b"{" not in data_of(event)  # an answer made of this tape would lack that event
             elif is_error(content):
                 self._first_error = self._first_error or content
             else:
@@ -92,7 +94,7 @@ class Recording:
         if self._first_error and not tape.size:
             raise server.failure_in_stream(self._first_error, reply)
         if tape.is_events and not has_ending:
-            if content := data_of(rest):  # a last event may lack its blank line
+            if content := json_of(rest):  # a last event may lack its blank line
                 reader.take_event(content)
             if not reader.has_ended:
                 raise Interrupted("its stream ended early", is_answer=True, reply=reply)

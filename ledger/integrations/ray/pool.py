@@ -14,10 +14,11 @@ import ray
 
 from prefix_ledger.errors import UsageError
 from prefix_ledger.jobs.generate.settings import Job
-from prefix_ledger.jobs.generate.shards.pool import Ended, News, Orders, ShardPool, Work, all_waiting
+from prefix_ledger.jobs.generate.shards.pool import Ended, News, Orders, ShardPool, Work
 from prefix_ledger.jobs.generate.shards.worker import engine_for, work
 from prefix_ledger.postgres.database import resolve_url
 from prefix_ledger.postgres.urls import parameters_of
+from prefix_ledger.runtime.threads import all_waiting
 from prefix_ledger.stores.ray_connection import connect_to_ray
 
 # Enough to keep off a head without CPUs, and so little that a dead node's shards always fit on the others.

@@ -6,7 +6,6 @@ import itertools
 import logging
 from collections.abc import AsyncGenerator, Callable, Collection
 from concurrent.futures import FIRST_EXCEPTION, wait
-from contextlib import aclosing
 from functools import cache, partial
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
@@ -21,9 +20,6 @@ from prefix_ledger.engines.servers.vllm import (
     INTERRUPTIONS,
     SILENCE_SECONDS,
     VllmSource,
-    ended_early,
-    raise_if_aborted,
-    tokens_of,
 )
 from prefix_ledger.integrations.patching import replaced
 from prefix_ledger.integrations.trl import candidates
@@ -79,9 +75,9 @@ class TrlVllm(VllmSource):
     def stream(self, rest: Rest) -> AsyncGenerator[Tokens]:
         return self._stream_with_candidates(rest) if self.gives_candidates else super().stream(rest)
 
-    async def _stream_with_candidates(self, rest: Rest) -> AsyncGenerator[Tokens]:
+    def _stream_with_candidates(self, rest: Rest) -> AsyncGenerator[Tokens]:
         """Only this route of vLLM's gives them."""
-        endpoint, width = self._endpoint, rest.sampling[candidates.WIDTH]
+        width = rest.sampling[candidates.WIDTH]
         sampling = {name: value for name, value in rest.sampling.items() if name not in _NOT_FOR_VLLM}
         sampling = {"seed": rest.seed, **sampling, "max_tokens": rest.max_tokens, "logprobs": self.top}
         body = {
@@ -91,18 +87,12 @@ class TrlVllm(VllmSource):
             "sampling_params": sampling,
             "stream": True,
         }
-        with endpoint.understanding():
-            async with endpoint.exchange(_GENERATE, body) as response, aclosing(endpoint.events(response)) as stream:
-                async for events in stream:
-                    for choice in (choice for event in events for choice in event["choices"]):
-                        tokens = tokens_of(choice)
-                        tokens.weight_version = self.weight_version()
-                        if tokens.ids:
-                            tokens.arrays = candidates.as_arrays(tokens.ids, choice["sampling_mask"], width)
-                            tokens.arrays |= self._top_arrays(_tops_of(choice)) if self.top else {}
-                        yield tokens
-                        raise_if_aborted(choice)
-        raise ended_early()
+
+        def arrays_of(choice: dict[str, Any]) -> dict[str, Any]:
+            arrays = candidates.as_arrays(choice["token_ids"], choice["sampling_mask"], width)
+            return arrays | (self._top_arrays(_tops_of(choice)) if self.top else {})
+
+        return self._streamed(_GENERATE, body, rest, arrays_of)
 
 
 def _tops_of(choice: dict[str, Any]) -> list[dict[str, float]]:

@@ -146,6 +146,19 @@ def test_a_recorded_stream_is_given_whole_with_each_choice_and_tool_call_apart(p
     assert (second["content"], whole["usage"]) == ("text", usage["usage"])
 
 
+def test_a_stream_with_an_event_that_cannot_be_read_is_passed_on_and_not_kept(pair):
+    """A whole answer that was made of its tape would lack that event's text."""
+    api, gateway, _ = pair
+    odd = b'data: {"choices": [{"delta": {"content": "lost"}, "logprobs": {"content": [{"logprob": -Infinity}]}}]}\n\n'
+    events = [odd, *sse([{"choices": [{"delta": {"content": "!"}, "finish_reason": "stop"}]}, "[DONE]"])]
+    api.replies.clear()
+    api.replies.append((200, {"Content-Type": EVENTS}, events))
+    assert gateway.post(CHAT, chat_body("q") | {"stream": True}, Idempotency_Key="odd").content == b"".join(events)
+    api.requests.clear()
+    assert gateway.ask(CHAT, chat_body("q"), Idempotency_Key="odd")["choices"][0]["message"]["content"] != "!"
+    assert len(api.requests) == 1
+
+
 def test_a_body_that_only_pythons_parser_takes_reaches_the_server(pair):
     api, gateway, _ = pair
     api.replies.clear()

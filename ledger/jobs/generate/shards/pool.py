@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import queue
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from prefix_ledger.errors import LedgerError
 from prefix_ledger.jobs.generate.settings import Job
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,14 +76,6 @@ class Ended:
 
 
 News = Ready | Advanced | Waiting | Failed | Ended
-
-
-def all_waiting(items: queue.SimpleQueue[T], timeout: float | None) -> list[T]:
-    """Waits up to `timeout` seconds for the first. It is for the queue's only reader."""
-    try:
-        return [items.get(timeout=timeout), *(items.get() for _ in range(items.qsize()))]
-    except queue.Empty:
-        return []
 
 
 class ShardPool(ABC):

@@ -12,7 +12,8 @@ import threading
 from contextlib import suppress
 from typing import IO
 
-from prefix_ledger.jobs.generate.shards.pool import Ended, News, Orders, ShardPool, Work, all_waiting
+from prefix_ledger.jobs.generate.shards.pool import Ended, News, Orders, ShardPool, Work
+from prefix_ledger.runtime.threads import all_waiting
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
