@@ -9,6 +9,8 @@ import itertools
 import json
 import os
 import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -116,6 +118,26 @@ def report_cost(what: str, ours: Sequence[float], theirs: Sequence[float]) -> No
         "x the time",
         "{:,.3f} ms against {:,.3f} ms".format(*times),
     )
+
+
+def measure_command(arguments: Sequence[str], url: str, folder: Path) -> tuple[float, float, bytes]:
+    """Runs `prefix-ledger` in a folder, and gives its seconds, the MiB of its largest process, and its output."""
+    command, environment = [sys.executable, "-m", "prefix_ledger.cli"], {**os.environ, "PREFIX_LEDGER_URL": url}
+    started = time.perf_counter()
+    with subprocess.Popen([*command, *arguments], cwd=folder, env=environment, stdout=subprocess.PIPE) as process:
+        output = process.stdout.read() if process.stdout else b""
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"`prefix-ledger {arguments[0]}` failed.")
+    return time.perf_counter() - started, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10), output
+
+
+def report_growth(item: str, what: str, small: tuple[float, float], large: tuple[float, float]) -> None:
+    """A large job over a small one, from the seconds for an item and the peak MiB of each."""
+    times = f"{large[0] * 1e3:.2f} ms against {small[0] * 1e3:.2f} ms"
+    report(f"Time for a {item} of {what}", [large[0] / small[0]], "x the time", times)
+    memory = f"{large[1]:,.0f} MiB against {small[1]:,.0f} MiB"
+    report(f"Peak memory of {what}", [large[1] / small[1]], "x the memory", memory)
 
 
 def table_bytes(url: str, *tables: str) -> int:

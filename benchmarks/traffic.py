@@ -134,6 +134,18 @@ class Traffic:
         )
         self._ends = {}
 
+    def seal_with(self, rows: Sequence[tuple[bytes, str]], tokens: int) -> None:
+        """Seals each call, which has no prefix, with a real terminal row and its digest."""
+        keys = self._folder.write("terminal", Writer(self.launch, "w0", 1), [data for data, _ in rows])
+        same = {"finish_reason": "stop", "prefix_tokens": 0, "prefix_digest": None, "weight_version": 0}
+        self.send(
+            [
+                self._on_call("seal", rollout, key=key, digest=digest, tokens=tokens, bytes=len(data), **same)
+                for rollout, key, (data, digest) in zip(self.rollouts, keys, rows, strict=True)
+            ]
+        )
+        self._ends = {}
+
     def retire(self) -> None:
         self.send([self.command("retire", rollout=rollout, outcome="trained") for rollout in self.rollouts])
         self._ends = {}
