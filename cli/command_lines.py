@@ -16,11 +16,10 @@ from typing import Any
 from prefix_ledger.core.errors import Invalid, UsageError
 from prefix_ledger.core.fields import MAX_BATCH, MAX_LINE_BYTES
 from prefix_ledger.core.validation import parse_line
-from prefix_ledger.jobs.text_files import Line, fault, read_document, read_lines
+from prefix_ledger.jobs.text_files import NOT_TEXT, Line, fault, read_document, read_lines
 
 _BATCH_CHARACTERS = 2**24
 _OPENS_ARRAY = re.compile(r"\s*+\[\s*+(\{|\]|$)")
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _TOO_LONG = "a line must be at most 256 MiB"
 
 _Lines = Iterator[tuple[int, str | None]]
@@ -90,7 +89,7 @@ def _command_lines(file: io.BufferedReader[Any]) -> _Lines:
 
 def _sound(line: tuple[int, str | None]) -> Line:
     number, text = line
-    if text is None or _NOT_TEXT.search(text):
+    if text is None or NOT_TEXT.search(text):
         raise fault(number, _TOO_LONG if text is None else "it is not UTF-8 text, or has a NUL. Save the file as UTF-8")
     return number, text
 
@@ -101,7 +100,7 @@ def _parsed(line: str | None) -> object:
     try:
         return parse_line(line.rstrip("\r\n").encode(errors="surrogatepass"))
     except Invalid as invalid:
-        if _NOT_TEXT.search(line):
+        if NOT_TEXT.search(line):
             return Invalid(f"{invalid.message}. It is not UTF-8 text, or has a NUL: save the file as UTF-8")
         hint = ". A command must be whole on one line, or in an array" if line.strip() == "{" else ""
         return Invalid(invalid.message + hint, invalid.details)

@@ -6,16 +6,31 @@ import importlib
 import os
 import pkgutil
 import sys
-from typing import Annotated
+from collections import defaultdict
+from typing import Annotated, Any
 
 import typer
 
 from prefix_ledger.cli import commands
-from prefix_ledger.cli.echoes import refuse_misplaced_url, without_passwords
-from prefix_ledger.cli.help_groups import GroupedCommands
+from prefix_ledger.cli.echoes import CarefulGroup, refuse_misplaced_url, without_passwords
 from prefix_ledger.cli.output import EXIT_FAULT, EXIT_UNREACHABLE, EXIT_USAGE, note
 from prefix_ledger.core.errors import LedgerError, Unreachable, UsageError
 from prefix_ledger.runtime.cycle_collector import allow_pauses
+
+
+class GroupedCommands(CarefulGroup):
+    """Typer shows a command's `rich_help_panel` only through Rich, whose import would double the time of `--help`."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, self.commands))
+        groups = defaultdict(list)
+        for name, command in self.commands.items():
+            # The whole first sentence, which is wrapped and not cut short.
+            groups[getattr(command, "rich_help_panel", "")].append((name.ljust(width), command.get_short_help_str(200)))
+        for heading, rows in groups.items():
+            with formatter.section(heading):
+                formatter.write_dl(rows)
+
 
 # Tracebacks with local variables would show passwords and tokens.
 app = typer.Typer(cls=GroupedCommands, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)

@@ -57,6 +57,14 @@ def say_json(value: object) -> None:
     write([json.dumps(value, default=_as_json) + "\n"])
 
 
+def say_result(as_json: bool, value: object, *lines: str) -> None:
+    """A command's result: the value for `--json`, and otherwise the lines for people."""
+    if as_json:
+        say_json(value)
+    else:
+        say(*lines)
+
+
 def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns that are never cut or wrapped, so that a key can be copied whole."""
     from rich.cells import cell_len
@@ -66,6 +74,24 @@ def say_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         say("  ".join(cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)).rstrip())
+
+
+def moment(at: datetime | None) -> str | None:
+    """In UTC, like `why` and `replay`, so that a time copied into `replay --at` means the same."""
+    return None if at is None else f"{at.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def ago(at: datetime | None, now: datetime) -> str:
+    """`now` is the database's, whose clock gave `at`."""
+    return "never" if at is None else f"{duration(now - at)} ago"
+
+
+def duration(span: timedelta) -> str:
+    seconds = max(0, int(span.total_seconds()))
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length} {unit}"
+    return f"{seconds} s"
 
 
 def size(count: float) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ from prefix_ledger.errors import UsageError
 LONGEST_DOCUMENT = 2**26
 """In characters. JSON that is spread over lines has to be in memory whole."""
 
+NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _MARKS = "\ufeff\x1a"  # files that were joined have a byte order mark in the middle, and `copy` ends them with Ctrl-Z
 
 Line = tuple[int, str]

@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Callable
+from contextlib import closing
 from importlib import import_module
 from operator import attrgetter
 from urllib.parse import quote, unquote_to_bytes
@@ -13,6 +14,7 @@ from urllib.parse import quote, unquote_to_bytes
 from prefix_ledger.core.errors import UsageError
 from prefix_ledger.core.fields import may_hold_credential
 from prefix_ledger.stores.base import Store, stays_inside
+from prefix_ledger.stores.run_folder import RunFolder
 
 ENTRY_POINT_GROUP = "prefix_ledger.stores"
 STORE_MAP = "PREFIX_LEDGER_STORE_MAP"
@@ -100,6 +102,11 @@ def open_store(url: str | os.PathLike[str], run: str) -> Store:
         raise UsageError(f"{run!r} is not a run's name")
     url = located(url)
     return _store_class(url.partition(":")[0])(url, run)
+
+
+def open_folder(url: str | os.PathLike[str], run: str) -> closing[RunFolder]:
+    """The same with its packs and its marker file, for a `with` block that closes the store."""
+    return closing(RunFolder(open_store(url, run)))
 
 
 def _plugins() -> dict[str, str]:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from prefix_ledger.cli.options import AsJson, RunName, Url
-from prefix_ledger.cli.output import EXIT_FAULT, note, say, say_json, size
-from prefix_ledger.core.errors import UsageError, refusal_from
+from prefix_ledger.cli.output import EXIT_FAULT, note, say, say_json, say_result, size
+from prefix_ledger.core.errors import UsageError
 from prefix_ledger.core.text import counted
 
 if TYPE_CHECKING:
     from prefix_ledger.audit.admin.retention import Preview
     from prefix_ledger.audit.live.public_views import RunViews
-    from prefix_ledger.postgres.database import Database
 
 app = typer.Typer()
 
@@ -98,8 +98,6 @@ def accept_loss(run: RunName, yes: Yes = False, url: Url = None, as_json: AsJson
     Stop every job and collector before this, and make sure that no newer copy of the database is left.
     It sets a hold and deletes no payload. Then `verify --store` says which checkpoints can still be restored.
     """
-    from dataclasses import asdict
-
     from prefix_ledger.audit.admin import lost_history
     from prefix_ledger.postgres.database import Database
     from prefix_ledger.postgres.queries.runs import get_run
@@ -112,8 +110,7 @@ def accept_loss(run: RunName, yes: Yes = False, url: Url = None, as_json: AsJson
                 note(f"The store saw it reach position {loss.reached}.")
             if loss.snapshots:
                 note(f"The snapshots of these checkpoints will be deleted: {', '.join(map(str, loss.snapshots))}.")
-            if not yes:
-                ask()
+            confirm(yes)
             lost_history.accept_loss(database, record, loss)
     if as_json:
         say_json({"ok": True, "loss": loss and asdict(loss), "hold": loss and lost_history.HOLD})
@@ -124,47 +121,37 @@ def accept_loss(run: RunName, yes: Yes = False, url: Url = None, as_json: AsJson
 
 
 def _keep(url: str | None, command: dict[str, Any], done: str, as_json: bool) -> None:
+    from prefix_ledger.audit.admin.retention import send
     from prefix_ledger.audit.live.public_views import read_run
     from prefix_ledger.postgres.database import Database
 
     with Database(url) as database:
         read_run(database, command["run"], lambda _: None)  # for the near names
-        _send(database, command)
-    if as_json:
-        say_json({"ok": True, "command": command})
-    else:
-        say(done)
+        send(database, command)
+    say_result(as_json, {"ok": True, "command": command}, done)
 
 
 def _free(url: str | None, run: str, planner: Callable[[RunViews], Preview], yes: bool, as_json: bool) -> None:
+    from prefix_ledger.audit.admin.retention import send
     from prefix_ledger.audit.live.public_views import read_run
     from prefix_ledger.postgres.database import Database
 
     with Database(url) as database:
         plan = read_run(database, run, planner)
         note(f"{plan.summary}. That frees {counted(plan.keys, 'key')}, {size(plan.bytes)}.")
-        if not yes:
-            ask()
-        _send(database, plan.command)
-    if as_json:
-        say_json({"ok": True, "command": plan.command, "frees": {"keys": plan.keys, "bytes": plan.bytes}})
-    else:
-        say("Done.")
+        confirm(yes)
+        send(database, plan.command)
+    frees = {"keys": plan.keys, "bytes": plan.bytes}
+    say_result(as_json, {"ok": True, "command": plan.command, "frees": frees}, "Done.")
 
 
-def ask() -> None:
+def confirm(yes: bool) -> None:
+    """Ends the command unless `--yes` was given, or the user agrees now."""
+    if yes:
+        return
     if not (sys.stdin and sys.stdin.isatty()):
         raise UsageError("nothing was changed: there is no terminal to ask on. Pass --yes to go ahead")
     print("Go ahead? [y/N] ", end="", file=sys.stderr, flush=True)
     if sys.stdin.buffer.readline().strip().lower() not in (b"y", b"yes"):
         note("Nothing was changed.")
         raise typer.Exit(EXIT_FAULT)
-
-
-def _send(database: Database, command: dict[str, Any]) -> None:
-    from prefix_ledger.postgres.write.journal import Journal
-
-    with Journal(database) as journal:
-        [answer] = journal.apply([command])
-    if not answer["ok"]:
-        raise refusal_from(answer)

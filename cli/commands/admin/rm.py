@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from prefix_ledger.cli.commands.admin.retention import Yes, ask
+from prefix_ledger.cli.commands.admin.retention import Yes, confirm
 from prefix_ledger.cli.options import AsJson, RunName, Url
-from prefix_ledger.cli.output import note, progress, say, say_json, size
+from prefix_ledger.cli.output import note, progress, say_result, size
 from prefix_ledger.core.text import counted
 
 if TYPE_CHECKING:
@@ -42,16 +42,13 @@ def rm(
     with Database(url, writes=True) as database:
         removal = remove.plan(database, run, store_is_gone=store_is_gone)
         _say_what_goes(removal)
-        if not yes:
-            ask()
+        confirm(yes)
         with progress("Removing") as report:
             exported = remove.remove(database, removal, output, report)
-    if as_json:
-        gone = {name: getattr(removal, name) for name in ("checkpoints", "folder", "files", "bytes")}
-        say_json({"ok": True, "run": run, **gone, "export": exported and asdict(exported)})
-    else:
-        kept = f" Its {counted(exported.events, 'event')} are now only in {exported.file}" if exported else ""
-        say(f"Removed run {run}.{kept}")
+    gone = {name: getattr(removal, name) for name in ("checkpoints", "folder", "files", "bytes")}
+    result = {"ok": True, "run": run, **gone, "export": exported and asdict(exported)}
+    kept = f" Its {counted(exported.events, 'event')} are now only in {exported.file}" if exported else ""
+    say_result(as_json, result, f"Removed run {run}.{kept}")
 
 
 def _say_what_goes(removal: Removal) -> None:

@@ -6,9 +6,8 @@ from typing import Annotated
 
 import typer
 
-from prefix_ledger.cli.audit_options import Output
-from prefix_ledger.cli.options import AsJson, RunName, Url
-from prefix_ledger.cli.output import progress, say, say_json
+from prefix_ledger.cli.options import AsJson, Output, RunName, Url
+from prefix_ledger.cli.output import progress, say_result
 
 app = typer.Typer()
 
@@ -24,10 +23,8 @@ def export(run: RunName, output: Output, url: Url = None, as_json: AsJson = Fals
 
     with progress("Exporting") as report, open_history(run, url, None, report) as history:
         exported = audit.export(history, output)
-    if as_json:
-        say_json(asdict(exported))
-    else:
-        say(f"Wrote the {exported.events:,} events of run {run} to {exported.file}", f"Its hash is {exported.hash}.")
+    done = f"Wrote the {exported.events:,} events of run {run} to {exported.file}"
+    say_result(as_json, asdict(exported), done, f"Its hash is {exported.hash}.")
 
 
 @app.command("import")
@@ -45,10 +42,8 @@ def import_(
         history = FileHistory(file, report)
         with Database(url) as database:
             import_run(database, history)
-    if as_json:
-        say_json({"run": history.run, "events": history.last, "hash": history.hash})
-    else:
-        say(f"Imported the {history.last:,} events of run {history.run}, read-only.")
+    imported = {"run": history.run, "events": history.last, "hash": history.hash}
+    say_result(as_json, imported, f"Imported the {history.last:,} events of run {history.run}, read-only.")
 
 
 @app.command()
@@ -62,7 +57,5 @@ def archive(run: RunName, output: Output, url: Url = None, as_json: AsJson = Fal
 
     with Database(url) as database, progress("Archiving") as report:
         record = audit.archive(database, run, output, report)
-    if as_json:
-        say_json(asdict(record))
-    else:
-        say(f"The {record.events:,} events of run {run} are now only in {record.file}", f"Its hash is {record.hash}.")
+    done = f"The {record.events:,} events of run {run} are now only in {record.file}"
+    say_result(as_json, asdict(record), done, f"Its hash is {record.hash}.")

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from prefix_ledger.cli.audit_options import ExportFile, RunOrFile
-from prefix_ledger.cli.options import AsJson, Url
+from prefix_ledger.cli.options import AsJson, ExportFile, RunOrFile, Url
 from prefix_ledger.cli.output import progress, say, say_table, size, write
 
 if TYPE_CHECKING:

@@ -4,9 +4,8 @@ from typing import Annotated
 
 import typer
 
-from prefix_ledger.cli.audit_options import ExportFile, Output, RunOrFile
-from prefix_ledger.cli.options import AsJson, Url
-from prefix_ledger.cli.output import progress, say, say_json, size
+from prefix_ledger.cli.options import AsJson, ExportFile, Output, RunOrFile, Url
+from prefix_ledger.cli.output import progress, say_result, size
 
 app = typer.Typer()
 
@@ -28,7 +27,5 @@ def report(
 
     with progress("Drawing") as tell, open_history(run, url, file, tell) as history:
         written = write_report(history, output, rollout or [])
-    if as_json:
-        say_json({"run": history.run, "file": str(output.absolute()), "events": history.last, "bytes": written})
-    else:
-        say(f"Wrote the report of run {history.run} to {output.absolute()} ({size(written)})")
+    page = {"run": history.run, "file": str(output.absolute()), "events": history.last, "bytes": written}
+    say_result(as_json, page, f"Wrote the report of run {history.run} to {page['file']} ({size(written)})")

@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from prefix_ledger.cli.audit_options import ExportFile, RunOrFile
-from prefix_ledger.cli.options import AsJson, RunName, Url
+from prefix_ledger.cli.options import AsJson, ExportFile, RunName, RunOrFile, Url
 from prefix_ledger.cli.output import EXIT_FAULT, progress, say, say_json, say_table
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from prefix_ledger.cli.options import AsJson, Endpoint, ServerKind, ServerWait, Url
+from prefix_ledger.cli.options import AsJson, Endpoint, ServerKind, ServerWait, Store, Url
 from prefix_ledger.cli.output import EXIT_FAULT, note, say, say_json, say_table
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ def drill(
     kills: Annotated[int, typer.Option(help="SIGKILLs of the whole job, 2 or more. One shard gets another.")] = 2,
     seed: Annotated[int, typer.Option(help="Of the sampling noise, and of where the kills fall.")] = 0,
     max_tokens: Annotated[int | None, typer.Option(help="Default: 256 for synthetic, else 48.")] = None,
-    store: Annotated[str | None, typer.Option(help="A folder or URL. Default: in PREFIX_LEDGER_HOME.")] = None,
+    store: Store = None,
     endpoint: Endpoint = None,
     server: ServerKind = None,
     server_wait: ServerWait = 600.0,

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from prefix_ledger.cli.options import AsJson, Endpoint, ServerKind, ServerWait, Url
-from prefix_ledger.cli.output import note, progress, say, say_json
+from prefix_ledger.cli.options import AsJson, Endpoint, ServerKind, ServerWait, Store, Url
+from prefix_ledger.cli.output import note, progress, say_result
 from prefix_ledger.core.errors import UsageError
 from prefix_ledger.runtime.extras import require
 
@@ -42,7 +42,7 @@ def generate(
     ],
     model: Annotated[str, typer.Option(metavar="NAME", help="A hub name, a folder, a served name, or `synthetic`.")],
     run: Annotated[str | None, typer.Option(metavar="NAME", help="Default: made from OUT's path.")] = None,
-    store: Annotated[str | None, typer.Option(help="A folder or URL. Default: in PREFIX_LEDGER_HOME.")] = None,
+    store: Store = None,
     endpoint: Endpoint = None,
     server: ServerKind = None,
     server_wait: ServerWait = 600.0,
@@ -85,56 +85,28 @@ def generate(
 
     Exits with 4 if it finished, but some rows failed.
     """
+    given = dict(locals())  # most of the job's settings are simply the parameters of their names
+
     from prefix_ledger.jobs.generate import lifecycle as jobs
     from prefix_ledger.jobs.generate.prompts.row_template import template_text
     from prefix_ledger.jobs.generate.settings import Job
 
-    job = Job(
-        prompts,
-        out,
-        model,
-        run=run,
-        store=store,
-        endpoint=endpoint,
-        server=server,
-        server_wait=server_wait,
-        shards=shards,
-        concurrency=concurrency,
-        prompt_field=prompt_field,
+    given.update(
         template=None if template is None else template_text(template),
-        id_field=id_field,
         ignore_fields=tuple(ignore_field or ()),
-        encoding=encoding,
-        chat=chat,
         system=system or None,
         template_arguments=_json_object("--chat-template-kwargs", chat_template_kwargs) or {},
-        skip_too_long=skip_too_long,
-        samples=samples,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
         stop=tuple(stop or ()),
         json_schema=_json_object("--json-schema", json_schema),
-        seed=seed,
-        keep_columns=keep_columns,
-        text_only=text_only,
-        output_format=output_format,
-        checkpoint_every=checkpoint_every,
-        restart=restart,
-        collect=collect,
+        parquet=None,
     )
+    job = Job(**{setting.name: given[setting.name] for setting in fields(Job)})
     pool = None if ray is None else _ray_pool(ray, url)
     with progress("Results") as show:
         outcome = jobs.generate(
             job, url, pool=pool, note=note, progress=lambda now: show(now.done, now.total, now.detail)
         )
-    if as_json:
-        say_json(asdict(outcome))
-    else:
-        say(*_summary(outcome))
+    say_result(as_json, asdict(outcome), *_summary(outcome))
     if outcome.signal:
         raise typer.Exit(128 + outcome.signal)
     if outcome.failed:

@@ -6,9 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from prefix_ledger.cli.cells import moment
 from prefix_ledger.cli.options import RunName, Url
-from prefix_ledger.cli.output import say, say_json
+from prefix_ledger.cli.output import moment, say, say_json
 from prefix_ledger.core.text import counted
 
 app = typer.Typer()

@@ -11,9 +11,8 @@ from typing import Annotated, Any
 
 import typer
 
-from prefix_ledger.cli.cells import ago, duration, moment
 from prefix_ledger.cli.options import AsJson, RunName, Url
-from prefix_ledger.cli.output import say, say_json, say_table, size, write
+from prefix_ledger.cli.output import ago, duration, moment, say, say_json, say_table, size, write
 from prefix_ledger.core.text import counted
 
 app = typer.Typer()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import typer
 
 from prefix_ledger.cli.options import AsJson
-from prefix_ledger.cli.output import say, say_json
+from prefix_ledger.cli.output import say_result
 
 app = typer.Typer()
 _db = typer.Typer(no_args_is_help=True, help="Manage the embedded PostgreSQL server in PREFIX_LEDGER_HOME.")
@@ -17,11 +17,8 @@ def start(as_json: AsJson = False) -> None:
     """Start and migrate the embedded server, if it is not running."""
     from prefix_ledger.postgres import embedded
 
-    address = embedded.start()
-    if as_json:
-        say_json({"url": address, "home": embedded.home()})
-    else:
-        say(f"The embedded server in {embedded.home()} is running at {address}")
+    address, home = embedded.start(), embedded.home()
+    say_result(as_json, {"url": address, "home": home}, f"The embedded server in {home} is running at {address}")
 
 
 @_db.command()
@@ -29,11 +26,9 @@ def stop(as_json: AsJson = False) -> None:
     """Stop the embedded server. Its data stays."""
     from prefix_ledger.postgres import embedded
 
-    stopped = embedded.stop()
-    if as_json:
-        say_json({"stopped": stopped, "home": embedded.home()})
-    else:
-        say(f"The embedded server in {embedded.home()} {'has stopped' if stopped else 'was not running'}")
+    stopped, home = embedded.stop(), embedded.home()
+    state = "has stopped" if stopped else "was not running"
+    say_result(as_json, {"stopped": stopped, "home": home}, f"The embedded server in {home} {state}")
 
 
 @_db.command()
@@ -42,7 +37,4 @@ def url(as_json: AsJson = False) -> None:
     from prefix_ledger.postgres import embedded
 
     address = embedded.start()
-    if as_json:
-        say_json({"url": address})
-    else:
-        say(address)
+    say_result(as_json, {"url": address}, address)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from prefix_ledger.audit.admin.export import Exported, export
@@ -18,15 +18,16 @@ from prefix_ledger.postgres.queries.archives import Archive
 from prefix_ledger.postgres.queries.runs import RunRecord, get_run
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.runtime.whole_files import holds_something
-from prefix_ledger.stores.registry import open_store
-from prefix_ledger.stores.run_folder import RunFolder
+from prefix_ledger.stores.registry import open_folder
 
 
 def archive(database: Database, run: str, file: str | os.PathLike[str], progress: Progress = unobserved) -> Archive:
     """Safe to kill and to repeat: the file appears whole, and then one transaction swaps the events for the record."""
     record = get_run(database, run)
     if done := archives.find_archive(database, run):
-        return _already_in(Path(file), done, progress)
+        if holds_something(Path(file)) and FileHistory(file, progress).final_hash() == done.hash:
+            return done  # a repeat, which names the file that is the archive
+        raise archives.gone_to(done)
     if obstacle := archives.obstacle_to_archiving(database, record.id) or _left_in_store(record):
         raise NotArchivable(
             f"run {run!r} cannot be archived: {obstacle}. "
@@ -39,22 +40,13 @@ def archive(database: Database, run: str, file: str | os.PathLike[str], progress
     return archives.get_archive(database, run)
 
 
-def _already_in(path: Path, done: Archive, progress: Progress) -> Archive:
-    """A repeat succeeds if the file that it names is the archive."""
-    if holds_something(path):
-        history = FileHistory(path, progress)
-        if sum(1 for _ in history.raw()) == done.events and history.hash == done.hash:
-            return done
-    raise archives.gone_to(done)
-
-
 def _left_in_store(record: RunRecord) -> str | None:
     """No collector visits an archived run, so a pack that no event names would stay for ever.
 
     A store that is out of reach does not stand in the way: that of an old run may be long gone.
     """
     if record.store is not None and record.mode == "live":
-        with suppress(LedgerError), closing(RunFolder(open_store(record.store, record.name))) as folder:
+        with suppress(LedgerError), open_folder(record.store, record.name) as folder:
             folder.check(record.uid)
             if any(found.writer is not None for found in folder.objects()):
                 return "its store still has packs"

@@ -7,6 +7,7 @@ import gzip
 import lzma
 import os
 import zlib
+from collections import deque
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager, closing, nullcontext
 from datetime import UTC
@@ -170,6 +171,11 @@ class FileHistory(History):
         if first is None:
             raise damage_at(1, f"{self.path} is empty")
         self.run, self.uid, self.last = first["run"], first["uid"], first["events"]
+
+    def final_hash(self) -> str | None:
+        """Reads the whole file. The hash covers every line, and so also their number."""
+        deque(self.raw(), maxlen=0)
+        return self.hash
 
     def event_of(self, raw: RawEvent) -> Event:
         """Anyone can compute the hashes, so they do not show that the ledger ever checked this command."""

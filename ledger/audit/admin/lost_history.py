@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
+from prefix_ledger.audit.admin.retention import send
 from prefix_ledger.audit.live.public_views import read_run
-from prefix_ledger.core.errors import StoreUnreachable, refusal_from
+from prefix_ledger.core.errors import StoreUnreachable
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries.runs import RunRecord, event_stamps
-from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.stores.high_water import HighWater
-from prefix_ledger.stores.registry import open_store
+from prefix_ledger.stores.registry import open_folder
 from prefix_ledger.stores.run_folder import MARK, RunFolder
 
 HOLD = "lost-history"
@@ -40,7 +39,7 @@ def require_whole_history(database: Database, run: str, folder: RunFolder) -> No
 def find_loss(database: Database, run: RunRecord) -> Loss | None:
     if run.store is None or run.mode != "live":
         return None
-    with closing(RunFolder(open_store(run.store, run.name))) as folder:
+    with open_folder(run.store, run.name) as folder:
         snapshots = folder.store.snapshots(run.uid)
         saved = set() if snapshots is None else snapshots.checkpoints()
         lost = _high_water(database, run.name, folder).lost if _is_marked(folder, run) else []
@@ -66,11 +65,8 @@ def accept_loss(database: Database, run: RunRecord, loss: Loss) -> None:
     """Safe to repeat. The hold comes first: it puts the loss on record, and keeps what now looks like orphans."""
     reached = "" if loss.reached is None else f", and had reached {loss.reached}"
     reason = f"events were lost: the log ended at position {loss.position}{reached}"
-    with Journal(database) as journal:
-        [answer] = journal.apply([{"op": "hold", "run": run.name, "name": HOLD, "held": True, "reason": reason}])
-    if not answer["ok"]:
-        raise refusal_from(answer)
-    with closing(RunFolder(open_store(run.store or "", run.name))) as folder:
+    send(database, {"op": "hold", "run": run.name, "name": HOLD, "held": True, "reason": reason})
+    with open_folder(run.store or "", run.name) as folder:
         if snapshots := folder.store.snapshots(run.uid):
             for checkpoint in loss.snapshots:  # their numbers are about to be used again
                 snapshots.remove(checkpoint)

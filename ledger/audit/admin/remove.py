@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,7 +18,7 @@ from prefix_ledger.postgres.queries.archives import require_not_archived
 from prefix_ledger.postgres.queries.runs import RunRecord, get_run, note_store_marked
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.stores import removal as files
-from prefix_ledger.stores.registry import open_store
+from prefix_ledger.stores.registry import open_folder
 from prefix_ledger.stores.run_folder import MARK, RunFolder
 
 Folder = Literal["deleted", "untouched", "written_off"]
@@ -45,7 +45,7 @@ def plan(database: Database, name: str, *, store_is_gone: bool) -> Removal:
     imported, has_condemned, pinned, checkpoints = rows.contents(database, run)
     if imported or run.store is None:  # An import has its original's unique id, and so would pass for its folder's run.
         return Removal(run, checkpoints, pinned)
-    with closing(RunFolder(open_store(run.store, name))) as folder:
+    with open_folder(run.store, name) as folder:
         place = str(folder.store)
         try:
             folder.check(run.uid)
@@ -89,7 +89,7 @@ def remove(
             exported = _export(database, removal, exported.file, progress)
         folder = None
         if run.store is not None and removal.place is not None:
-            folder = stack.enter_context(closing(RunFolder(open_store(run.store, run.name))))
+            folder = stack.enter_context(open_folder(run.store, run.name))
             _empty(folder, removal, progress)
             with journal.locked(run.name) as transaction:
                 rows.note_folder_emptied(transaction, run)
@@ -112,8 +112,7 @@ def _export(database: Database, removal: Removal, file: str | os.PathLike[str], 
     if removal.place is not None and os.path.realpath(file).startswith(os.path.realpath(removal.place) + os.sep):
         raise UsageError(f"{file} is in the folder that is to be deleted. Choose another place")
     exported = export(history, file)
-    written = FileHistory(exported.file, progress)
-    if sum(1 for _ in written.raw()) != exported.events or written.hash != exported.hash:
+    if FileHistory(exported.file, progress).final_hash() != exported.hash:
         raise NotRemovable(f"{exported.file} changed after it was written")
     return exported
 

@@ -1,4 +1,4 @@
-"""What an operator's command would free, worked out before it is sent."""
+"""Working out what an operator's command would free, and then sending it."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from prefix_ledger.core.errors import CheckpointUnavailable, RunReadOnly, UsageE
 from prefix_ledger.core.rules.decisions import decide
 from prefix_ledger.core.state import Checkpoint, RunState
 from prefix_ledger.core.validation import validate
+from prefix_ledger.postgres.database import Database
+from prefix_ledger.postgres.write.journal import Journal
 
 _ONLY_HELD_BY = """
 SELECT count(*) AS keys, coalesce(sum(bytes), 0) AS bytes FROM (
@@ -32,6 +34,13 @@ class Preview:
     summary: str
     keys: int
     bytes: int
+
+
+def send(database: Database, command: Command) -> None:
+    with Journal(database) as journal:
+        [answer] = journal.apply([command])
+    if not answer["ok"]:
+        raise refusal_from(answer)
 
 
 def release(views: RunViews, checkpoint: int) -> Preview:

@@ -9,13 +9,12 @@ from collections import Counter, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from prefix_ledger.audit.evidence import drift_in
 from prefix_ledger.audit.history.reuse import KeptRollout, Piece, seconds_generating
-from prefix_ledger.audit.rollback_reason import why_rolled_back
+from prefix_ledger.audit.job_notes import drift_in, why_rolled_back
 from prefix_ledger.core.events import Event
 from prefix_ledger.core.state import Call, Rollout, RunState
 
-LATEST = 500
+LATEST = 500  # the crashes that a report has, and also its launches, checkpoints and holds
 
 
 @dataclass(slots=True)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -18,8 +17,8 @@ from prefix_ledger.postgres.connections import Connection, connect, translated_e
 from prefix_ledger.postgres.database import Database, resolve_url
 from prefix_ledger.postgres.urls import public_url
 from prefix_ledger.runtime.retry import Retry
-from prefix_ledger.stores.registry import located, open_store
-from prefix_ledger.stores.run_folder import MARK, RunFolder
+from prefix_ledger.stores.registry import located, open_folder
+from prefix_ledger.stores.run_folder import MARK
 
 _GUARDS = ["append_only", "only_archiving_deletes", "only_the_archived_run"]
 _GUARDS_OFF = """
@@ -115,7 +114,7 @@ def _frozen_writers(connection: Connection) -> Finding:
 
 def _store(database: Database, run: Row) -> Finding:
     place = located(run["store"])
-    with closing(RunFolder(open_store(run["store"], run["run"]))) as folder:
+    with open_folder(run["store"], run["run"]) as folder:
         if not run["store_marked"] and not folder.store.sizes([MARK]):
             return "ok", f"{place} has no mark yet: no client or collector has used it"
         folder.check(str(run["uid"]))

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from datetime import timedelta
 
+from prefix_ledger.audit.job_notes import why_rolled_back
 from prefix_ledger.audit.live.public_views import Row, RunViews
-from prefix_ledger.audit.rollback_reason import why_rolled_back
 from prefix_ledger.core.once_format import RESULT_SUFFIX
 from prefix_ledger.core.text import counted
 

@@ -136,10 +136,7 @@ def summarise(history: History, chosen: Sequence[str] = ()) -> dict[str, Any]:
         "holds": list(timeline.holds),
         "checkpoints": timeline.checkpoints(),
         "crashes": [asdict(recovery) for recovery in recoveries.latest],
-        "refusals": [
-            {name: getattr(group, name) for name in ("code", "count", "ops", "first", "last", "example")}
-            for group in sorted(timeline.refusals.values(), key=lambda group: -group.count)
-        ],
+        "refusals": [vars(group) for group in sorted(timeline.refusals.values(), key=lambda group: -group.count)],
         "list": {"columns": COLUMNS, "rows": list(listed.rows(state))},
         "rollouts": list(islice(details, len(chosen) + _UNPACKED)),
         "bundles": list(map(_bundle, in_groups(details, _ROLLOUTS_A_BUNDLE))),

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from prefix_ledger.audit.history.fold import Fold
-from prefix_ledger.audit.history.recoveries import Recoveries
+from prefix_ledger.audit.history.recoveries import LATEST, Recoveries
 from prefix_ledger.audit.history.source import Event
 from prefix_ledger.audit.verify.custody import Custody
 from prefix_ledger.core.commands import STAND_IN
 from prefix_ledger.core.state import RunState
+from prefix_ledger.runtime.groups import in_groups
 
 SLICES = 400  # by position, and as many again by time
 LANES = 24
-LATEST = 500  # of launches, checkpoints and holds
 _TURNING_POINTS = frozenset({"restore", "finish", "commit", "release", "abort", "condemn", "deleted"})
 _SHARDS_NAMED = 5
 _NO_SIGN_OF_LIFE = frozenset({"condemn", "deleted", "hold", "pin", "release", "refused"})  # others send these too
@@ -39,7 +40,7 @@ class Slice:
     tokens: Counter[str] = field(default_factory=Counter)  # by shard, until `lanes` takes them
 
 
-@dataclass(slots=True)
+@dataclass
 class Refusals:
     code: str
     first: int
@@ -110,9 +111,7 @@ class Timeline:
             self._slice.tokens[shard] += command["tokens"] - command.get("prefix_tokens", 0)
         elif kind == "refused":
             code = event.answer["code"]
-            if code not in self.refusals:
-                self.refusals[code] = Refusals(code, event.position, event.answer["message"])
-            group = self.refusals[code]
+            group = self.refusals.setdefault(code, Refusals(code, event.position, event.answer["message"]))
             group.last, group.count = event.position, group.count + 1
             group.ops[command["op"]] += 1
             self._slice.refusals += 1
@@ -143,11 +142,9 @@ class Timeline:
         active = set(self.fold.state.active_shards()) - {STAND_IN}
         shards = self._rejoined.union(active, *(part.tokens for part in self.slices))
         names = sorted(shards, key=lambda name: (len(name), name))
-        each = max(1, -(-len(names) // LANES))
-        groups = (names[first : first + each] for first in range(0, len(names), each))
         return [
             {"shards": group, "tokens": [sum(part.tokens[shard] for shard in group) for part in self.slices]}
-            for group in groups
+            for group in in_groups(names, math.ceil(len(names) / LANES))
         ]
 
     def checkpoints(self) -> list[dict[str, Any]]:

@@ -20,9 +20,9 @@ OnDamage = Callable[[PayloadError], None]
 class Contents:
     def __init__(self, rollout: StoredRollout, stored: chains.Stored, on_damage: OnDamage) -> None:
         self._name, self._stored, self._on_damage = rollout.name, stored, on_damage
-        self._outputs: dict[str, Payload | PayloadError] = {}
-        self._prompts: dict[str, chains.Pieces] = {}  # of the outputs whose digests are right
-        self._check_outputs([key for key in rollout.keys if key.kind == "terminal"])
+        self._terminals: dict[str, Payload | PayloadError] = {}
+        self._prompts: dict[str, chains.Pieces] = {}  # of the terminal rows whose digests are right
+        self._check_terminal_rows([key for key in rollout.keys if key.kind == "terminal"])
 
     def rows(self, version: Version) -> Iterator[Row]:
         """One for each call. A version that has only results gets one without a call, or they could not be seen."""
@@ -75,7 +75,7 @@ class Contents:
         payloads: list[Payload] = []
         reached = None
         for key in keys:
-            payload = self._outputs.get(key.key) or chains.decoded(key.key, self._stored)
+            payload = self._terminals.get(key.key) or chains.decoded(key.key, self._stored)
             if isinstance(payload, PayloadError):
                 raise payload
             if reached not in (None, payload.offset) or payload.offset + len(payload.ids) != key.tokens:
@@ -85,20 +85,20 @@ class Contents:
             reached = key.tokens
         return payloads
 
-    def _check_outputs(self, keys: list[StoredKey]) -> None:
+    def _check_terminal_rows(self, keys: list[StoredKey]) -> None:
         """Puts each prompt together from its base, an earlier call.
 
         `chains.terminal_rows` does that within one version. Here a base may be in another, and several may have its
-        name, so the digest chooses. An output whose base has been collected is left without a prompt.
+        name, so the digest chooses. A row whose base has been collected is left without a prompt.
         """
         waiting: defaultdict[str | None, list[tuple[StoredKey, Payload, PromptPart]]] = defaultdict(list)
         for key in keys:
             try:
                 payload, part = chains.decoded_terminal(key.key, self._stored)
-                self._outputs[key.key] = payload
+                self._terminals[key.key] = payload
                 waiting[part.base].append((key, payload, part))
             except PayloadError as error:
-                self._outputs[key.key] = error
+                self._terminals[key.key] = error
         bases: list[tuple[str | None, str | None, chains.Pieces]] = [(None, None, chains.Pieces())]
         while bases:
             base, digest, context = bases.pop()
@@ -110,7 +110,7 @@ class Contents:
                     expected = chains.Expected([key.key], key.tokens, key.digest)
                     chains.verify([payload], TokenDigest(prompt.joined()), expected)
                 except PayloadError as error:
-                    self._outputs[key.key] = error
+                    self._terminals[key.key] = error
                 else:
-                    self._outputs[key.key], self._prompts[key.key] = payload, prompt
+                    self._terminals[key.key], self._prompts[key.key] = payload, prompt
                     bases.append((key.call, key.digest, prompt.plus(payload.ids)))

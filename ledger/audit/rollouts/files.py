@@ -51,10 +51,6 @@ def write_rows(rows: Iterator[Row], path: Path) -> bool:
     return True
 
 
-def as_json(value: Any) -> str:
-    return _ENCODE(value)
-
-
 def _spell_bytes(value: bytes) -> dict[str, str]:
     try:
         return {"utf8": value.decode()}
@@ -62,20 +58,20 @@ def _spell_bytes(value: bytes) -> dict[str, str]:
         return {"base64": base64.b64encode(value).decode()}
 
 
-_ENCODE: Callable[[Any], str] = json.JSONEncoder(separators=(",", ":"), default=_spell_bytes).encode
+_as_json: Callable[[Any], str] = json.JSONEncoder(separators=(",", ":"), default=_spell_bytes).encode
 
 
 def _flat(row: Row) -> Row:
     """These columns differ in shape from row to row, which no table's column may, so they are JSON in a string."""
     return row | {
-        name: as_json(row[name]) for name in ("results", "meta", "request", "answer") if row.get(name) is not None
+        name: _as_json(row[name]) for name in ("results", "meta", "request", "answer") if row.get(name) is not None
     }
 
 
 def json_line(row: Row) -> str:
     if not math.isfinite(sum(row["logprobs"])):  # JSON has no such numbers
         row = {**row, "logprobs": [each if math.isfinite(each) else None for each in row["logprobs"]]}
-    return as_json(row) + "\n"
+    return _as_json(row) + "\n"
 
 
 def _write_lines(rows: Iterable[Row], file: IO[bytes], scratch: Path) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
 from dataclasses import dataclass
 from numbers import Integral
 
@@ -20,7 +19,7 @@ from prefix_ledger.postgres.queries.stored_rollouts import StoredRollout
 from prefix_ledger.runtime.extras import require
 from prefix_ledger.runtime.groups import in_groups
 from prefix_ledger.stores import chains
-from prefix_ledger.stores.registry import open_store
+from prefix_ledger.stores.registry import open_folder
 from prefix_ledger.stores.run_folder import RunFolder
 
 _BYTES_AT_ONCE = 16 * 2**20
@@ -94,7 +93,7 @@ def _rows(run: str, url: str | None, wanted: _Filter, on_damage: OnDamage) -> It
         if not record.has_keys:
             return
         as_given = _of_a_gateway() if database.rows(_IS_SERVED, {"run": run}) else lambda row: [row]
-        with closing(RunFolder(open_store(record.store, run))) as folder:
+        with open_folder(record.store, run) as folder:
             if record.store_marked:  # or a store that is not mounted would look like a loss of everything
                 folder.check(record.uid)
             reader = _Reader(database, record.id, folder, wanted)
@@ -128,8 +127,7 @@ class _Reader:
     def _pages(self) -> Iterator[list[str]]:
         given = self._wanted.names
         if given is not None and not any("*" in name for name in given):
-            names, step = sorted(set(given)), stored_rollouts.PAGE_KEYS // 8
-            yield from (names[start : start + step] for start in range(0, len(names), step))
+            yield from in_groups(sorted(set(given)), stored_rollouts.PAGE_KEYS // 8)
             return
         pattern = re.compile("|".join(re.escape(name).replace(r"\*", ".*") for name in given or ["*"]), re.DOTALL)
         after = ""
@@ -163,6 +161,6 @@ class _Reader:
 def _keys_to_read(chosen: _Chosen) -> dict[str, int]:
     """Gives the keys with their sizes. All terminal rows are read, since any may hold part of another's prompt."""
     rollout, versions = chosen
-    outputs = (key for key in rollout.keys if key.kind == "terminal")
+    terminals = (key for key in rollout.keys if key.kind == "terminal")
     shown = (key for version in versions for keys in version.calls.values() for key in keys)
-    return {key.key: key.bytes or _ASSUMED_BYTES for key in (*outputs, *shown)}
+    return {key.key: key.bytes or _ASSUMED_BYTES for key in (*terminals, *shown)}

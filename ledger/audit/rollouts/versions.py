@@ -28,12 +28,12 @@ class Version:
 
 def versions_of(rollout: StoredRollout) -> list[Version]:
     """The oldest first."""
-    outputs = [key for key in rollout.keys if key.kind == "terminal"]
-    seals = {key.recorded for key in outputs}
-    newest = {(key.call, key.digest): key for key in outputs}
+    terminals = [key for key in rollout.keys if key.kind == "terminal"]
+    seals = {key.recorded for key in terminals}
+    newest = {(key.call, key.digest): key for key in terminals}
     by_end: defaultdict[int | None, dict[str, list[StoredKey]]] = defaultdict(dict)
     for key in rollout.keys:
-        # Neither has a token of its own: a chunk beside its terminal row, and an output that was stored again.
+        # Neither has a token of its own: a chunk beside its terminal row, and a terminal row that was stored again.
         is_replaced = key.ground == "sealed" and key.died in seals
         is_repeated = key.ground == "restarted" and newest.get((key.call, key.digest), key) is not key
         if not (is_replaced or is_repeated):

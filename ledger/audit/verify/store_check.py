@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import sha256
 
@@ -18,8 +18,7 @@ from prefix_ledger.runtime.groups import in_groups
 from prefix_ledger.stores import chains
 from prefix_ledger.stores.pack import split_key
 from prefix_ledger.stores.payload import Payload, TokenDigest
-from prefix_ledger.stores.registry import open_store
-from prefix_ledger.stores.run_folder import RunFolder
+from prefix_ledger.stores.registry import open_folder
 
 _LEAST_BYTES = 2**14  # what a key counts for at least, so that a batch has at most 4,096
 _BATCH_BYTES = 64 * 2**20
@@ -52,7 +51,7 @@ def check_store(history: History, state: RunState, custody: Custody, *, marked: 
     total = len(custody.holders)
     if not total:
         return result
-    with closing(RunFolder(open_store(state.store, history.run))) as folder:
+    with open_folder(state.store, history.run) as folder:
         try:
             folder.check(history.uid)
         except WrongStore as error:
@@ -70,7 +69,7 @@ def check_store(history: History, state: RunState, custody: Custody, *, marked: 
 def check_history(database: Database, run: RunRecord) -> None:
     """Raises HistoryRewound if the store has seen events that the log lacks, even where no key is protected."""
     if run.store is not None and run.mode == "live":
-        with closing(RunFolder(open_store(run.store, run.name))) as folder, suppress(WrongStore):
+        with open_folder(run.store, run.name) as folder, suppress(WrongStore):
             folder.check(run.uid)  # whether a folder without the marker is a fault is for `check_store` to say
             require_whole_history(database, run.name, folder)
 

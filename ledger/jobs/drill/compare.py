@@ -101,10 +101,10 @@ def _job(plan: DrillOptions, folder: Path) -> Job:
     )
     if plan.prompts is None:
         job.prompts.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in _BUILT_IN_PROMPTS))
-    elif plan.prompts.exists() and not plan.prompts.is_file():
-        raise errors.UsageError(f"{plan.prompts} is not a regular file, and the drill reads its prompts many times")
     elif not plan.prompts.exists():
         raise errors.UsageError(f"cannot read the prompts in {plan.prompts}: No such file")
+    elif not plan.prompts.is_file():
+        raise errors.UsageError(f"{plan.prompts} is not a regular file, and the drill reads its prompts many times")
     return job
 
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from contextlib import closing
 from typing import Any, NamedTuple
 
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.runtime.retry import Retry, retrying
-from prefix_ledger.stores.registry import open_store
-from prefix_ledger.stores.run_folder import RunFolder
+from prefix_ledger.stores.registry import open_folder
 
 _PROGRESS = """
 SELECT r.launch,
@@ -21,10 +19,7 @@ SELECT s.shard, s.pid, c.rollout, c.tokens
 FROM ledger.calls AS c JOIN ledger.rollouts USING (run, rollout) JOIN ledger.shards AS s USING (run, shard)
 WHERE run = :run AND c.state = 'running'
 """
-_RECOVERIES = """
-SELECT position, type, shard, checkpoint, calls_recovered, tokens_recovered, calls_restarted
-FROM ledger.recoveries WHERE run = :run ORDER BY position
-"""
+_RECOVERIES = "SELECT position, tokens_recovered, calls_restarted FROM ledger.recoveries WHERE run = :run"
 
 
 class RunProgress(NamedTuple):
@@ -37,8 +32,8 @@ class DrillViews:
     def __init__(self, database: Database, run: str) -> None:
         self._database, self.run = database, run
 
-    def _rows(self, query: str, **parameters: object) -> list[Any]:
-        return list(self._database.rows(query, {"run": self.run, **parameters}))
+    def _rows(self, query: str) -> list[Any]:
+        return list(self._database.rows(query, {"run": self.run}))
 
     def _value(self, query: str) -> Any:
         return next((row[0] for row in self._rows(query)), None)
@@ -76,5 +71,5 @@ class DrillViews:
     def stored_objects(self) -> int:
         if (store := self.store()) is None:
             return 0
-        with closing(RunFolder(open_store(store, self.run))) as folder:
+        with open_folder(store, self.run) as folder:
             return retrying(Retry(), lambda: sum(1 for _ in folder.objects()))

@@ -27,26 +27,13 @@ class Inputs:
             self.parser = parser_for(tokenizer)
             digests["parser of reasoning and tool calls"] = digest_of(self.parser.behaviour())
         self.plan = replace(plan, digests=digests)
-        self.prompts = self._read()
+        self.prompts = Prompts(job, tokenizer, self.plan, note)
         try:
             plan.require_same_digests(name, digests, had_chats=self.prompts.has_chats(before=plan.prompts))
             plan.require_same_prompts(name, len(self.prompts), self.prompts.known_digest)
         except UsageError:
             self.close()
             raise
-
-    def _read(self, *, describes: bool = True) -> Prompts:
-        plan = self.plan
-        return Prompts(
-            self._job,
-            self._tokenizer,
-            self._note,
-            known=plan.prompts,
-            salt=digest_of(plan.settings),
-            started=plan.started,
-            digests=None if plan.is_from_earlier_release else plan.digests,
-            describes=describes,
-        )
 
     def take_over(self) -> Receipt:
         """The ledger does not know the job, so OUT's own lines have to show that they are its results."""
@@ -72,7 +59,7 @@ class Inputs:
         """Its fingerprints do not cover the tokenizer."""
         self.close()
         self.plan, self.parser = replace(self.plan, is_from_earlier_release=True), None
-        self.prompts = self._read(describes=False)
+        self.prompts = Prompts(self._job, self._tokenizer, self.plan, self._note, describes=False)
         return self._read_back()
 
     def close(self) -> None:

@@ -17,7 +17,7 @@ from prefix_ledger.gc.background import collecting
 from prefix_ledger.jobs.generate import parquet_out
 from prefix_ledger.jobs.generate.inputs import Inputs
 from prefix_ledger.jobs.generate.lines import Lines, count_cut_off
-from prefix_ledger.jobs.generate.out_file import OutFile, Receipt, size_of
+from prefix_ledger.jobs.generate.out_file import OutFile, Receipt, set_aside, size_of
 from prefix_ledger.jobs.generate.pipeline import Pipeline
 from prefix_ledger.jobs.generate.plan import Plan, saved_by
 from prefix_ledger.jobs.generate.progress import Status
@@ -103,7 +103,7 @@ def generate(
         prompts.check(checked)
 
         if discards and size_of(job.out):
-            note(f"Discarding the job. What it had written is now in {out.set_aside()}")
+            note(f"Discarding the job. What it had written is now in {set_aside(job.out)}")
         out.open()
         if takes_over:
             out.drop_what_follows()
@@ -115,17 +115,8 @@ def generate(
         note(_opening(run, out.receipt, total))
 
         pool = stack.enter_context(closing(pool or ProcessPool(url)))
-        supervisor = Supervisor(job, plan, run, pool, prompts, note)
-        pipeline = Pipeline(
-            job,
-            plan,
-            run,
-            pool,
-            supervisor,
-            out,
-            Lines(job, plan, prompts, tokenizer, inputs.parser, note).line,
-            progress,
-        )
+        supervisor = Supervisor(plan, run, pool, prompts)
+        pipeline = Pipeline(supervisor, out, Lines(plan, prompts, inputs.parser), progress)
         with _noting_signals(signals), _explaining_a_fence(run.name):
             if finished := pipeline.run(stop=lambda: bool(signals)):
                 pool.close()

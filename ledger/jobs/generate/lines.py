@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,16 +13,13 @@ from typing import Any, NamedTuple
 from pydantic_core import to_jsonable_python
 
 from prefix_ledger import Trajectory
-from prefix_ledger.engines import Tokenizer
 from prefix_ledger.engines.answers import REFUSALS, AnswerParser, Written
 from prefix_ledger.errors import UsageError
 from prefix_ledger.jobs.generate import parquet_out
-from prefix_ledger.jobs.generate.chat_messages import before_any, message_of
 from prefix_ledger.jobs.generate.out_file import LINE_OPENING, Line, Receipt, may_be_torn
 from prefix_ledger.jobs.generate.plan import Order, Plan
 from prefix_ledger.jobs.generate.prompts.rows import Prompt
 from prefix_ledger.jobs.generate.prompts.table import Prompts
-from prefix_ledger.jobs.generate.settings import Job
 
 _OWN_FIELDS = frozenset(
     {"id", "sample", "text", "token_ids", "logprobs", "finish_reason", "error", "fingerprint", "tokens"}
@@ -47,20 +44,12 @@ class _Result(NamedTuple):
 
 
 class Lines:
-    def __init__(
-        self,
-        job: Job,
-        plan: Plan,
-        prompts: Prompts,
-        tokenizer: Tokenizer,
-        parser: AnswerParser | None,
-        note: Callable[[str], None],
-    ) -> None:
-        self._job, self._prompts, self._tokenizer, self._note = job, prompts, tokenizer, note
+    def __init__(self, plan: Plan, prompts: Prompts, parser: AnswerParser | None) -> None:
+        self._prompts, self._job, self._tokenizer, self._note = prompts, prompts.job, prompts.tokenizer, prompts.note
         self._order, self._started = plan.order, plan.started
         self._parser, self._failures = parser, 0
         if parser and prompts.has_chats():
-            note(f"Reasoning and tool calls are parsed {parser.description}")
+            self._note(f"Reasoning and tool calls are parsed {parser.description}")
 
     def line(self, trajectory: Trajectory) -> Line:
         number, sample = self._order.at(self._order.place(trajectory.name))
@@ -87,7 +76,7 @@ class Lines:
             return _Result("", [], [], failure["finish_reason"], error=failure["error"])
         (call,) = trajectory.calls
         asked = call.prompt_ids or ()
-        text = before_any(self._job.sampling(prompt.settings)["stop"], self._tokenizer.decode(call.ids, after=asked))
+        text = _before_any(self._job.sampling(prompt.settings)["stop"], self._tokenizer.decode(call.ids, after=asked))
         return _Result(text, call.ids, call.logprobs, call.finish_reason, call.prompt_tokens, prompt_ids=asked)
 
     def _message(self, prompt: Prompt, name: str, result: _Result) -> dict[str, Any]:
@@ -95,7 +84,7 @@ class Lines:
             arguments = self._prompts.template_arguments(prompt)
             written = Written(result.text, result.ids, result.prompt_ids, prompt.tools or (), arguments)
             try:
-                return message_of(self._parser, written, self._job.sampling(prompt.settings)["stop"], name)
+                return _message_of(self._parser, written, self._job.sampling(prompt.settings)["stop"], name)
             except UsageError as error:
                 if error.details.get("status") not in REFUSALS:
                     raise
@@ -137,6 +126,26 @@ class Lines:
             },
         }
         return {**fields, "response": {"status_code": 200, "request_id": name, "body": body}, "error": None}
+
+
+def _message_of(parser: AnswerParser, written: Written, stops: Sequence[str], name: str) -> dict[str, Any]:
+    """Its calls get their ids from the result's `name`, because every launch has to write the same line."""
+    answer = parser.parse(written)
+    # A server that is given the ids has the stop string too.
+    content, reasoning = (text and _before_any(stops, text) for text in (answer.content, answer.reasoning))
+    message: dict[str, Any] = {"role": "assistant", "content": content}
+    if reasoning is not None:
+        message[parser.reasoning_field] = reasoning
+    if answer.calls:
+        message["tool_calls"] = [
+            {"id": f"call_{name}_{number}", "type": "function", "function": {"name": function, "arguments": arguments}}
+            for number, (function, arguments) in enumerate(answer.calls)
+        ]
+    return message
+
+
+def _before_any(stops: Sequence[str], text: str) -> str:
+    return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
 
 def count_cut_off(out: Path, lines: int) -> int:

@@ -68,9 +68,11 @@ def explained(kind: type[LedgerError], path: Path) -> Iterator[None]:
 
 
 def set_aside(path: Path) -> Path:
-    path = path.resolve()
-    names = (path.with_name(f"{path.name}.discarded-{number}") for number in count(1))
-    return path.rename(next(name for name in names if not name.exists()))
+    """Renames the file, so that a mistaken --restart loses no result and a late writer harms no new one."""
+    with explained(UsageError, path):
+        path = path.resolve()
+        names = (path.with_name(f"{path.name}.discarded-{number}") for number in count(1))
+        return path.rename(next(name for name in names if not name.exists()))
 
 
 class OutFile:
@@ -118,11 +120,6 @@ class OutFile:
         with explained(UsageError, self._path):
             os.ftruncate(descriptor := self._still_in_place(), self.receipt.bytes)
             os.fsync(descriptor)
-
-    def set_aside(self) -> Path:
-        """Renames the file, so that a mistaken --restart loses no result and a late writer harms no new one."""
-        with explained(UsageError, self._path):
-            return set_aside(self._path)
 
     def close(self) -> None:
         if self._descriptor is not None:

@@ -7,12 +7,11 @@ import time
 from collections.abc import Callable
 from itertools import count
 
-from prefix_ledger import Checkpoint, LedgerError, Run, Trajectory
-from prefix_ledger.jobs.generate.out_file import Line, OutFile
-from prefix_ledger.jobs.generate.plan import Plan, saved_by
+from prefix_ledger import Checkpoint, LedgerError
+from prefix_ledger.jobs.generate.lines import Lines
+from prefix_ledger.jobs.generate.out_file import OutFile
+from prefix_ledger.jobs.generate.plan import saved_by
 from prefix_ledger.jobs.generate.progress import Speedometer, Status
-from prefix_ledger.jobs.generate.settings import Job
-from prefix_ledger.jobs.generate.shards.pool import ShardPool
 from prefix_ledger.jobs.generate.shards.supervisor import Supervisor
 from prefix_ledger.jobs.generate.shards.worker import DRAIN_SECONDS
 
@@ -26,28 +25,18 @@ _READ_AT_ONCE = 256
 class Pipeline:
     """Every place from the end of OUT up to `_admitted` has a live rollout."""
 
-    def __init__(
-        self,
-        job: Job,
-        plan: Plan,
-        run: Run,
-        pool: ShardPool,
-        supervisor: Supervisor,
-        out: OutFile,
-        line: Callable[[Trajectory], Line],
-        progress: Callable[[Status], None],
-    ) -> None:
-        self._job, self._plan, self._run, self._pool, self._supervisor = job, plan, run, pool, supervisor
-        self._out, self._line, self._progress = out, line, progress
-        self._order = plan.order
+    def __init__(self, supervisor: Supervisor, out: OutFile, lines: Lines, progress: Callable[[Status], None]) -> None:
+        self._supervisor, self._out, self._lines, self._progress = supervisor, out, lines, progress
+        self._job, self._plan, self._run = supervisor.job, supervisor.plan, supervisor.run
+        self._order = self._plan.order
         self._total = self._order.total
-        self._speedometer = Speedometer(self._total, run.kept.tokens)
+        self._speedometer = Speedometer(self._total, self._run.kept.tokens)
         # Until the ledger has the plan, a later launch could take a new rollout for that of another prompt.
-        self._is_recorded = saved_by(run)[0] == plan
+        self._is_recorded = saved_by(self._run)[0] == self._plan
         self._admitted = out.receipt.lines
         self._writable = out.receipt.lines  # every rollout before this place is complete
         # What a crash has undone is retired in the same batches again, or the ledger would take it for a new history.
-        redone = ([*map(self._order.place, names)] for _, names in run.redo())
+        redone = ([*map(self._order.place, names)] for _, names in self._run.redo())
         self._batch_sizes = {min(places): len(places) for places in redone}
 
     @property
@@ -95,7 +84,7 @@ class Pipeline:
             checkpoint.abort()
             if not give_up():
                 for shard in missing:
-                    self._pool.kill(shard)
+                    self._supervisor.pool.kill(shard)
             return False
         checkpoint.commit()
         self._is_recorded = True
@@ -119,7 +108,7 @@ class Pipeline:
         while (start := self._out.receipt.lines) < end:
             places = range(start, end)[: self._batch_sizes.pop(start, _READ_AT_ONCE)]
             batch = self._run.read(map(self._order.rollout, places))
-            self._out.extend(list(map(self._line, batch)))
+            self._out.extend(list(map(self._lines.line, batch)))
             self._run.retire(batch)
             self._supervisor.complete.difference_update(places)
             if places.stop < end:

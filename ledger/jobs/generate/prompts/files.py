@@ -20,7 +20,7 @@ from pydantic_core import to_json
 
 from prefix_ledger.errors import UsageError
 from prefix_ledger.jobs.generate.prompts import parquet_rows
-from prefix_ledger.jobs.text_files import Line, fault, read_document, read_lines, read_value
+from prefix_ledger.jobs.text_files import NOT_TEXT, Line, fault, read_document, read_lines, read_value
 
 MAX_CHARACTERS = 2**26  # of a line, and of a row that spans lines
 MAX_ROWS = 10**8
@@ -40,7 +40,6 @@ _OTHER_OPENING = re.compile(
     rb"PK\x03\x04|%PDF-|%YAML|\{\\rtf|ARROW1|BZh\d1AY|\xfd7zXZ|\(\xb5/\xfd|SQLite format|<\?xml "
 )
 _OPENS_JSON = re.compile(r"""\s*(\[\s*)?(\{\s*["']|\{$)|\s*\[(\s*"|$)""")
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 _READABLE = "Save the prompts as JSON Lines, JSON, CSV, TSV or Parquet, or as a .txt file with one on each line"
 
 
@@ -120,7 +119,7 @@ def _lines(file: io.BufferedReader[Any], encoding: str | None) -> Iterator[Line]
     for number, line in read_lines(file, MAX_CHARACTERS, encoding):
         if line is None:
             raise fault(number, f"it is longer than {MAX_CHARACTERS:,} characters")
-        if _NOT_TEXT.search(line):
+        if NOT_TEXT.search(line):
             cause = f"it is not {encoding or 'UTF-8'} text, or has a NUL"
             raise fault(number, f"{cause}. Save the file as UTF-8, or name its --encoding, such as cp1252")
         if (blank := 0 if line.strip() else blank + 1) > _MOST_BLANK_LINES:

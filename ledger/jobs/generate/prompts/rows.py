@@ -198,11 +198,7 @@ class RowReader:
         self._warnings.update([f"only the first of the turns in `{field}` is asked"] * (turns > 1))
 
     def _take_functions(self, fields: dict[str, Any]) -> None:
-        if (
-            "function" in fields
-            and "tools" not in fields
-            and (tools := providers.bfcl_tools(fields["function"])) is not None
-        ):
+        if "tools" not in fields and (tools := providers.bfcl_tools(fields.get("function"))) is not None:
             del fields["function"]
             fields["tools"] = tools
 

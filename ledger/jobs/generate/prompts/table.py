@@ -5,13 +5,13 @@ from __future__ import annotations
 import hashlib
 import json
 import sqlite3
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import datetime
 from typing import Any
 
 from prefix_ledger.engines import Tokenizer
 from prefix_ledger.errors import UsageError
+from prefix_ledger.jobs.generate.plan import Plan
 from prefix_ledger.jobs.generate.prompts.earlier_rows import FirstReleaseReader, SecondReleaseReader
 from prefix_ledger.jobs.generate.prompts.files import MAX_ROWS, Row, read_rows
 from prefix_ledger.jobs.generate.prompts.rows import Prompt, RowReader
@@ -32,40 +32,31 @@ _MOST_REMARKS = 20
 class Prompts:
     """`digest` covers what the rows ask, their ids and their order, and nothing of how the file was saved.
 
-    `known_digest` is that of the first `known` rows. A row's fingerprint covers the same, its number, `salt`,
-    and those of the `digests` that shape its result.
+    `known_digest` is that of the rows that the plan already has. A row's fingerprint covers the same, its number, the
+    plan's settings, and those of the plan's digests that shape its result.
     """
 
     def __init__(
-        self,
-        job: Job,
-        tokenizer: Tokenizer,
-        note: Callable[[str], None] = lambda text: None,
-        *,
-        known: int = 0,
-        salt: str = "",
-        started: datetime | None,
-        digests: Mapping[str, str] | None,
-        describes: bool = True,
+        self, job: Job, tokenizer: Tokenizer, plan: Plan, note: Callable[[str], None], *, describes: bool = True
     ) -> None:
-        """`started` is the date for chat templates. A job of 0.2.0 has no `digests`, and one of 0.1.0 has neither."""
-        self._job, self._tokenizer, self._note, self._started = job, tokenizer, note, started
+        self.job, self.tokenizer, self.note, self._started = job, tokenizer, note, plan.started
         self._count, self.known_digest, self._first_chat = 0, "", MAX_ROWS
         self._remarks: set[str] = set()
         self._database = sqlite3.connect("")
+        salt = digest_of(plan.settings)
         kind, text_salt, chat_salt = RowReader, salt, salt
-        if digests is None:
-            kind = SecondReleaseReader if started else FirstReleaseReader
+        if plan.is_from_earlier_release:
+            kind = SecondReleaseReader if plan.started else FirstReleaseReader
             tokenizer._follow_second_release()
         else:
-            text_salt, chat_salt = digest_of([salt, digests.get("tokenizer")]), digest_of([salt, digests])
+            text_salt, chat_salt = digest_of([salt, plan.digests.get("tokenizer")]), digest_of([salt, plan.digests])
         reader, describe = kind(job, has_template=_has_template(tokenizer)), note if describes else lambda text: None
-        options = {"any_text": started is None, "json_as_text": digests is None}
+        options = {"any_text": plan.started is None, "json_as_text": plan.is_from_earlier_release}
         rows = read_rows(job.prompts, reader.headings, job.encoding, describe, **options)
         try:
             with self._naming_the_file():
                 self._database.executescript(_SCHEMA)
-                records = self._read(rows, reader, known, text_salt, chat_salt)
+                records = self._read(rows, reader, plan.prompts, text_salt, chat_salt)
                 self._database.executemany("INSERT INTO prompts VALUES (?, ?, ?, ?)", records)
                 for text in reader.notes():
                     describe(text)
@@ -80,7 +71,7 @@ class Prompts:
             yield
         except UsageError as error:
             joint = ", " if error.message.startswith(("line ", "row ")) else ": "
-            raise UsageError(f"{self._job.prompts}{joint}{error.message}", error.details) from None
+            raise UsageError(f"{self.job.prompts}{joint}{error.message}", error.details) from None
         except sqlite3.Error as error:
             raise UsageError(f"cannot copy the prompts to a temporary file: {error}. Set TMPDIR") from None
 
@@ -117,7 +108,7 @@ class Prompts:
             later, earlier = (self[number].place for number in repeat)
             if must_differ:
                 raise UsageError(f"{later}: its id is also that of {earlier}. Give every prompt an id of its own")
-            self._note(f"Warning: ids repeat, first on {earlier} and {later}. --id-field names another field")
+            self.note(f"Warning: ids repeat, first on {earlier} and {later}. --id-field names another field")
 
     def __len__(self) -> int:
         return self._count
@@ -148,24 +139,24 @@ class Prompts:
         def remark(text: str) -> None:
             if text not in self._remarks and len(self._remarks) < _MOST_REMARKS:
                 self._remarks.add(text)
-                self._note(f"Warning, first for {prompt.place}: {text}")
+                self.note(f"Warning, first for {prompt.place}: {text}")
 
-        return self._tokenizer.encode(
+        return self.tokenizer.encode(
             prompt.content, tools=prompt.tools, template_arguments=arguments, now=self._started, note=remark
         )
 
     def template_arguments(self, prompt: Prompt) -> dict[str, Any]:
-        return {**self._job.template_arguments, **(prompt.settings or {}).get("template_arguments", {})}
+        return {**self.job.template_arguments, **(prompt.settings or {}).get("template_arguments", {})}
 
     def check(self, start: int) -> None:
         """Encodes each prompt from `start` on. Now, because a prompt cannot be mended once its job has it."""
         if len(self) - start >= 10_000:
-            self._note(f"Checking that each of the {len(self) - start:,} prompts fits the model")
+            self.note(f"Checking that each of the {len(self) - start:,} prompts fits the model")
         too_long, longest, places = 0, 0, list[str]()
         with self._naming_the_file():
             for prompt in map(self.__getitem__, range(start, len(self))):
                 try:
-                    if (prompt.settings or {}).get("json_schema") is not None and self._job.endpoint is None:
+                    if (prompt.settings or {}).get("json_schema") is not None and self.job.endpoint is None:
                         raise UsageError("its JSON schema needs a server: give --endpoint")
                     self.encode(prompt)
                 except UsageError as error:
@@ -176,12 +167,12 @@ class Prompts:
             if too_long:
                 found = (
                     f"{too_long:,} of {len(self):,} prompts leave no room in the model's context of "
-                    f"{self._tokenizer.context_length:,} tokens ({', '.join(places)}"
+                    f"{self.tokenizer.context_length:,} tokens ({', '.join(places)}"
                     f"{' and more' * (too_long > len(places))}; the longest has {longest:,})"
                 )
-                if not self._job.skip_too_long:
+                if not self.job.skip_too_long:
                     raise UsageError(f"{found}. Shorten them, or give --skip-too-long")
-                self._note(f"Skipping: {found}")
+                self.note(f"Skipping: {found}")
 
     def close(self) -> None:
         self._database.close()

@@ -39,7 +39,7 @@ def main() -> None:
     os.dup2(2, 1)  # whatever a library prints must stay out of the pipe
 
     def tell(news: News) -> None:
-        pickle.dump(news, pipe)
+        pipe.write(pickle.dumps(news))  # in one call, so that two threads' news cannot mix
         pipe.flush()
 
     inbox: queue.SimpleQueue[Work] = queue.SimpleQueue()

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from prefix_ledger import Checkpoint, LedgerError, Run
 from prefix_ledger.errors import UsageError
 from prefix_ledger.jobs.generate.plan import Plan
 from prefix_ledger.jobs.generate.prompts.table import Prompts
-from prefix_ledger.jobs.generate.settings import Job
 from prefix_ledger.jobs.generate.shards.pool import Advanced, Ended, Failed, Orders, Ready, ShardPool, Task, Waiting
 
 MOST_RESTARTS = 5  # of one shard, with none of its work saved in between
@@ -36,12 +35,11 @@ class _Member:
 class Supervisor:
     """Rollouts go by their place in OUT. `complete` has those that wait to be written."""
 
-    def __init__(
-        self, job: Job, plan: Plan, run: Run, pool: ShardPool, prompts: Prompts, note: Callable[[str], None]
-    ) -> None:
-        self._job, self._run, self._pool, self._prompts, self._note = job, run, pool, prompts, note
+    def __init__(self, plan: Plan, run: Run, pool: ShardPool, prompts: Prompts) -> None:
+        self.job, self.plan, self.run, self.pool = prompts.job, plan, run, pool
+        self._prompts, self._note = prompts, prompts.note
         self._order = plan.order
-        orders = Orders(job, run.name, run.launch, "", plan.settings["model"], plan.started is None, plan.witness)
+        orders = Orders(self.job, run.name, run.launch, "", plan.settings["model"], plan.started is None, plan.witness)
         self._members = {name: _Member(replace(orders, shard=name)) for name in run.shards}
         # What was written after the last checkpoint has come back from the redo log, and is written again.
         written = [name for _, names in run.redo() for name in names]
@@ -62,8 +60,8 @@ class Supervisor:
         for member in self._members.values():
             if member.start_at is not None and member.start_at <= time.monotonic():
                 member.start_at = None
-                self._pool.start(member.orders)
-        for shard, news in self._pool.news(timeout):
+                self.pool.start(member.orders)
+        for shard, news in self.pool.news(timeout):
             member = self._members[shard]
             match news:
                 case Ready(capacity):
@@ -75,7 +73,7 @@ class Supervisor:
                     self.waiting_for_server = False
                 case Waiting(cause):
                     if not self.waiting_for_server:
-                        self._note(self._job.waiting_note(cause))
+                        self._note(self.job.waiting_note(cause))
                     self.waiting_for_server = True
                 case Failed(error, draining):
                     if not draining:
@@ -95,8 +93,8 @@ class Supervisor:
         """Its last life may have completed rollouts without saying so. Now that it is fenced, the ledger knows."""
         shard = member.orders.shard
         member.capacity, member.ready = capacity, True
-        member.places = self._places(self._run.live(shard)) - self.complete
-        self._note_complete(member, self._places(self._run.completed(shard)))
+        member.places = self._places(self.run.live(shard)) - self.complete
+        self._note_complete(member, self._places(self.run.completed(shard)))
         if self.last_checkpoint is None:
             self._send(member, sorted(member.places))
 
@@ -104,17 +102,17 @@ class Supervisor:
         numbers = {place: self._order.at(place)[0] for place in places}
         tasks = {number: self._task(number) for number in set(numbers.values())}
         work = {self._order.rollout(place): replace(tasks[number], place=place) for place, number in numbers.items()}
-        self._pool.send(member.orders.shard, work)
+        self.pool.send(member.orders.shard, work)
 
     def _task(self, number: int) -> Task:
         prompt = self._prompts[number]
         try:
             return Task(0, self._prompts.encode(prompt), prompt.settings)
         except UsageError as error:
-            if "prompt_tokens" in error.details and self._job.skip_too_long:
+            if "prompt_tokens" in error.details and self.job.skip_too_long:
                 return Task(0, [], skipped=error.message)
             advice = " Give --skip-too-long" * ("prompt_tokens" in error.details)
-            raise UsageError(f"{self._job.prompts}, {prompt.place}: {error}{advice}") from None
+            raise UsageError(f"{self.job.prompts}, {prompt.place}: {error}{advice}") from None
 
     def _bury(self, member: _Member, how: str) -> None:
         shard = member.orders.shard
@@ -153,6 +151,6 @@ class Supervisor:
             member.places.add(place)
             given.setdefault(member.orders.shard, []).append(place)
         for shard, new in given.items():
-            self._run.admit(map(self._order.rollout, new), shard)
+            self.run.admit(map(self._order.rollout, new), shard)
             self._send(self._members[shard], new)
         return count + sum(map(len, given.values()))

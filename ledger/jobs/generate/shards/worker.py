@@ -45,8 +45,10 @@ def work(
     tell: Callable[[News], None],
     make_engine: Callable[[Orders, OnWait], Engine] = engine_for,
 ) -> None:
-    """Generates until the job's last checkpoint. The last thing told is `Failed` or `Ended`."""
-    tell = _in_turn(tell)
+    """Generates until the job's last checkpoint. The last thing told is `Failed` or `Ended`.
+
+    A served engine has news too, so `tell` is also called from that engine's thread.
+    """
     try:
         invitation = Invitation(orders.run, orders.launch, url, required=True, poll_seconds=_POLL_SECONDS)
         # It joins before it loads a model, which would otherwise hold up a checkpoint.
@@ -67,17 +69,6 @@ def work(
     except Exception as error:  # another library's text may quote a prompt
         place = traceback.extract_tb(error.__traceback__)[-1]
         tell(Ended(f"raised {type(error).__name__} at {place.filename}:{place.lineno}"))
-
-
-def _in_turn(tell: Callable[[News], None]) -> Callable[[News], None]:
-    """A served engine's thread has news too."""
-    lock = threading.Lock()
-
-    def locked(news: News) -> None:
-        with lock:
-            tell(news)
-
-    return locked
 
 
 def _promise_to_drain(shard: Shard) -> None:

@@ -1,3 +1,5 @@
+"""`prefix-ledger migrate` and `roles`."""
+
 from __future__ import annotations
 
 import typer
@@ -27,3 +29,11 @@ def migrate(url: Url = None, as_json: AsJson = False) -> None:
         say(f"Created the schema at version {after}." if before is None else f"Migrated from {before} to {after}.")
     if faults:
         note(f"The ledger works for its owner, but its roles are not set up: {'; '.join(faults)}. {roles.ADVICE}")
+
+
+@app.command()
+def roles() -> None:
+    """Print the SQL that sets up the auditor's, writer's and collector's roles, where `migrate` could not."""
+    from prefix_ledger.postgres.roles import setup_script
+
+    say(*setup_script().splitlines())

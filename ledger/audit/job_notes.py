@@ -1,7 +1,10 @@
-"""Why a restore rolled back, in words, from the kind of reason that the client noted in its `meta`."""
+"""Reading what a job notes with its commands. A writer can send any JSON there, so no shape is sure."""
 
 from __future__ import annotations
 
+from prefix_ledger.core.commands import Command
+
+_LARGEST = 1e308  # JSON has integers that no float can hold
 _WORDS = {
     "asked": "forward=False was given",
     "code": "the program's code had changed",
@@ -17,9 +20,17 @@ _WORDS = {
 
 
 def why_rolled_back(meta: object) -> str | None:
-    """None if it noted no reason. Any writer can send a `restore`, so its `meta` may have any shape."""
+    """In words, from the `meta` of a `restore`. None if it noted no reason."""
     noted = meta.get("prefix_ledger.rollback") if isinstance(meta, dict) else None
     if not isinstance(noted, dict) or (words := _WORDS.get(str(noted.get("kind")))) is None:
         return None
     modules = noted.get("modules")
     return f"{words} in {', '.join(map(str, modules))}" if modules and isinstance(modules, list) else words
+
+
+def drift_in(event_type: str, command: Command) -> float | None:
+    """The drift that an event recorded, where the view `ledger.drift` has one."""
+    drift = command.get("evidence", {}).get("drift") if event_type in ("retire", "end_redo") else None
+    if isinstance(drift, bool) or not isinstance(drift, int | float):
+        return None
+    return float(max(-_LARGEST, min(drift, _LARGEST)))
