@@ -221,7 +221,7 @@ def test_parquet_with_verls_columns(tmp_path):
         ),
         ({"question_id": 81, "turns": ["Name a river.", "Again."]}, {"id": 81, "content": ASK}, "only the first"),
         ({"question": "Name a river.", "system": "Be brief."}, {"content": BRIEF}, "`question`"),
-        ({"question": "Name a river.", "context": "Rivers."}, {"content": ASK}, "`context` looks like a part"),
+        ({"messages": ASK, "context": "Rivers."}, {"content": ASK}, "`context` looks like a part"),
         ({"messages": ASK, "sampling_params": {"top_k": 1}}, {"settings": None}, "`sampling_params` is not applied"),
         ({"task_id": "Set/7", "prompt": "def f():"}, {"id": "Set/7", "content": "def f():"}, "`task_id`"),
         (

@@ -140,6 +140,32 @@ def test_choices_follow_their_question_once(tmp_path, choices):
     assert read(tmp_path, [{"prompt": "iron/salt/wood/7?", **choices}]) == [(0, "iron/salt/wood/7?")]
 
 
+@pytest.mark.parametrize(
+    ("row", "asked"),
+    [
+        ({"question": "Which?", "passage": "Ore."}, "Ore.\n\nWhich?"),
+        ({"instruction": "Which?", "context": "Ore."}, "Ore.\n\nWhich?"),
+        ({"instruction": "Which?", "context": ""}, "Which?"),
+        ({"question": "Which?", "article": "Ore.", "options": METALS}, f"Ore.\n\n{LISTED}"),
+        ({"query": "Which?", "documents": ["Ore.", "Salt."], "context": "Mines."}, "Mines.\n\nOre.\nSalt.\n\nWhich?"),
+        ({"question": "Which?", "context": {"title": ["Ore"]}}, '{"title": ["Ore"]}\n\nWhich?'),
+        ({"question": "Given: Ore. Which?", "context": "Ore.\n"}, "Given: Ore. Which?"),
+    ],
+)
+def test_a_passage_comes_before_its_question_once(tmp_path, row, asked):
+    [prompt], _, notes = load(tmp_path, [row], chat=False)
+    assert (prompt.content, "Warning" in notes) == (asked, False)
+
+
+@pytest.mark.parametrize(
+    ("options", "warns"),
+    [({"digests": None}, True), ({"template": "{question}"}, True), ({"ignore_fields": ("passage",)}, False)],
+)
+def test_a_passage_stays_out_of_an_earlier_releases_job_or_on_request(tmp_path, options, warns):
+    [prompt], _, notes = load(tmp_path, [{"question": "Which?", "passage": "Ore."}], chat=False, **options)
+    assert (prompt.content, "`passage` looks like a part" in notes) == ("Which?", warns)
+
+
 def test_an_empty_choice_moves_no_label(tmp_path):
     rows = read(tmp_path, b"input,A,B,C,D,E\nWhich?,iron,,wood,air,\nWhich?,,b,c,d,e\n", "p.csv", chat=False)
     assert rows == [(0, "Which?\nA. iron\nC. wood\nD. air"), (1, "Which?\nB. b\nC. c\nD. d\nE. e")]

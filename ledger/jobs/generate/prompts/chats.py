@@ -106,6 +106,12 @@ def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def as_passage(value: Any) -> str:
+    """As `as_text`, but a list of texts gives a line for each."""
+    is_lines = isinstance(value, list) and all(isinstance(each, str) for each in value)
+    return "\n".join(value) if is_lines else as_text(value)
+
+
 def from_json_text(value: Any, what: str) -> Any:
     """Tables, and some data sets, keep a list or an object as JSON in a text."""
     try:

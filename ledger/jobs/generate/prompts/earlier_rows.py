@@ -25,9 +25,9 @@ class FirstReleaseReader(RowReader):
 
 
 class SecondReleaseReader(RowReader):
-    """0.2.0 sent no choices and no `function`, and read every request as one of OpenAI's."""
+    """0.2.0 sent no choices, passages or `function`, and read every request as one of OpenAI's."""
 
-    sends_choices = False
+    completes_questions = False
 
     def _as_openai(self, field: str, request: dict[str, Any]) -> dict[str, Any]:
         return request

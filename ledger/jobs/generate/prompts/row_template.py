@@ -10,7 +10,7 @@ from typing import Any
 
 from prefix_ledger.errors import UsageError
 from prefix_ledger.jobs.generate.prompts import choices
-from prefix_ledger.jobs.generate.prompts.chats import as_text, from_json_text
+from prefix_ledger.jobs.generate.prompts.chats import as_passage, from_json_text
 from prefix_ledger.jobs.generate.prompts.files import plain_name
 
 _FIELD = re.compile(r"(\w[\w .-]{0,63})((?:\[[\w -]{1,64}\])*)")
@@ -68,6 +68,4 @@ def _text(fields: dict[str, Any], path: list[str]) -> str:
             raise UsageError(f"its `{path[0]}` has no [{key}], which --template names")
     if path[-1] in choices.LISTS and (labelled := choices.labelled(value)):
         return choices.listed(labelled)
-    if isinstance(value, list) and all(isinstance(each, str) for each in value):
-        return "\n".join(value)
-    return "" if value is None else as_text(value)
+    return "" if value is None else as_passage(value)

@@ -34,7 +34,7 @@ _ID_FIELDS = (
     ("idx", "index", "key"),
 )
 _ABOUT_THE_REQUEST = ("model", "stream", "user", "metadata", "store", "method", "url")
-# Data sets keep a part of the question in these, and no one way of adding it to the prompt suits them all.
+# Data sets keep what a question is about in these.
 _PARTS_OF_A_QUESTION = ("context", "passage", "article", "documents")
 _TOOLS_ELSEWHERE = "involved_classes"  # BFCL names the files that have an agent's tools
 _GROUPS_OF_SETTINGS = ("sampling_params", "generation_kwargs", "generation_config")
@@ -57,7 +57,7 @@ class Prompt(NamedTuple):
 class RowReader:
     """It counts what it took and what it left, and `notes` says so."""
 
-    sends_choices = True
+    completes_questions = True  # with their choices and their passages
 
     def __init__(self, job: Job, *, has_template: bool) -> None:
         self._job, self._has_template = job, has_template
@@ -107,6 +107,7 @@ class RowReader:
             self._open_turns(field, fields, from_table=row.from_table)
         self._take_functions(fields)
         self._add_choices(found_choices, field, fields, record)
+        self._add_passages(field, fields)
         if media := next((name for name in chats.MEDIA if fields.get(name)), None):
             raise UsageError(
                 f"it has `{media}`, and only text can be sent. To go on without, give --ignore-field {media}"
@@ -214,14 +215,28 @@ class RowReader:
         for name in names:
             del fields[name]
         shown = f"`{names[0]}`" + " and the columns after it" * (len(names) > 1)
-        is_question = isinstance(prompt, str) and prompt.strip() and not chats.OPENING.match(prompt)
         # A list beside a text that is to be continued has the continuations that a benchmark scores.
         is_built = field == _TEMPLATE or (field in _PLAIN_TEXTS and names[0] in choices.LISTS)
-        if self.sends_choices and is_question and not is_built and (lines := found.lines_for(text, record)):
+        may_add = self.completes_questions and _is_question(prompt) and not is_built
+        if may_add and (lines := found.lines_for(text, record)):
             fields[field] = f"{prompt}\n{lines}"
             self._taken[f"the choices from {shown}, on lines after the question"] = None
         else:
             self._warnings[f"what looks like its choices, in {shown}, is not sent. --template can put it in"] += 1
+
+    def _add_passages(self, field: str, fields: dict[str, Any]) -> None:
+        """They go before a bare question. Any other prompt was built by someone, and only a warning names them."""
+        names = [name for name in _PARTS_OF_A_QUESTION if name != field and fields.get(name)]
+        for name in reversed(names):
+            prompt, passage = fields[field], chats.as_passage(fields.pop(name))
+            if isinstance(prompt, str) and passage.strip() in prompt:
+                continue
+            if self.completes_questions and field in (*_QUESTIONS, "instruction") and _is_question(prompt):
+                fields[field] = f"{passage}\n\n{prompt}"
+                self._taken[f"`{name}`, before the question"] = None
+            else:
+                warning = f"`{name}` looks like a part of the question, and is not sent. --template can put it in"
+                self._warnings[warning] += 1
 
     def _content(self, field: str, fields: dict[str, Any], *, has_tools: bool, from_table: bool) -> str | list[Message]:
         value = fields.pop(field)
@@ -284,16 +299,16 @@ class RowReader:
                 if value not in (*row_settings.NOT_APPLIED[name], [], {}):
                     advice = ". --samples sets the number of results" if name == "n" else ""
                     self._warnings[f"`{name}` is not applied{advice}"] += 1
-            elif name in _PARTS_OF_A_QUESTION and value:
-                self._warnings[
-                    f"`{name}` looks like a part of the question, and is not sent. --template can put it in"
-                ] += 1
             elif name == _TOOLS_ELSEWHERE and value:
                 self._warnings[f"the tools that `{name}` names are not sent. Put them in `function`"] += 1
             elif name in _GROUPS_OF_SETTINGS and value:
                 self._warnings[f"`{name}` is not applied. Give each setting a field of its own"] += 1
             elif len(self._unused) < _MOST_NAMES and len(name) <= 40:
                 self._unused[f"`{name}`"] = None
+
+
+def _is_question(prompt: Any) -> bool:
+    return isinstance(prompt, str) and bool(prompt.strip()) and not chats.OPENING.match(prompt)
 
 
 def _could_be_a_prompt(value: Any) -> bool:
