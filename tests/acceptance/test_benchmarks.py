@@ -27,6 +27,7 @@ FIGURES = {
     "ageing": 7,
     "appending": 3,
     "checkpointing": 8,
+    "doors": 5,
     "first_release": 2,
     "footprint": 7,
     "forwarding": 5,
