@@ -10,7 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefix_ledger import Run, errors
+from prefix_ledger import Run, Shard, errors
 from prefix_ledger.engines.synthetic import SyntheticEngine, SyntheticTokenizer
 from prefix_ledger.jobs.generate.lifecycle import generate
 from prefix_ledger.jobs.generate.plan import Order
@@ -18,6 +18,7 @@ from prefix_ledger.jobs.generate.progress import Speedometer
 from prefix_ledger.jobs.generate.settings import Job
 from prefix_ledger.jobs.generate.shards import worker
 from tests.support.jobs.generate_jobs import ThreadPool, expected_results, read_lines, read_results, write_prompts
+from tests.support.processes import wait_until
 
 
 @pytest.fixture
@@ -90,6 +91,7 @@ def poison(monkeypatch):
             if row.context[0] == ord("!") and row.position == 2:
                 with pytest.raises(errors.EngineFault) as fault:
                     row.advance(1, float("nan"))
+                fault.value.details["request"] = row.key
                 engine._fail(row, fault.value)
         return generate_all(engine)
 
@@ -118,6 +120,13 @@ def test_when_every_row_fails_the_job_stops(job, run, poison, monkeypatch):
     write_rows(job, *"!" * 8)
     with pytest.raises(errors.EngineFault, match="NaN"):
         run(job)
+
+
+def test_the_engine_goes_on_while_a_seal_waits(job, run, monkeypatch):
+    seal, start, started = Shard.seal, SyntheticEngine._start, []
+    monkeypatch.setattr(SyntheticEngine, "_start", lambda engine, row: started.append(start(engine, row)))
+    monkeypatch.setattr(Shard, "seal", lambda *asked: wait_until(lambda: len(started) > 1, 30) and seal(*asked))
+    assert (run(replace(job, concurrency=1)).shard_restarts, len(read_lines(job.out))) == (0, 3)
 
 
 def test_the_forms_of_out(job, run):

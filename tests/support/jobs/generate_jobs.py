@@ -68,10 +68,10 @@ class ThreadPool(ShardPool):
         pool = self
 
         class Inbox(queue.Queue):
-            def get(self, *args):
+            def get(self, *args, **options):
                 if pool._closed:
                     raise _Closed
-                return super().get(*args)
+                return super().get(*args, **options)
 
         def live(inbox):
             try:

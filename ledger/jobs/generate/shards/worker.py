@@ -6,7 +6,6 @@ import queue
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,8 +15,10 @@ from prefix_ledger.engines import Engine, Output, Request, noise_seed, open_engi
 from prefix_ledger.engines.servers import witness
 from prefix_ledger.engines.tokenizer import stop_at_end
 from prefix_ledger.jobs.generate.settings import SHAPING
+from prefix_ledger.jobs.generate.shards.finisher import Finisher
 from prefix_ledger.jobs.generate.shards.pool import Advanced, Ended, Failed, News, Orders, Ready, Task, Waiting, Work
 from prefix_ledger.runtime.retry import retrying
+from prefix_ledger.runtime.threads import all_waiting
 
 OnWait = Callable[[str], None]
 
@@ -88,9 +89,15 @@ class _Loop:
         self._rollouts: dict[str, Rollout] = {}
         self._calls: dict[str, Call] = {}
         self._failing: set[str] = set()  # the prompts that have failed since the last token
+        self._finisher = Finisher(shard, tell)
 
     def run(self) -> None:
+        with self._finisher:
+            self._generate()
+
+    def _generate(self) -> None:
         while not self._shard.draining:
+            self._finisher.raise_failure()
             _ = self._shard.checkpoint_due  # raises once this shard is fenced, even if it is idle
             self._receive(wait=not (self._engine.active or self._waiting))
             self._start_calls()
@@ -110,19 +117,15 @@ class _Loop:
         self._failing.add(name.partition(".")[0])
         if len(self._failing) >= MOST_FAILURES_IN_A_ROW:
             return False
-        del self._calls[name]
-        self._give_up(name, "error", error.message)
+        self._give_up(self._calls.pop(name).rollout, "error", error.message)
         return True
 
-    def _give_up(self, name: str, finish_reason: str, cause: str) -> None:
-        self._rollouts.pop(name).complete({"finish_reason": finish_reason, "error": cause}, calls=[])
-        self._tell(Advanced(0, [name]))
+    def _give_up(self, rollout: Rollout, finish_reason: str, cause: str) -> None:
+        rollout.complete({"finish_reason": finish_reason, "error": cause}, calls=[])
+        self._tell(Advanced(0, [rollout.name]))
 
     def _receive(self, *, wait: bool) -> None:
-        arrived: Work = {}
-        with suppress(queue.Empty):
-            while True:
-                arrived.update(self._inbox.get(wait and not arrived, _POLL_SECONDS))
+        arrived = {name: task for work in all_waiting(self._inbox, _POLL_SECONDS * wait) for name, task in work.items()}
         if arrived:
             self._waiting.update(arrived)
             self._rollouts.update((rollout.name, rollout) for rollout in self._shard.rollouts(only_new=True))
@@ -135,13 +138,12 @@ class _Loop:
         tasks = {}
         for name in names:
             if (task := self._waiting.pop(name)).skipped:
-                self._give_up(name, "skipped", task.skipped)
+                self._give_up(self._rollouts.pop(name), "skipped", task.skipped)
             else:
                 tasks[name] = task
-        sealed = []
         for (name, task), call in zip(tasks.items(), self._open_calls(tasks), strict=True):
             if call.done:
-                sealed.append(name)
+                self._finisher.add({call: None})
                 continue
             self._calls[name] = call
             settings = self._job.sampling(task.settings)
@@ -149,7 +151,6 @@ class _Loop:
             self._engine.add(
                 Request(name, task.prompt, call.ids, call.remaining, settings["temperature"], seed, **shaping)
             )
-        self._complete(sealed, tokens=0)
 
     def _open_calls(self, tasks: Work) -> list[Call]:
         requests = [self._request(name, task) for name, task in tasks.items()]
@@ -171,7 +172,7 @@ class _Loop:
             return None if stop is None else Ending("stop")
 
         return CallRequest(
-            self._rollouts[name],
+            self._rollouts.pop(name),
             _CALL,
             task.prompt,
             sampling,
@@ -186,13 +187,5 @@ class _Loop:
             self._calls[output.key].append(output.ids, output.logprobs)
         if outputs:
             self._failing.clear()
-        ended = {output.key: output.finish_reason for output in outputs if output.finish_reason}
-        if ended:
-            self._shard.seal({self._calls.pop(name): reason for name, reason in ended.items()})
-        self._complete(list(ended), tokens=sum(len(output.ids) for output in outputs))
-
-    def _complete(self, names: list[str], tokens: int) -> None:
-        if names:
-            self._shard.complete([self._rollouts.pop(name) for name in names])
-        if names or tokens:
-            self._tell(Advanced(tokens, names))
+            self._tell(Advanced(sum(len(output.ids) for output in outputs), []))
+        self._finisher.add({self._calls.pop(each.key): each.finish_reason for each in outputs if each.finish_reason})
