@@ -16,7 +16,7 @@ from prefix_ledger.client.learner import Learner
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.restore import high_water, launch_notes, redo
 from prefix_ledger.client.restore.shards import reshard
-from prefix_ledger.client.restore.weights import WeightWatch
+from prefix_ledger.client.restore.weights import WeightWatch, checkpoints_of_weights
 from prefix_ledger.client.results import Kept, Trajectory
 from prefix_ledger.client.rollout import BaseRollout
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking, offload
@@ -232,14 +232,14 @@ class BaseRun(Generic[CheckpointT]):
 
     def _checkpoints(self) -> Steps[list[CheckpointT]]:
         """The open and the committed checkpoints, oldest first. No other's weights can be needed again."""
-        rows = yield from offload(self._link.queries.retained_checkpoints)
+        rows = yield from offload(checkpoints_of_weights, self._link)
         return [self._checkpoint_type._from_row(self._link, row) for row in rows]
 
     def _release_checkpoints(self) -> Steps[None]:
         """Gives up every committed checkpoint that is not pinned or in use, so that the collector can free its data."""
-        for checkpoint in (yield from self._checkpoints()):
+        for row in (yield from offload(self._link.queries.retained_checkpoints)):
             with suppress(errors.CheckpointPinned, errors.CheckpointUnavailable, errors.CheckpointInUse):
-                yield from checkpoint._release()
+                yield from self._checkpoint_type._from_row(self._link, row)._release()
 
     def _last_committed(self) -> Steps[CheckpointT | None]:
         """The newest checkpoint that was ever committed, even if released since. Its `meta` outlives its data."""

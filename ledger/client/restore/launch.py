@@ -7,13 +7,13 @@ from contextlib import closing, suppress
 from dataclasses import replace
 
 from prefix_ledger.client.link import Link, RunLink
-from prefix_ledger.client.restore import high_water, outdated, snapshots, target
+from prefix_ledger.client.restore import first_checkpoint, high_water, outdated, snapshots, target
 from prefix_ledger.client.restore.launch_notes import Notes, Rollback
-from prefix_ledger.client.restore.shards import contribute_nothing, reshard
+from prefix_ledger.client.restore.shards import reshard
 from prefix_ledger.client.restore.target import Restart
 from prefix_ledger.client.sync_async import Steps, offload
 from prefix_ledger.core import errors
-from prefix_ledger.core.commands import DEFAULT_KEEP, STAND_IN, Answer, Command
+from prefix_ledger.core.commands import DEFAULT_KEEP, Answer, Command
 from prefix_ledger.postgres.queries.removal import undo_start
 from prefix_ledger.postgres.queries.runs import RunRecord, find_run, get_run
 from prefix_ledger.stores.registry import located, open_store, store_url
@@ -39,7 +39,7 @@ def start_or_restore(
             run = RunLink(link, record, 1)
             yield from offload(_claim_new_folder, run, record)
             yield from offload(snapshots.load, run, None)
-            first = yield from _first_checkpoint(run, start["shards"], asked)
+            first = yield from first_checkpoint.commit(run, start["shards"], asked)
             yield from offload(high_water.mark_progress, run)
             return run, first
     if start.get("store") and (record.store is None or located(record.store) != located(start["store"])):
@@ -103,24 +103,6 @@ def _make_folder(url: str, run: str) -> tuple[bool, bool]:
         return next(iter(store.list()), None) is None, store.snapshots("unstarted") is not None
 
 
-def _first_checkpoint(run: RunLink, shards: list[str], asked: Restart) -> Steps[int | None]:
-    """Commits an empty checkpoint, if one is wanted, in a launch that has no rollouts.
-
-    A stand-in gives the one fragment. Were the real shards to join for it, their workers would count as restarts.
-    """
-    if not asked.wants_first_checkpoint:
-        return None
-    version, evidence = asked.first_version, asked.weights and {"sketch": asked.weights.loaded}
-    prepare = run.command("prepare", weight_version=version, label=asked.restore.get("label"), evidence=evidence)
-    _, prepared = yield from run.link.send([run.command("reshard", shards=[STAND_IN]), prepare])
-    number: int = prepared["checkpoint"]
-    yield from contribute_nothing(run, number, [STAND_IN])
-    yield from run.send("reshard", shards=shards)
-    yield from offload(snapshots.save, run, number)
-    yield from run.send("commit", checkpoint=number)
-    return number
-
-
 def _restore(link: Link, record: RunRecord, shards: list[str], asked: Restart) -> Steps[tuple[RunLink, int | None]]:
     previous = RunLink(link, record, record.launch)
     in_memory = record.mode == "live" and (yield from offload(snapshots.is_needed, previous))
@@ -129,7 +111,11 @@ def _restore(link: Link, record: RunRecord, shards: list[str], asked: Restart) -
         yield from offload(high_water.require_whole_history, previous, folder)  # the claim may have been long ago
     if in_memory:
         yield from offload(snapshots.require_whole_history, previous)
-    asked = yield from offload(target.with_weights_checked, previous, record, asked)
+    given, asked = asked, (yield from offload(target.with_weights_checked, previous, record, asked))
+    if is_new_experiment := asked.objection is target.NEW_EXPERIMENT and not in_memory:
+        if (yield from first_checkpoint.take_back(previous, record, given)):
+            return (yield from _restore(link, (yield from offload(previous.record)), shards, given))
+        yield from first_checkpoint.set_aside(previous, record)
     restore = yield from target.choose(previous, record, asked)
     meta = (yield from offload(asked.notes, previous)).added_to()
     if restore is None:
@@ -154,7 +140,9 @@ def _restore(link: Link, record: RunRecord, shards: list[str], asked: Restart) -
     if set(answer["shards"]) != set(shards):
         yield from reshard(run, shards, {})
     if restore is None or "from_scratch" in restore:
-        restored = yield from _first_checkpoint(run, shards, asked)
+        if is_new_experiment:
+            yield from first_checkpoint.spare_what_is_aside(run)
+        restored = yield from first_checkpoint.commit(run, shards, asked)
     yield from outdated.reopen(run)
     yield from offload(high_water.mark_progress, run)
     return run, restored

@@ -78,10 +78,11 @@ def stored_batches(run: RunLink) -> list[StoredBatch]:
 def by_batch(retirements: Iterable[Any]) -> list[StoredBatch]:
     found: dict[object, StoredBatch] = {}
     for row in retirements:
-        batch = StoredBatch(row.outcome, [], row.position, row.batch, row.evidence or {})
-        found.setdefault((row.outcome, row.rollout if row.batch is None else row.batch), batch).names.append(
-            row.rollout
-        )
+        evidence = dict(row.evidence or {})
+        position = evidence.pop("position", row.position)  # work that was set aside has been retired anew
+        batch = StoredBatch(row.outcome, [], position, row.batch, evidence)
+        key = row.outcome, row.rollout if row.batch is None else row.batch
+        found.setdefault(key, batch).names.append(row.rollout)
     return list(found.values())
 
 

@@ -11,7 +11,7 @@ from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.restore import snapshots, unfinished_save
 from prefix_ledger.client.restore.fingerprint import Fingerprint
 from prefix_ledger.client.restore.launch_notes import Notes, Rollback, stretches
-from prefix_ledger.client.restore.weights import WeightWatch, recorded_for
+from prefix_ledger.client.restore.weights import WeightWatch, checkpoints_of_weights, recorded_for
 from prefix_ledger.client.sync_async import Steps, offload
 from prefix_ledger.core import errors
 from prefix_ledger.core.commands import STAND_IN, Command
@@ -21,6 +21,7 @@ _log = logging.getLogger("prefix_ledger")
 
 NOT_DURABLE = "its store is memory until it is saved, and so keeps no redo log"
 NO_REDO = Rollback("no_redo", "it was started without a redo log")
+NEW_EXPERIMENT = Rollback("new_experiment", "it starts from other weights, and so is a new experiment")
 _MODULES_RECORDED = 10  # `meta` has a limit
 
 
@@ -65,11 +66,10 @@ def with_weights_checked(previous: RunLink, record: RunRecord, asked: Restart) -
         other = Rollback("other_weights", "these are not the weights that its last launch began with")
         return replace(asked, objection=other)
     is_first = checkpoint is None or [row.shard for row in previous.queries.fragments(checkpoint)] == [STAND_IN]
-    # There is no head if a new experiment has died before its own first checkpoint.
-    if is_first and record.head in (checkpoint, None) and "checkpoint" not in asked.restore:
-        afresh = {**asked.restore, "from_scratch": True}
-        new = Rollback("new_experiment", "it starts from other weights, and so is a new experiment")
-        return replace(asked, restore=afresh, objection=new)
+    # A new experiment that dies before its own first checkpoint leaves no head, or the one with the work set aside.
+    has_no_head = record.head not in {row.checkpoint for row in checkpoints_of_weights(previous)}
+    if is_first and (record.head == checkpoint or has_no_head) and "checkpoint" not in asked.restore:
+        return replace(asked, restore={**asked.restore, "from_scratch": True}, objection=NEW_EXPERIMENT)
     raise errors.WrongWeights(
         f"the weights given are not those that run {previous.name!r} saved in checkpoint {checkpoint}",
         {"checkpoint": checkpoint},
@@ -80,9 +80,7 @@ def _fitting(previous: RunLink, asked: Restart) -> dict[int, Any]:
     """The retained checkpoints that have the weight version, label or number that the caller named."""
     named = {**asked.restore, "weight_version": asked.weight_version}
     field = next(name for name in ("weight_version", "label", "checkpoint") if named.get(name) is not None)
-    return {
-        row.checkpoint: row for row in previous.queries.retained_checkpoints() if getattr(row, field) == named[field]
-    }
+    return {row.checkpoint: row for row in checkpoints_of_weights(previous) if getattr(row, field) == named[field]}
 
 
 def _named(previous: RunLink, record: RunRecord, asked: Restart) -> int | None:
@@ -118,7 +116,7 @@ def choose(previous: RunLink, record: RunRecord, asked: Restart) -> Steps[Comman
         return {**restore, "checkpoint": number}
     if aborted := (yield from offload(previous.redo_queries.aborted_save, version)):
         return {**restore, "checkpoint": (yield from unfinished_save.make_again(previous, aborted))}
-    retained = yield from offload(previous.queries.retained_checkpoints)
+    retained = yield from offload(checkpoints_of_weights, previous)
     held = sorted({row.weight_version for row in retained if row.state == "committed"})
     unheard_of = version > max(held, default=0) and (
         yield from offload(_is_unheard_of, previous, record, asked, version)

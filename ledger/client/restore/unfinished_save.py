@@ -15,12 +15,17 @@ from prefix_ledger.client.restore.shards import contribute_nothing
 from prefix_ledger.client.sync_async import Steps, offload
 
 
-def make_again(previous: RunLink, aborted: Any) -> Steps[int]:
-    """In a launch of its own, which goes forward and retires what those weights learned from. Gives the new head."""
-    notes = yield from offload(previous.notes)
+def go_forward(previous: RunLink, like: RunLink) -> Steps[tuple[RunLink, list[str]]]:
+    """Opens a launch for the client's own use, with the notes of the launch `like`. Gives it and its shards."""
+    notes = yield from offload(like.notes)
     going_forward = {"op": "restore", "run": previous.name, "forward": True, "meta": notes.added_to()}
     [opened] = yield from previous.link.send([going_forward])
-    run = RunLink(previous.link, (yield from offload(previous.record)), opened["launch"])
+    return RunLink(previous.link, (yield from offload(previous.record)), opened["launch"]), opened["shards"]
+
+
+def make_again(previous: RunLink, aborted: Any) -> Steps[int]:
+    """In a launch of its own, which goes forward and retires what those weights learned from. Gives the new head."""
+    run, shards = yield from go_forward(previous, previous)
     undone = yield from offload(run.redo_queries.undone_retirements)
     learned = redo.by_batch(row for row in undone if row.launch == aborted.launch and row.position < aborted.prepared)
     yield from run.link.send(
@@ -32,6 +37,6 @@ def make_again(previous: RunLink, aborted: Any) -> Steps[int]:
     evidence = (yield from offload(run.redo_queries.preparation, aborted.checkpoint)).evidence
     as_it_was = {"weight_version": aborted.weight_version, "label": aborted.label, "meta": aborted.meta}
     number: int = (yield from run.send("prepare", **as_it_was, evidence=evidence))["checkpoint"]
-    yield from contribute_nothing(run, number, opened["shards"])
+    yield from contribute_nothing(run, number, shards)
     yield from run.send("commit", checkpoint=number)
     return number

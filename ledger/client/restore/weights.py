@@ -8,6 +8,7 @@ from prefix_ledger.client import sketch
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.restore.launch_notes import Notes
 from prefix_ledger.client.restore.redo import StoredBatch
+from prefix_ledger.postgres.queries.redo import SET_ASIDE
 
 
 class WeightWatch:
@@ -42,6 +43,11 @@ class WeightWatch:
 
     def at_a_checkpoint(self, upcoming: StoredBatch | None) -> dict[str, Any]:
         return {"sketch": self._whole_sketch()} | ({} if upcoming is None else {"origin": self._origin(upcoming)})
+
+
+def checkpoints_of_weights(run: RunLink) -> list[Any]:
+    """The retained ones, less any that only holds work which was set aside. Nobody has saved weights for that."""
+    return [row for row in run.queries.retained_checkpoints() if row.label != SET_ASIDE]
 
 
 def recorded_for(run: RunLink, checkpoint: int | None) -> tuple[str | None, str | None]:

@@ -5,7 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+from sqlalchemy import text
+
+from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries.client import Rows, RunQueries
+
+SET_ASIDE = "prefix-ledger-set-aside"  # the label of a checkpoint that keeps the work of other first weights
 
 # These go from each live rollout to its own rows. OFFSET 0 keeps the planner from reading all of the run's instead.
 _UNDONE_RETIREMENTS = """
@@ -101,9 +106,9 @@ _PREPARATION = """
 SELECT e.position, e.data -> 'evidence' AS evidence FROM ledger_state.checkpoints AS c, ledger_state.events AS e
 WHERE c.run = :run AND c.checkpoint = :checkpoint AND e.run = :run AND e.position = c.prepared
 """
-_HAS_SAVED = """
+_HAS_SAVED = f"""
 SELECT EXISTS (SELECT FROM ledger_state.checkpoints AS c WHERE c.run = :run AND c.weight_version = :version
-    AND NOT EXISTS (SELECT FROM ledger_state.fragments
+    AND c.label IS DISTINCT FROM '{SET_ASIDE}' AND NOT EXISTS (SELECT FROM ledger_state.fragments
         WHERE run = c.run AND checkpoint = c.checkpoint AND position IS NULL))
 """
 _ABORTED_SAVE = """
@@ -117,6 +122,18 @@ WHERE r.id = :run AND c.state = 'aborted' AND c.weight_version = :version AND r.
             AND op IN ('end_redo', 'commit', 'finish', 'restore') AND answer -> 'forward' IS NULL)
 ORDER BY c.checkpoint DESC LIMIT 1
 """
+_RETIREMENTS = """
+SELECT rollout, data FROM ledger_state.events
+WHERE run = :run AND position > :position AND launch = :launch AND op = 'retire' AND code IS NULL ORDER BY position
+"""
+
+
+def retirements_after(database: Database, run: int, position: int, launch: int) -> list[dict[str, Any]]:
+    """The fields of each `retire` that this launch sent after the position."""
+    rows = database.rows(text(_RETIREMENTS).bindparams(run=run, position=position, launch=launch))
+    return [
+        {"rollout": name} | {each: data.get(each) for each in ("outcome", "batch", "evidence")} for name, data in rows
+    ]
 
 
 class RedoQueries(RunQueries):

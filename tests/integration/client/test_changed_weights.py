@@ -10,6 +10,7 @@ import pytest
 from prefix_ledger import errors, open_async_job
 from prefix_ledger.audit.verify.verifier import verify
 from prefix_ledger.client.restore import target
+from prefix_ledger.gc import collect
 from tests.support.job import ask, generate
 
 
@@ -53,6 +54,58 @@ def test_other_weights_before_any_save_are_a_new_experiment(learner, caplog):
     assert learner.life(shift=0.01) == [0, 1, 2, 3]
     assert "new experiment" in caplog.text
     assert learner.life(shift=0.01) == []
+
+
+@pytest.mark.parametrize("options", [{}, {"label": "start"}, {"workers": ["other"]}])
+def test_mistyped_first_weights_cost_nothing(learner, url, options):
+    learner.life(**options)
+    reached = learner.weights
+    assert learner.life(2, shift=0.01, **options) == [0, 1]
+    with learner.open(shift=0.02, **options) as untrained:
+        assert [each.weight_version for each in untrained.run.checkpoints()] == [0]
+    collect(url)
+    assert learner.life(**options) == [0, 1, 2, 3]  # the first slip had trained, and so was the one to be set aside
+    for shift in (0.01, 0.02, 0.03):
+        with learner.open(shift=shift + 1, **options) as slip:
+            learner.rollout(slip, 0)
+        collect(url)
+    assert learner.life(**options) == learner.life(**options) == []
+    assert np.array_equal(learner.weights, reached)
+    learner.life(0, shift=0.04, **options)
+    assert learner.life(5, **options) == [4]
+    assert verify("job", url, store=True).ok
+
+
+def test_work_that_is_taken_back_is_checked_like_any_other(learner):
+    learner.life()
+    learner.life(1, shift=0.01)
+    with learner.open() as again:
+        learner.train(again, [0])
+        learner.train(again, range(1, 4), rate=3e-3)
+    assert learner.generated == [2, 3]
+
+
+def test_calls_without_a_version_are_not_taken_back_ahead_of_their_weights(learner):
+    def life(steps, **options):
+        with learner.open(**options) as job:
+            for step in range(steps):
+                rollout = learner.rollout(job, step, versioned=False)
+                learner.update(step)
+                job.retire(rollout)
+        return learner.generated
+
+    life(3), life(0, shift=0.01), life(0)
+    assert life(3, forward=False) == [1, 2]
+
+
+def test_what_was_set_aside_goes_with_the_new_experiments_first_save(learner, job):
+    learner.life()
+    with learner.open(shift=0.01) as new:
+        learner.train(new, range(3))
+        learner.save(new, 3)
+    assert job.column("SELECT label FROM ledger.checkpoints WHERE state = 'committed'") == [None, None]
+    with learner.open(3) as again:
+        assert again.went_forward
 
 
 def test_a_new_experiment_that_dies_before_its_first_checkpoint_can_start_again(learner, job):
