@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from typing import Self
 
 from prefix_ledger.core.errors import DatabaseRefused, UnknownRun, Unreachable, UsageError
-from prefix_ledger.gc.announcer import Announcer
-from prefix_ledger.gc.logs import PassLog
+from prefix_ledger.gc.logs import PassLog, log_event
 from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.report import UNREACHABLE, Report
 from prefix_ledger.gc.visit import PassOptions, Visit
 from prefix_ledger.postgres.database import Database
+from prefix_ledger.postgres.queries.min_ages import announce_min_age
 from prefix_ledger.postgres.queries.runs import RunRecord, all_runs, get_run
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.runtime.retry import Retry
@@ -25,7 +27,8 @@ _RETRY = Retry(timeout=3.0)  # enough for a dropped connection; the next pass is
 _HEAD_START = 0.25  # seconds that a run has to itself before the next one's pass starts beside it
 _GRACE = 2.0  # seconds that passes have to reach their next step after a stop
 _GLANCE = 0.1
-_SECONDS_BETWEEN_CENSUSES = 60.0
+_SECONDS_BETWEEN_CENSUSES = _SECONDS_BETWEEN_ANNOUNCEMENTS = 60.0
+_SHORTEST_MARGIN, _LONGEST_MARGIN = 300.0, 86400.0  # by which an announcement outlasts the pause between passes
 
 
 class Collector:
@@ -39,7 +42,8 @@ class Collector:
     """
 
     def __init__(self, url: str | None = None, *, for_operator: bool = False, ignore_keep_for: bool = False) -> None:
-        self._url, self._for_operator, self._ignore_keep_for = url, for_operator, ignore_keep_for
+        self._url = url
+        self._options = partial(PassOptions, for_operator=for_operator, ignore_keep_for=ignore_keep_for)
         self._connected: tuple[Database, Journal] | None = None
         self._memories: defaultdict[str, Memory] = defaultdict(Memory)
         self._passes: dict[str, threading.Thread] = {}  # the latest of each run, by uid
@@ -70,21 +74,13 @@ class Collector:
         It raises only if it cannot start. `progress` gets each unfinished report now and then, on another thread.
         """
         stop = stop or threading.Event()
-        options = PassOptions(
-            dry_run,
-            _seconds("min_age", min_age),
-            self._for_operator,
-            self._ignore_keep_for,
-            always_list=True,
-            stop=stop,
-            progress=progress,
-        )
+        options = self._options(dry_run, _seconds("min_age", min_age), stop, always_list=True, progress=progress)
         try:
             self._await_passes(stop)
             busy = self._busy()
             records = [record for record in self._records(run) if record.uid not in busy]
-            if self._for_operator:
-                Announcer(run, options).announce_if_due(self._connect()[0])
+            if options.for_operator:
+                self._announce(run, options, 0)
             visits = self._start_passes(records, options, lambda visit: None)
             self._await_passes(stop)
         except KeyboardInterrupt:
@@ -113,15 +109,8 @@ class Collector:
         """
         if not _seconds("interval", interval):
             raise UsageError("interval must be more than 0 seconds")
-        options = PassOptions(
-            dry_run,
-            _seconds("min_age", min_age),
-            self._for_operator,
-            self._ignore_keep_for,
-            always_list=False,
-            stop=stop,
-        )
-        log, reporting, announcer = PassLog(), threading.Lock(), Announcer(run, options, interval)
+        options = self._options(dry_run, _seconds("min_age", min_age), stop, always_list=False)
+        log, reporting = PassLog(), threading.Lock()
         with ExitStack() as stack:
             metrics = None
             if metrics_port is not None:
@@ -137,15 +126,17 @@ class Collector:
                     if on_report:
                         on_report(visit.report)
 
-            log.started(run, interval, min_age, dry_run)
+            log_event(logging.INFO, "started", run=run, interval=interval, min_age=min_age, dry_run=dry_run)
             resting: list[RunRecord] = []  # not read again while their logs stand still
-            next_census = 0.0
+            next_census = next_announcement = 0.0
             while not stop.is_set():
                 busy = self._busy()  # first, so that each other run is read after its last pass ended
                 if time.monotonic() >= next_census:  # which finds a resting run that has been removed
                     resting, next_census = [], time.monotonic() + _SECONDS_BETWEEN_CENSUSES
                 try:
-                    announcer.announce_if_due(self._connect()[0])  # first, since the run may be yet to start
+                    if time.monotonic() >= next_announcement:  # first, since the run may be yet to start
+                        self._announce(run, options, interval)
+                        next_announcement = time.monotonic() + _SECONDS_BETWEEN_ANNOUNCEMENTS
                     records, error = self._records(run, resting), None
                 except (Unreachable, DatabaseRefused, UnknownRun) as raised:
                     records, error = [], raised
@@ -158,7 +149,17 @@ class Collector:
                 self._start_passes(due, options, passed)
                 stop.wait(min(interval, threading.TIMEOUT_MAX))
             self._await_stopped()
-            log.stopped()
+            log_event(logging.INFO, "stopped")
+
+    def _announce(self, run: str | None, options: PassOptions, interval: float) -> None:
+        """An announcement is never taken back, so that restarting the collector opens no gap. It lapses instead.
+
+        It outlasts the pause between passes by about the minimum age itself. That bridges single passes from cron, and
+        an outage of the database too: after a longer one, whatever was being kept is old enough to go.
+        """
+        if options.min_age and not options.dry_run:
+            lasts = interval + min(max(options.min_age, _SHORTEST_MARGIN), _LONGEST_MARGIN)
+            announce_min_age(self._connect()[0], run, options.min_age, lasts)
 
     def _connect(self) -> tuple[Database, Journal]:
         if self._connected is None:

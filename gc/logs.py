@@ -33,12 +33,6 @@ class PassLog:
         self._states: dict[str, object] = {}
         self._waiting_for: str | None = None
 
-    def started(self, run: str | None, interval: float, min_age: float, dry_run: bool) -> None:
-        log_event(logging.INFO, "started", run=run, interval=interval, min_age=min_age, dry_run=dry_run)
-
-    def stopped(self) -> None:
-        log_event(logging.INFO, "stopped")
-
     def asked_for_runs(self, error: LedgerError | None) -> None:
         if error is not None and error.code != self._waiting_for:
             log_event(logging.ERROR, "waiting", cause=error.code, message=str(error))
@@ -48,10 +42,7 @@ class PassLog:
 
     def passed(self, report: Report) -> None:
         state = (report.skipped, "hold" in report.kept, sorted(report.problems))
-        if did_work(report) or state != self._states.get(report.run):
+        did_work = report.keys_condemned or report.keys_freed or report.bytes_freed
+        if did_work or state != self._states.get(report.run):
             log_event(logging.ERROR if report.problems else logging.INFO, "pass", **asdict(report))
         self._states[report.run] = state
-
-
-def did_work(report: Report) -> bool:
-    return bool(report.keys_condemned or report.keys_freed or report.bytes_freed)

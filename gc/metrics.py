@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, start_http_server
 
@@ -22,8 +22,11 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
 
+        self._gauges: list[Gauge] = []
+
         def gauge(name: str, text: str, *labels: str) -> Gauge:
-            return Gauge(f"prefix_ledger_{name}", text, ["run", *labels], registry=registry)
+            self._gauges.append(Gauge(f"prefix_ledger_{name}", text, ["run", *labels], registry=registry))
+            return self._gauges[-1]
 
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"prefix_ledger_{name}", text, ["run", *labels], registry=registry)
@@ -106,17 +109,11 @@ class Metrics:
 
     def _forget(self, run: str) -> None:
         """An archived or removed run's last figures would keep its alerts firing."""
-        if (causes := self._causes.pop(run, None)) is None:
-            return
-        plain = (self._last_pass, self._backlog_keys, self._backlog_bytes, self._oldest, self._head_age)
-        redo = (self._redo_rollouts, self._redo_bytes, self._redo_age)
-        series = [(gauge, [run]) for gauge in (*plain, *redo, self._open_age, self._holds, self._finished)]
-        series += [(self._problems, [run, cause]) for cause in causes]
-        for state in ("protected", "collectable", "condemned"):
-            series += [(self._keys, [run, state]), (self._bytes, [run, state])]
-        for gauge, labels in series:
-            with suppress(KeyError):
-                gauge.remove(*labels)
+        del self._causes[run]
+        for gauge in self._gauges:
+            for labels in [sample.labels for family in gauge.collect() for sample in family.samples]:
+                if labels["run"] == run:
+                    gauge.remove(*labels.values())
 
 
 @contextmanager

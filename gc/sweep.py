@@ -10,13 +10,10 @@ from pathlib import PurePosixPath
 
 from prefix_ledger.core.key_sets import keys_in
 from prefix_ledger.gc.deleter import PAGE, Deleter
-from prefix_ledger.gc.high_water import HighWaterKeeper
 from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.packs import PACKS_AT_ONCE, Packs, is_over
 from prefix_ledger.gc.report import Report, add_kept, add_problem
 from prefix_ledger.postgres.queries.collector import NO_HORIZON, START, Candidates, CollectionQueries, Place, Undeleted
-from prefix_ledger.postgres.queries.runs import ExactName
-from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.runtime.groups import in_groups
 from prefix_ledger.runtime.threads import in_background
 from prefix_ledger.stores.pack import by_pack, split_key
@@ -39,10 +36,8 @@ class Sweep:
     def __init__(
         self,
         queries: CollectionQueries,
-        journal: Journal,
-        run: ExactName,
         folder: RunFolder,
-        high_water: HighWaterKeeper,
+        deleter: Deleter,
         memory: Memory,
         report: Report,
         min_age: float,
@@ -50,8 +45,7 @@ class Sweep:
         between_steps: Callable[[], None],
     ) -> None:
         self._queries, self._folder, self._memory, self._report = queries, folder, memory, report
-        self._between_steps = between_steps
-        self._deleter = Deleter(journal, run, folder, high_water, memory, report)
+        self._deleter, self._between_steps = deleter, between_steps
         self._packs = Packs(queries, folder, self._deleter, memory, report)
         self._horizon = queries.horizon(min_age)
         self._kept_after = queries.horizon(keep_for)  # what was retired after this position stays

@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from prefix_ledger.core.errors import DatabaseUnreachable, HistoryRewound, LedgerError, WrongStore
+from prefix_ledger.gc.deleter import Deleter
 from prefix_ledger.gc.high_water import HighWaterKeeper
 from prefix_ledger.gc.memory import Memory
 from prefix_ledger.gc.report import Report, add_error
@@ -29,10 +30,10 @@ class PassOptions:
 
     dry_run: bool
     min_age: float
+    stop: threading.Event
     for_operator: bool  # then no other collector's minimum age counts
     ignore_keep_for: bool
     always_list: bool
-    stop: threading.Event
     progress: Callable[[Report], None] | None = None
 
 
@@ -80,7 +81,7 @@ class Visit:
         return now is None or now.uid != self.record.uid or now.mode == "removing"
 
     def _sweep(self, store: str) -> None:
-        memory, options = self._memory, self._options
+        memory, options, report = self._memory, self._options, self.report
         # What was written since the backup would look like orphans, even once the log has grown past this point again.
         if memory.rewound or self.record.position < memory.position:
             raise HistoryRewound(f"run {self.record.name!r} had reached position {memory.position}, and lost events")
@@ -95,18 +96,9 @@ class Visit:
             high_water = HighWaterKeeper(self._database, folder, self.report)
             if due := options.always_list or memory.high_water_is_due():
                 high_water.check()
-            sweep = Sweep(
-                self.queries,
-                self._journal,
-                ExactName.of(self.record.name, self.record.uid),
-                folder,
-                high_water,
-                memory,
-                self.report,
-                min_age,
-                self.keep_for,
-                self._between_steps,
-            )
+            name = ExactName.of(self.record.name, self.record.uid)
+            deleter = Deleter(self._journal, name, folder, high_water, memory, report)
+            sweep = Sweep(self.queries, folder, deleter, memory, report, min_age, self.keep_for, self._between_steps)
             sweep.run(always_list=options.always_list)
             if due:
                 if not options.dry_run:  # so that a lost hold or pin shows too. Nothing rests on it, so it may fail

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from contextlib import ExitStack, suppress
 from functools import cache, cached_property, partial
 from typing import Any
@@ -32,7 +32,7 @@ from prefix_ledger.postgres.urls import public_url
 from prefix_ledger.postgres.write.journal import Journal
 from prefix_ledger.runtime.retry import Retry
 from prefix_ledger.runtime.threads import keep_threads, run_soon
-from prefix_ledger.stores.high_water import HighWater
+from prefix_ledger.stores.high_water import HighWater, Mark
 from prefix_ledger.stores.registry import open_store
 from prefix_ledger.stores.run_folder import RunFolder
 
@@ -141,6 +141,9 @@ class RunLink:
     """A link, as seen from one launch of one run."""
 
     warned_of_lost_weights = _has_seen_its_launch = False
+    # These spare a launch's later commits some work on the store's high-water marks.
+    marks_checked: Set[Mark] = frozenset()
+    marks_left = 0  # how many there were when the store last refused to delete them
     _opening: tuple[Notes, Outdated] | None = None
 
     def __init__(self, link: Link, record: RunRecord, launch: int) -> None:

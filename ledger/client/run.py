@@ -179,15 +179,14 @@ class BaseRun(Generic[CheckpointT]):
 
         With a redo log, one call is one batch, and it must come before the weights that learned from it generate.
         """
-        yield from self._retire_attempts(attempts_of(rollouts), outcome, meta)
+        yield from self._send_retirements(self._retirements(attempts_of(rollouts), outcome, meta), outcome)
 
     def _retirements(self, attempts: Mapping[str, int | None], outcome: Outcome, meta: Meta | None) -> list[Command]:
         batch = redo.batch_number(attempts) if self._has_redo_log else None
         fields = {"outcome": outcome, "batch": batch, "meta": arguments.as_json(meta)}
         return _all_valid(self._link.command("retire", rollout=n, attempt=a, **fields) for n, a in attempts.items())
 
-    def _retire_attempts(self, attempts: Mapping[str, int | None], outcome: Outcome, meta: Meta | None) -> Steps[None]:
-        commands = self._retirements(attempts, outcome, meta)
+    def _send_retirements(self, commands: list[Command], outcome: Outcome) -> Steps[None]:
         if self._has_redo_log and commands:
             yield from self._learner.retire(commands, outcome)
         else:

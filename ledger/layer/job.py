@@ -6,13 +6,7 @@ import logging
 import os
 import uuid
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import (
-    AbstractAsyncContextManager,
-    AbstractContextManager,
-    asynccontextmanager,
-    contextmanager,
-    suppress,
-)
+from contextlib import asynccontextmanager, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -20,7 +14,8 @@ from typing import Any, Literal, Self, TypeVar
 
 from prefix_ledger.client import arguments
 from prefix_ledger.client.checkpoint import AsyncCheckpoint, BaseCheckpoint, Checkpoint
-from prefix_ledger.client.ledger import BaseLedger
+from prefix_ledger.client.ledger import BaseLedger, open_link
+from prefix_ledger.client.protection import retry_for
 from prefix_ledger.client.restore.redo import Batch
 from prefix_ledger.client.results import Trajectory
 from prefix_ledger.client.rollout import AsyncRollout, Rollout
@@ -30,7 +25,7 @@ from prefix_ledger.client.sketch import MAX_DRIFT, Weights
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking, offload, wait
 from prefix_ledger.client.worker.operations import upkeep
 from prefix_ledger.core import errors
-from prefix_ledger.core.commands import DEFAULT_KEEP, Outcome
+from prefix_ledger.core.commands import DEFAULT_KEEP, Command, Outcome
 from prefix_ledger.gc.background import BackgroundCollector
 from prefix_ledger.layer import saves
 from prefix_ledger.layer.checkpoints import Checkpoints
@@ -48,7 +43,6 @@ from prefix_ledger.layer.worker import (
     RunT,
     ShardT,
     Worker,
-    connect,
 )
 
 T = TypeVar("T")
@@ -125,7 +119,7 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
         if saved is not None:
             label, weight_version = saved.label, saved.weight_version or weight_version
         shards = [*([] if shard is None else [shard]), *arguments.names(workers)]
-        ledger = cls._ledger_type((yield from offload(connect, url, required)))
+        ledger = cls._ledger_type((yield from offload(open_link, url, retry_for(required))))
         start = partial(
             ledger._start_or_restore,
             *(name, shards, store),
@@ -232,10 +226,8 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
         new_version = None if weight_version is None else arguments.number("weight_version", weight_version)
         if protection.was_ever_lost:
             attempts = dict.fromkeys(attempts)  # the ledger has moved on from those that went on in memory
-        self.run._retirements(attempts, outcome, meta)  # a mistake is refused now, even in an outage
-        if not (
-            protection.is_up_to_date and (yield from protection.succeeds(self._retire_now(attempts, outcome, meta)))
-        ):
+        commands = self.run._retirements(attempts, outcome, meta)  # a mistake is refused now, even in an outage
+        if not (protection.is_up_to_date and (yield from protection.succeeds(self._retire_now(commands, outcome)))):
             self._checkpoints.has_a_gap |= outcome == "trained"
             protection.catch_up_with(partial(self._retire_late, list(attempts), outcome, meta, learner.claimed_version))
             protection.raise_if_fenced()
@@ -248,15 +240,15 @@ class BaseJob(BaseWorker[RunT, ShardT, RolloutT, EpisodeT]):
         if learner.stated_version is not None:
             learner.stated_version = self.weight_version
 
-    def _retire_now(self, attempts: dict[str, int | None], outcome: Outcome, meta: Meta | None) -> Steps[None]:
-        writer = self.run._learner.writer
+    def _retire_now(self, commands: list[Command], outcome: Outcome) -> Steps[None]:
+        writer, names = self.run._learner.writer, [command["rollout"] for command in commands]
         # A redo must find the very tokens that were learned from. It dates those without a version by their cuts.
-        if writer and writer.has_unflushed_tokens(None if writer.has_unversioned_calls else attempts):
+        if writer and writer.has_unflushed_tokens(None if writer.has_unversioned_calls else names):
             yield from wait(writer.submit_flush())
         if self._checkpoints.has_workers or self._drawn or self._protection.was_ever_lost:
-            yield from self._admit_the_missing(list(attempts))
-        yield from self.run._retire_attempts(attempts, outcome, meta)
-        yield from self._tell_the_shard(list(attempts))
+            yield from self._admit_the_missing(names)
+        yield from self.run._send_retirements(commands, outcome)
+        yield from self._tell_the_shard(names)
 
     def _retire_late(self, names: list[str], outcome: Outcome, meta: Meta | None, version: int | None) -> Steps[None]:
         retired = yield from offload(self.run._link.queries.retired, names)  # by the try that the job gave up on
@@ -328,17 +320,13 @@ class Job(BaseJob[Run, Shard, Rollout, Episode], Worker):
     end_checkpoint = blocking(_Sync._end_checkpoint)
     finish = blocking(_Sync._finish)
 
+    @contextmanager
     def checkpoint(
         self, weight_version: int, *, label: str | None = None, meta: Meta | None = None
-    ) -> AbstractContextManager[Checkpoint]:
+    ) -> Iterator[Checkpoint]:
         """Save the weights inside this block. If it raises, they may be saved or not, and a restart takes either."""
-
-        @contextmanager
-        def block() -> Iterator[Checkpoint]:
-            yield (checkpoint := self.begin_checkpoint(weight_version, label=label, meta=meta))
-            self.end_checkpoint(checkpoint)
-
-        return block()
+        yield (checkpoint := self.begin_checkpoint(weight_version, label=label, meta=meta))
+        self.end_checkpoint(checkpoint)
 
     @contextmanager
     def save(self, folder: str | os.PathLike[str], weight_version: int | None = None) -> Iterator[None]:
@@ -357,17 +345,13 @@ class AsyncJob(BaseJob[AsyncRun, AsyncShard, AsyncRollout, AsyncEpisode], AsyncW
     end_checkpoint = awaitable(_Async._end_checkpoint)
     finish = awaitable(_Async._finish)
 
-    def checkpoint(
+    @asynccontextmanager
+    async def checkpoint(
         self, weight_version: int, *, label: str | None = None, meta: Meta | None = None
-    ) -> AbstractAsyncContextManager[AsyncCheckpoint]:
+    ) -> AsyncIterator[AsyncCheckpoint]:
         """As `Job.checkpoint`, for `async with`."""
-
-        @asynccontextmanager
-        async def block() -> AsyncIterator[AsyncCheckpoint]:
-            yield (checkpoint := await self.begin_checkpoint(weight_version, label=label, meta=meta))
-            await self.end_checkpoint(checkpoint)
-
-        return block()
+        yield (checkpoint := await self.begin_checkpoint(weight_version, label=label, meta=meta))
+        await self.end_checkpoint(checkpoint)
 
     @asynccontextmanager
     async def save(self, folder: str | os.PathLike[str], weight_version: int | None = None) -> AsyncIterator[None]:

@@ -12,7 +12,6 @@ from weakref import finalize, ref
 from prefix_ledger.client import arguments
 from prefix_ledger.client.in_memory import Memory
 from prefix_ledger.client.ledger import AsyncLedger, BaseLedger, Ledger, open_link
-from prefix_ledger.client.link import Link
 from prefix_ledger.client.protection import OptionalProtection, Protection, retry_for
 from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, Rollout
 from prefix_ledger.client.run import AsyncRun, BaseRun, Run
@@ -54,10 +53,6 @@ class Invitation:
     poll_seconds: float = 0.5
 
 
-def connect(url: str | None, required: bool, poll_seconds: float = 0.5) -> Link:
-    return open_link(url, retry_for(required), poll_seconds)
-
-
 class BaseWorker(Generic[RunT, ShardT, RolloutT, EpisodeT]):
     """`run` and `shard` are the handles that it stands on, for whatever it does not offer itself."""
 
@@ -93,7 +88,7 @@ class BaseWorker(Generic[RunT, ShardT, RolloutT, EpisodeT]):
     def _join(cls, invitation: Invitation, shard: str) -> Steps[Self]:
         """Becomes that shard of the job, and from then on takes part in its checkpoints by itself."""
         arguments.require("invitation", invitation, Invitation, "a job's invitation")
-        link = yield from offload(connect, invitation.url, invitation.required, invitation.poll_seconds)
+        link = yield from offload(open_link, invitation.url, retry_for(invitation.required), invitation.poll_seconds)
         ledger, name = cls._ledger_type(link), invitation.run
         try:
             joined = yield from ledger._join(

@@ -20,3 +20,17 @@ def in_groups(items: Iterable[T], limit: int, weight: Callable[[T], int] = lambd
             group, total = [], 0
     if group:
         yield group
+
+
+def within_limits(items: Iterable[T], most: int, most_bytes: int, size: Callable[[T], int]) -> Iterator[list[T]]:
+    """As `in_groups`, for limits that must not be passed. An item that is too large for any group is one by itself."""
+    group: list[T] = []
+    total = 0
+    for item in items:
+        if group and (len(group) == most or total + size(item) > most_bytes):
+            yield group
+            group, total = [], 0
+        group.append(item)
+        total += size(item)
+    if group:
+        yield group

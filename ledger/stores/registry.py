@@ -7,8 +7,7 @@ import os
 import re
 from collections.abc import Callable
 from contextlib import closing
-from importlib import import_module
-from operator import attrgetter
+from pkgutil import resolve_name
 from urllib.parse import quote, unquote_to_bytes
 
 from prefix_ledger.core.errors import UsageError
@@ -117,9 +116,8 @@ def _plugins() -> dict[str, str]:
 
 def _store_class(scheme: str) -> Callable[[str, str], Store]:
     target, extra = _BUILT_IN.get(scheme) or (_plugins()[scheme], None)
-    module, _, name = target.partition(":")
     try:
-        factory: Callable[[str, str], Store] = attrgetter(name)(import_module(module))
+        factory: Callable[[str, str], Store] = resolve_name(target)
     except (ImportError, AttributeError) as error:
         advice = f". Install the extra `{extra}`: pip install '.[{extra}]' in prefix-ledger's folder" if extra else ""
         raise UsageError(f"The store for {scheme}:// URLs could not be loaded ({error}){advice}") from error

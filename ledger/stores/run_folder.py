@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 
 from prefix_ledger.core.errors import PayloadError, PayloadMissing, StoreUnreachable, UsageError, WrongStore
 from prefix_ledger.core.fields import is_key
+from prefix_ledger.runtime.groups import within_limits
 from prefix_ledger.stores.base import Entry, Range, Store
 from prefix_ledger.stores.pack import (
     MAX_MEMBERS,
@@ -128,16 +129,7 @@ class RunFolder:
 
     def in_packs(self, members: Iterable[bytes]) -> Iterator[list[bytes]]:
         """As many members at a time as go into one pack."""
-        group: list[bytes] = []
-        size = 0
-        for member in members:
-            if group and (size + len(member) > self._pack_bytes or len(group) == MAX_MEMBERS):
-                yield group
-                group, size = [], 0
-            group.append(member)
-            size += len(member)
-        if group:
-            yield group
+        return within_limits(members, MAX_MEMBERS, self._pack_bytes, len)
 
     def read(self, keys: Iterable[str]) -> dict[str, bytes | PayloadError]:
         """Each key's bytes, or the error that is that key's alone."""

@@ -45,7 +45,7 @@ BUGS = {
         "client.worker.token_buffer:TokenBuffer.of", "(payload.logprobs)", "(payload.logprobs[::-1])"
     ),
     "retire-is-dropped-after-a-restore": Bug(
-        "client.run:BaseRun._retire_attempts",
+        "client.run:BaseRun._send_retirements",
         "yield from self._link.link.send(",
         "yield from () if self.launch > 1 else self._link.link.send(",
     ),

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Set
 from contextlib import closing
-from dataclasses import dataclass
 from functools import partial
-from weakref import WeakKeyDictionary
 
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.core.errors import HistoryRewound, LedgerError
 from prefix_ledger.postgres.queries.runs import event_stamps, get_run
-from prefix_ledger.stores.high_water import HighWater, Mark
+from prefix_ledger.stores.high_water import HighWater
 from prefix_ledger.stores.registry import open_store
 from prefix_ledger.stores.run_folder import RunFolder
 
@@ -22,22 +19,9 @@ _log = logging.getLogger("prefix_ledger")
 _MARKS_TO_REMOVE = 16
 
 
-@dataclass
-class _Memory:
-    """What spares a launch's later commits some work. No check is lost if it is forgotten."""
-
-    checked: Set[Mark] = frozenset()
-    left: int = 0
-    """How many marks there were when the store last refused to delete them."""
-
-
-_memories: WeakKeyDictionary[RunLink, _Memory] = WeakKeyDictionary()
-
-
 def _high_water(run: RunLink, folder: RunFolder) -> HighWater:
-    memory = _memories.setdefault(run, _Memory())
-    marks = HighWater(folder, partial(event_stamps, run.link.database, run.name), memory.checked)
-    memory.checked = marks.found
+    marks = HighWater(folder, partial(event_stamps, run.link.database, run.name), run.marks_checked)
+    run.marks_checked = marks.found
     return marks
 
 
@@ -79,15 +63,14 @@ def mark_progress(run: RunLink) -> None:
 
 def _remove_passed(run: RunLink, marks: HighWater) -> None:
     """No collector may be running. A job need not be allowed to delete, so after a refusal it tries ever less often."""
-    memory = _memories[run]
-    if len(marks.found) < max(_MARKS_TO_REMOVE, 2 * memory.left):
+    if len(marks.found) < max(_MARKS_TO_REMOVE, 2 * run.marks_left):
         return
     try:
         reason = min(marks.remove_passed().values(), default=None)
     except LedgerError as error:
         reason = str(error)
-    if reason is not None and not memory.left:
+    if reason is not None and not run.marks_left:
         _log.warning(
             "the old high-water marks of run %s stay in the store until a collector removes them: %s", run.name, reason
         )
-    memory.left = 0 if reason is None else len(marks.found)
+    run.marks_left = 0 if reason is None else len(marks.found)

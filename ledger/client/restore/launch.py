@@ -131,8 +131,7 @@ def _restore(link: Link, record: RunRecord, shards: list[str], asked: Restart) -
         checked = record.head if asked.weights and not is_named else None
         opened = yield from _forward_or_back(previous, asked, {**restore, "meta": meta}, in_memory, checked)
         if opened is None:
-            now = yield from offload(get_run, link.database, record.name)
-            return (yield from _restore(link, now, shards, asked))
+            return (yield from _restore(link, (yield from offload(previous.record)), shards, asked))
         answer = opened
     run, restored = RunLink(link, record, answer["launch"]), answer["checkpoint"]
     if in_memory:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import TYPE_CHECKING, ClassVar
 
 from obstore import store as backends
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
@@ -20,8 +20,6 @@ from prefix_ledger.stores.s3.settings import bucket_region, s3_settings
 if TYPE_CHECKING:
     from obstore.store import RetryConfig
 
-_T = TypeVar("_T")
-_R = TypeVar("_R")
 _Backend = backends.S3Store | backends.GCSStore | backends.AzureStore
 
 _PAGE = 1000  # S3's limit for a listing and for a bulk delete
@@ -83,7 +81,7 @@ class S3Store(Store):
 
     def read(self, ranges: Sequence[Range]) -> Sequence[bytes | PayloadError]:
         with self._reporting("read from"):
-            return _in_parallel(self._read_one, ranges)
+            return in_parallel(self._read_one, ranges, _PARALLEL_REQUESTS)
 
     def _read_one(self, wanted: Range) -> bytes | PayloadError:
         name, start, end = wanted
@@ -105,7 +103,7 @@ class S3Store(Store):
 
     def sizes(self, names: Sequence[str]) -> dict[str, int]:
         with self._reporting("read from"):
-            sizes = _in_parallel(self._size, names)
+            sizes = in_parallel(self._size, names, _PARALLEL_REQUESTS)
         return {name: size for name, size in zip(names, sizes, strict=True) if size is not None}
 
     def _size(self, name: str) -> int | None:
@@ -139,7 +137,7 @@ class S3Store(Store):
                 return failed | dict.fromkeys(inside[first:], reason)
             # obstore tells of a bulk delete's first failure only, and some servers have no bulk delete at all.
             self._connected(bulk_delete=False)  # once, and not in each thread
-            reasons = _in_parallel(self._try_delete, page)
+            reasons = in_parallel(self._try_delete, page, _PARALLEL_REQUESTS)
             failed.update((name, why) for name, why in zip(page, reasons, strict=True) if why is not None)
         return failed
 
@@ -166,10 +164,6 @@ class S3Store(Store):
             if reason == _WRONG_REGION and (region := bucket_region(self._url.split("/")[2])):
                 reason += f" to {region}"
             raise StoreUnreachable(f"Could not {verb} the store at {self}: {reason}") from None
-
-
-def _in_parallel(request: Callable[[_T], _R], items: Sequence[_T]) -> Sequence[_R]:
-    return in_parallel(request, items, _PARALLEL_REQUESTS)
 
 
 def _status(error: Exception) -> str | None:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -25,6 +25,7 @@ from prefix_ledger.core.errors import (
     UsageError,
     WrongStore,
 )
+from prefix_ledger.runtime.groups import within_limits
 from prefix_ledger.stores.base import Entry, Range
 
 _FIELD = "prefix_ledger_bytes"
@@ -63,19 +64,6 @@ def _is_ours(tag: Tag) -> bool:
 def _exists(name: str, tag: Tag) -> bool:
     """A put sets the tag last, so a pack or a mark without one was never finished."""
     return _is_ours(tag) or not name.startswith(".")
-
-
-def _batches(tags: Mapping[str, Tag]) -> Iterator[list[str]]:
-    batch: list[str] = []
-    size = 0
-    for name, tag in tags.items():
-        if batch and (len(batch) == _ROWS_AT_ONCE or size + _size(tag) > _BYTES_AT_ONCE):
-            yield batch
-            batch, size = [], 0
-        batch.append(name)
-        size += _size(tag)
-    if batch:
-        yield batch
 
 
 def _end_with(controller: Any, actor: Any) -> None:
@@ -161,7 +149,8 @@ class QueueActor:
                 results.append(PayloadCorrupt(f"{name!r} holds another program's fields: read it from TransferQueue"))
             else:
                 results.append(PayloadMissing(f"TransferQueue has no {name!r}"))
-        for batch in _batches({name: tag for name, tag in tags.items() if _is_ours(tag)}):
+        sizes = {name: _size(tag) for name, tag in tags.items() if _is_ours(tag)}
+        for batch in within_limits(sizes, _ROWS_AT_ONCE, _BYTES_AT_ONCE, sizes.__getitem__):
             for name, data in self._fetch(run, batch, tags).items():
                 for place in places[name]:
                     results[place] = data[ranges[place].start : ranges[place].end] if isinstance(data, bytes) else data

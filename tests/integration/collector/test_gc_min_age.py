@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from prefix_ledger.gc import Collector, announcer, collect
+from prefix_ledger.gc import Collector, collect
 from prefix_ledger.gc.background import collecting
 from tests.support.jobs.collected_job import jobs
 from tests.support.operations import login, operate, select, tuples
@@ -79,7 +79,7 @@ def test_it_outlasts_a_restart_of_the_operators_collector_and_then_lapses(url, s
 
 
 def test_a_watching_collector_renews_it(url, start, monkeypatch):
-    monkeypatch.setattr(announcer, "_SECONDS_BETWEEN_ANNOUNCEMENTS", 0)
+    monkeypatch.setattr("prefix_ledger.gc.collector._SECONDS_BETWEEN_ANNOUNCEMENTS", 0)
     start()
     with operator(url, interval=0.01):
         let_pass(url, DAY)
