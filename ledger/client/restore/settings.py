@@ -78,6 +78,15 @@ def _mentioned_in(code: CodeType) -> frozenset[str]:
     return frozenset(code.co_names).union((each for each in code.co_consts if isinstance(each, str)), *inner)
 
 
+@lru_cache(1024)
+def _digest_of(code: CodeType) -> str:
+    constants = [
+        _digest_of(each) if isinstance(each, CodeType) else sorted(map(repr, each)) if type(each) is frozenset else each
+        for each in code.co_consts
+    ]
+    return _short((code.co_code, code.co_names, constants))
+
+
 class _Walk:
     def __init__(self, mentioned: set[str]) -> None:
         self._mentioned = mentioned
@@ -123,6 +132,9 @@ class _Walk:
     def _variables_of(self, function: Any) -> Iterator[tuple[str, object]]:
         code = function.__code__
         self._mentioned |= (names := _mentioned_in(code))
+        # A worker may be another program than the one whose code is the fingerprint. Lambdas all have one name.
+        if code.co_name != "<lambda>":
+            yield f"the code of {code.co_qualname}", _digest_of(code)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # it has no value yet
                 yield name, cell.cell_contents

@@ -283,7 +283,7 @@ def test_a_damaged_payload_ends_the_redo_there_unless_it_is_made_again_the_same(
         if not call.done:
             generate(call, value).seal("stop")
             packs["call"] = set(job.packs("terminal")) - before
-        rollout.once("reward", lambda: value)
+        rollout.once("reward", iter([value]).__next__)  # as if by chance: a lambda would show it as a setting
         opened.retire(rollout)
         return {**packs, "result": set(job.packs("terminal")) - before - packs["call"]}
 

@@ -77,7 +77,13 @@ def two():
     return 2
 
 
+def edited(scale, _):
+    exec(f"def tool(): return {scale}", module := {})
+    return module["tool"]
+
+
 WAYS = {
+    "code": edited,
     "closure": lambda scale, _: lambda: scale,
     "default": lambda scale, _: lambda value=scale: value,
     "partial": lambda scale, _: functools.partial(abs, scale),
