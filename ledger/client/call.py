@@ -81,11 +81,19 @@ class BaseCall(Generic[RolloutT]):
         return self._state.result
 
     def append(
-        self, ids: Any, logprobs: Any, *, weight_version: int | None = None, arrays: Mapping[str, Any] | None = None
+        self,
+        ids: Any,
+        logprobs: Any,
+        *,
+        weight_version: int | None = None,
+        arrays: Mapping[str, Any] | None = None,
+        last: bool = False,
     ) -> None:
         """Adds generated tokens, all or none, in memory only. `weight_version` is by default the last one given.
 
         `arrays` are per-token arrays, such as routed experts. A call has the same ones for all its tokens.
+        `last` says that these end the call. Only the seal then saves its final token, so that no restart can find that
+        token in a prefix and go on past it.
         """
         # This runs for each token of each call, between two steps of the engine, so it does nothing twice.
         new_ids, new_logprobs = arguments.token_ids(ids), arguments.log_probabilities(logprobs)
@@ -113,6 +121,7 @@ class BaseCall(Generic[RolloutT]):
                     if weight_version is not None:
                         raise weights_regressed(str(call), previous, version)
                     version = previous  # an interrupt fell between the next two statements
+                call.has_ended = last
                 if count:
                     buffer.append(new_ids, new_logprobs, version, columns)
                     call.weight_version = version

@@ -53,7 +53,7 @@ class OpenCall(Protocol[Result]):
     def result(self) -> Result: ...
     @property
     def seal(self) -> Callable[..., Any]: ...
-    def append(self, ids: Any, logprobs: Any, *, weight_version: int | None, arrays: Any) -> None: ...
+    def append(self, ids: Any, logprobs: Any, *, weight_version: int | None, arrays: Any, last: bool) -> None: ...
     def set_prompt_arrays(self, arrays: Mapping[str, Any]) -> None: ...
 
 
@@ -100,7 +100,8 @@ class Progress:
             if tokens.prompt_arrays:
                 call.set_prompt_arrays(tokens.prompt_arrays)
             if tokens.ids:
-                call.append(tokens.ids, tokens.logprobs, weight_version=tokens.weight_version, arrays=tokens.arrays)
+                version, last = tokens.weight_version, tokens.finish_reason not in (None, "length")
+                call.append(tokens.ids, tokens.logprobs, weight_version=version, arrays=tokens.arrays, last=last)
 
         sampling = {name: value for name, value in call.sampling.items() if name not in labels}
         return cls(prompt, call.ids, call.remaining, sampling, seed, keep)

@@ -101,6 +101,7 @@ class CallState:
     handle: weakref.ref[Any] | None = None
     append_lock: threading.RLock = field(default_factory=threading.RLock)
     appending: bool = False
+    has_ended: bool = False  # its seal is to follow
 
     @classmethod
     def asked(
@@ -131,6 +132,11 @@ class CallState:
         return self.final_tokens if self.stage == "sealing" else len(self.buffer.ids)
 
     @property
+    def tokens_to_cut(self) -> int:
+        tokens = self.tokens  # read first, since `append` sets `has_ended` first
+        return tokens - 1 if self.has_ended else tokens
+
+    @property
     def newest_version(self) -> int:
         newest = self.hidden_version or self.buffer.newest_version(self.tokens)
         return self.weight_version if newest is None else newest
@@ -158,7 +164,7 @@ class WorkerState:
 
     def unflushed(self) -> dict[CallState, int]:
         """The calls that have tokens which are not durable, each with its length."""
-        return {call: tokens for call in self.running.copy() if (tokens := call.tokens) > call.durable}
+        return {call: tokens for call in self.running.copy() if (tokens := call.tokens_to_cut) > call.durable}
 
     def drop(self, call: CallState) -> None:
         self.running.pop(call, None)

@@ -45,7 +45,7 @@ class CallInMemory:
     remaining = property(lambda self: self._budget - len(self.ids))
     sampling = property(lambda self: after_prefix(self._sampling, len(self.ids)))
 
-    def append(self, ids, logprobs, *, weight_version=None, arrays=None):
+    def append(self, ids, logprobs, *, weight_version=None, arrays=None, last=False):
         assert len(ids) <= self.remaining and not self.done
         self.ids, self.logprobs = self.ids + ids, self.logprobs + logprobs
 

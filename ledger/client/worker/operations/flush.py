@@ -56,7 +56,8 @@ def cut(sender: Sender, requests: list[Request]) -> Task[None]:
     if of_all := any(request.calls is None for request in requests):
         wanted = sender.state.unflushed()
     else:
-        wanted = {call: call.tokens for each in requests for call in each.calls or () if call in sender.state.running}
+        urgent = (call for each in requests for call in each.calls or () if call in sender.state.running)
+        wanted = {call: call.tokens_to_cut for call in urgent}
     due = sender.poller.due
     lock_seconds = yield from _cut_in_parts(sender, wanted, due.weight_version if due else None)
     if asked or sender.has_begins_overdue:

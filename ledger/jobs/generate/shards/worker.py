@@ -184,7 +184,9 @@ class _Loop:
 
     def _record(self, outputs: list[Output]) -> None:
         for output in outputs:
-            self._calls[output.key].append(output.ids, output.logprobs)
+            self._calls[output.key].append(
+                output.ids, output.logprobs, last=output.finish_reason not in (None, "length")
+            )
         if outputs:
             self._failing.clear()
             self._tell(Advanced(sum(len(output.ids) for output in outputs), []))
