@@ -26,6 +26,7 @@ def server(tmp_path):
         yield server
 
 
+@pytest.mark.slow
 def test_postgres_killed_again_and_again(server, tmp_path):
     chance = random.Random(1)
     with SteadyJob(server.tcp_url(), tmp_path) as job:
@@ -39,6 +40,7 @@ def test_postgres_killed_again_and_again(server, tmp_path):
     assert server.log.read_text().count("automatic recovery in progress") == (8 if LONG else 3)
 
 
+@pytest.mark.slow
 def test_connections_cut_before_during_and_after_commit(postgres_server, tcp_url, url, tmp_path):
     chance, cuts, moments = random.Random(2), Counter(), ("before", "during", "after")
 
@@ -71,6 +73,7 @@ def test_a_session_ended_just_after_a_reads_last_answer_is_tried_again(postgres_
     assert cuts
 
 
+@pytest.mark.slow
 def test_the_database_away_first_stopped_and_then_frozen(server, tmp_path):
     with SteadyJob(server.tcp_url(), tmp_path) as job:
         job.start()
@@ -87,6 +90,7 @@ def test_the_database_away_first_stopped_and_then_frozen(server, tmp_path):
         job.ends_well()
 
 
+@pytest.mark.slow
 def test_failover_to_a_synchronous_standby(tmp_path):
     with (
         own_server(tmp_path / "primary", synchronous_standby_names="*", synchronous_commit="local") as primary,

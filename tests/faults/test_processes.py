@@ -64,6 +64,7 @@ WHERE locktype = 'advisory' AND granted AND datname = current_database() AND app
 """
 
 
+@pytest.mark.slow
 def test_a_writer_that_is_frozen_at_a_random_moment_hardly_ever_holds_the_lock(job):
     """Only a batch that was outdated several times, or that opens a launch, takes the lock before it is decided."""
     chance, held = random.Random(3), []
@@ -84,6 +85,7 @@ def test_a_writer_that_is_frozen_at_a_random_moment_hardly_ever_holds_the_lock(j
     assert sum(held) <= len(held) // 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("over_a_running_one", [False, True], ids=["first", "later"])
 def test_two_launches_at_once(job, over_a_running_one):
     if over_a_running_one:

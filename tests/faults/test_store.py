@@ -154,6 +154,7 @@ def truncate(data):
     return data[:-9]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", [flip_a_bit, truncate])
 def test_damaged_prefixes_and_terminal_rows_never_reach_the_trainer(job, damage):
     job.start()

@@ -15,6 +15,7 @@ def _passes_when_sound(seed):
     return simulate(seed).violation is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BUGS)
 def test_a_planted_bug_is_caught(name):
     bug = BUGS[name]

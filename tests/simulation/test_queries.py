@@ -4,6 +4,8 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import pairwise
 
+import pytest
+
 from prefix_ledger.core.fields import MAX_NUMBER
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.queries import client, collector, redo, runs
@@ -137,6 +139,7 @@ def _eventful_history():
     raise LookupError("no seed has all of these")
 
 
+@pytest.mark.slow
 def test_the_queries_in_memory_equal_the_sql(url):
     events, memory, answers = _eventful_history(), _Flawless(), defaultdict(list)
     restores = [event.position for event in events if event.answer.get("forward")]
@@ -177,6 +180,7 @@ def _in_run(name, command):
     return signed(renamed) if command["op"] == "fragment" else renamed
 
 
+@pytest.mark.slow
 def test_the_queries_of_a_redo_equal_the_sql(url):
     """Some find anything only in a rare history, so it goes on through those that have something new."""
     empty = _names(RedoQueries) | {_UNVERSIONED}

@@ -77,6 +77,7 @@ def test_it_passes_under_the_least_roles_and_its_figures_match_the_log(small, ro
     assert report["keys_collected"] == value("SELECT count(*) FROM ledger.protection WHERE run = %s") > 0
 
 
+@pytest.mark.slow
 def test_it_fails_when_the_collector_ignores_protection(cli, small, tmp_path):
     done = cli(*small, "--max-tokens", 32, env=patched(tmp_path, IGNORES_PROTECTION))
     assert done.returncode == 1, done.stdout + done.stderr
@@ -96,6 +97,7 @@ def test_a_job_too_short_to_kill_and_a_leak_that_only_the_store_shows_both_fail(
     assert f"{report['objects_leaked']} objects in the store" in leak
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process_and_nothing_protected(small, url, sql):
     with spawn_cli(*small, "--url", url, stderr=subprocess.PIPE) as drill:
         query = "SELECT run FROM ledger.runs WHERE run NOT LIKE '%unbroken' AND head IS NOT NULL"

@@ -52,6 +52,7 @@ def is_alive(pid):
     return bool(state.strip()) and not state.strip().startswith("Z")
 
 
+@pytest.mark.slow
 def test_sigterm_and_ctrl_c_lose_no_token(start, meter, tmp_path):
     for limit, shards, number in [(100, 2, signal.SIGTERM), (300, 1, signal.SIGINT)]:
         meter.allow(limit)

@@ -40,6 +40,7 @@ def drilled(postgres_server, tmp_path_factory):
     return Drilled(postgres_server, tmp_path_factory.mktemp("store"))
 
 
+@pytest.mark.slow
 def test_the_drill_passes_under_the_roles(drilled):
     assert drilled.report["passed"]
     writer, collector = (tuples(url, "SELECT current_user::text")[0][0] for url in (drilled.writer, drilled.collector))

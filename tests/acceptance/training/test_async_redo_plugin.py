@@ -99,6 +99,7 @@ def test_a_redo_rebuilds_the_weights_through_a_second_kill_and_a_save(life, sql,
     assert verify(sql.execute("SELECT run FROM ledger.runs").fetchone()[0], url, store=True).ok
 
 
+@pytest.mark.slow
 def test_a_redo_starts_from_a_save_that_was_killed_before_its_commit(life, sql):
     first, last = life(first=DIES_IN_A_SAVE), life()
     assert (first.status, max(first.steps), last.status, min(last.steps)) == (-9, 16, 0, 17)

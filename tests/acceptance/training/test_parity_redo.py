@@ -45,6 +45,7 @@ def test_a_kill_in_mid_call_two_steps_past_the_start_or_a_save(job, unbroken, st
     assert_nothing_was_lost(job, unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("point", "loaded"),
     [("before prepare", 3), ("after prepare", 3), ("mid-save", 3), ("before commit", 6), ("after commit", 6)],

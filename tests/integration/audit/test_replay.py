@@ -47,6 +47,7 @@ def inquire(url, since=None, rollout=None, **moment):
         return Inquiry(history, Moment(**moment), since, rollout)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("redo", [False, True])
 def test_random_runs_replay_verify_and_add_up(journal, url, sql, monkeypatch, redo):
     monkeypatch.setattr(log_pages, "PAGE_EVENTS", 97)

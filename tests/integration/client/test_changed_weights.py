@@ -14,6 +14,7 @@ from prefix_ledger.gc import collect
 from tests.support.job import ask, generate
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("training", "options", "generated"),
     [

@@ -107,6 +107,7 @@ def test_the_turns_after_a_damaged_payload_start_again(learner, job, damaged, di
     assert agent() == repaired
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loaded", [0, 1, 2, 3])
 @pytest.mark.parametrize("options", [{}, {"forward": False}])
 def test_after_saves_that_raised_any_of_their_weights_will_do(learner, url, loaded, options):

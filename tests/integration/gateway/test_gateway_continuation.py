@@ -104,6 +104,7 @@ def test_a_damaged_store_costs_the_sample_and_never_gives_a_wrong_answer(gateway
         assert whole(gateway.ask(CHAT, BODIES[CHAT], Idempotency_Key=key)) == expected(engine, CHAT)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", [CHAT, COMPLETIONS])
 def test_a_stop_string_is_found_wherever_the_cut_falls(gateway, engine, route):
     text = expected(engine, route)["text"]
@@ -148,6 +149,7 @@ def test_the_wait_for_an_engine_ends_and_loses_nothing(serve, engine, threads):
     assert engine.generated == 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [

@@ -80,6 +80,7 @@ def without_connection(headers):
     return {name: value for name, value in headers.items() if name not in OF_THE_CONNECTION}
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     route=st.sampled_from([*ANSWERS, "/v1/embeddings"]),
@@ -191,6 +192,7 @@ def test_an_endpoint_is_a_base_url_or_a_root(serve, stack, base, given):
     assert gateway.http.get("/v1/models").json()["data"] == [api.card]
 
 
+@pytest.mark.slow
 def test_an_answer_over_64_mib_is_given_and_kept(serve, api):
     text = base64.b64encode(random.Random(0).randbytes(68 * 2**20))
     content = b'{"choices": [{"message": {"content": "a"}, "own": "%b", "finish_reason": "stop"}]}' % text

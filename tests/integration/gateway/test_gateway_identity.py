@@ -53,6 +53,7 @@ def outcome(process):
     return json.loads(process.stdout.readline()), process.wait()
 
 
+@pytest.mark.slow
 def test_a_killed_program_gets_the_same_samples_until_it_has_ended_well(agent, engine, sql, tmp_path):
     source = f"--endpoint={engine.url}", "--replay=all"
     engine.hold_at = 12

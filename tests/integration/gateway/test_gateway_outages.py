@@ -40,6 +40,7 @@ def test_it_gives_the_same_answers_and_then_saves_again(gateway, engine, outage)
     assert gateway.query("SELECT * FROM ledger.violations") == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dies_in_it", [True, False])
 def test_an_answer_that_was_delivered_in_an_outage_is_not_given_again(gateway, engine, threads, outage, dies_in_it):
     engine.hold_at = 20

@@ -249,6 +249,7 @@ def test_a_status_past_those_of_signals_is_a_failure(wrapper):
     assert answers[0] != answers[1]
 
 
+@pytest.mark.slow
 def test_a_command_that_asked_for_nothing_does_not_close_the_run(wrapper):
     wrapper.launch()
     first = say(wrapper, "q")

@@ -86,6 +86,7 @@ def test_a_job_gives_each_result_once_and_in_order_and_leaves_nothing(job, run, 
     assert sql.execute("SELECT DISTINCT state FROM ledger.protection").fetchall() == [("deleted",)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("owner", "name", "when"),
     [

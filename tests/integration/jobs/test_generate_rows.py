@@ -238,6 +238,7 @@ def test_progress_gives_the_rate_the_time_left_and_what_was_reused(monkeypatch):
     assert speedometer.status(110, 501, True).detail == "waiting for the server, 1,234 tokens reused"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["plain", "openai"])
 def test_the_end_counts_the_results_that_were_cut_off_in_any_launch(job, run, cli, form):
     decoy = {"finish_reason": "length"}

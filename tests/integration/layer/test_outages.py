@@ -43,6 +43,7 @@ def test_training_goes_on_and_is_protected_again_by_the_next_save(learner, outag
     assert verify("job", url, store=True).ok
 
 
+@pytest.mark.slow
 def test_a_restart_from_weights_that_were_saved_in_an_outage_starts_from_them(learner, outage, caplog):
     with learner.open() as job:
         learner.train(job, range(1))
@@ -78,6 +79,7 @@ def test_a_redo_ends_where_an_outage_began(learner, outage, checked):
     assert learner.life(6, checked=checked) == [2, 3, 4, 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("checked", [True, False])
 def test_after_an_outage_in_a_redo_no_later_token_is_reused(learner, outage, checked):
     learner.life(5, checked=checked)

@@ -89,6 +89,7 @@ def _second_job(url, out, folder):
         place.finish(job)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("out", "folder"), [("b", "a/2"), ("c", "a/2"), ("a", None)])
 def test_a_second_job_does_not_end_one_that_is_alive(url, tmp_path, crashed, out, folder):
     with launched(url, tmp_path / "b", tmp_path / "a/2") as (_, job):

@@ -43,6 +43,7 @@ def test_home_follows_the_environment(own, xdg, expected):
         assert str(embedded.home()) == expected
 
 
+@pytest.mark.slow
 def test_callers_at_once_share_one_durable_server_in_an_awkward_folder(tmp_path, monkeypatch):
     home = tmp_path / "Zoë's résumés, 100% & more" / ("long" * 30)
     monkeypatch.setenv("PREFIX_LEDGER_HOME", str(home))

@@ -250,6 +250,7 @@ def grow(journal, run, size):
     accepted(journal, *(run.retire(name) for name in names[::3]), run.condemn(*(f"orphan{n}" for n in range(size))))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "statistics", ["none", "of empty tables", "of a tiny run", "of another run", "of a run that is gone", "current"]
 )

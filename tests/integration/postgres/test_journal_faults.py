@@ -204,6 +204,7 @@ class FrozenWriter:
             self.process.send_signal(signal.SIGSTOP)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("locks_first", [False, True], ids=["a draft holds nothing", "a holder is ended"])
 def test_a_frozen_writer_lets_others_through_and_carries_on_when_it_wakes(
     postgres_server, tcp_url, sql, tmp_path, locks_first

@@ -258,6 +258,7 @@ def take_large_batches_paths(monkeypatch, reached):
     count(bulk_fragment, "capture_the_rest", "rollouts captured by the server")
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(max(600, EXAMPLES * 20))
 @pytest.mark.parametrize("as_if_large", [False, True], ids=["small batches", "the paths of large ones"])
 @pytest.mark.parametrize("raced", [False, True], ids=["alone", "with a rival"])

@@ -43,6 +43,7 @@ def outcome(rollout, request):
     return found, (call if call.done else generate(call, 7)).seal("stop").versions
 
 
+@pytest.mark.slow
 @settings(max_examples=80, suppress_health_check=list(HealthCheck))
 @given(first=_FIRST, tokens=_TOKENS, sealed=st.sampled_from([False, False, True]), change=_CHANGE, policy=_POLICY)
 def test_both_ways_agree(job, first, tokens, sealed, change, policy):
