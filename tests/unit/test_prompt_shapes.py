@@ -150,6 +150,12 @@ def test_choices_follow_their_question_once(tmp_path, choices):
         ({"query": "Which?", "documents": ["Ore.", "Salt."], "context": "Mines."}, "Mines.\n\nOre.\nSalt.\n\nWhich?"),
         ({"question": "Which?", "context": {"title": ["Ore"]}}, '{"title": ["Ore"]}\n\nWhich?'),
         ({"question": "Given: Ore. Which?", "context": "Ore.\n"}, "Given: Ore. Which?"),
+        ({"instruction": "Multiply by 15.", "context": "5"}, "5\n\nMultiply by 15."),
+        ({"instruction": "Translate.", "context": "ran"}, "ran\n\nTranslate."),
+        ({"question": "Which?", "context": "salt", "options": METALS}, f"salt\n\n{LISTED}"),
+        ({"question": "[1] Ore.\n[2] Salt.\nWhich?", "documents": ["Ore.", "Salt."]}, "[1] Ore.\n[2] Salt.\nWhich?"),
+        ({"question": "Which?", "context": float("nan")}, "Which?"),
+        ({"question": "Which?", **dict(zip("ABCD", METALS, strict=True)), "E": float("nan")}, LISTED),
     ],
 )
 def test_a_passage_comes_before_its_question_once(tmp_path, row, asked):

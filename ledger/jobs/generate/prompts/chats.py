@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from typing import Any
 
@@ -104,6 +105,11 @@ def as_text(value: Any) -> str:
     if isinstance(value, float) and value.is_integer() and abs(value) <= 2**53:
         value = int(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def is_gap(value: Any) -> bool:
+    """A data frame has NaN in an empty cell, and `json.dumps` writes that out."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def as_passage(value: Any) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from string import ascii_lowercase, ascii_uppercase
 from typing import Any, NamedTuple
 
 from prefix_ledger.errors import UsageError
-from prefix_ledger.jobs.generate.prompts.chats import as_text, from_json_text
+from prefix_ledger.jobs.generate.prompts.chats import as_text, from_json_text, is_gap
 from prefix_ledger.jobs.generate.prompts.files import plain_name
 
 LISTS = ("choices", "options", "answer_choices")
@@ -59,7 +60,7 @@ def find(fields: dict[str, Any]) -> Found | None:
         if sum(name in fields for name in names[:3]) > 1:
             end = next((at for at in range(3, 26) if not fields.keys() & names[at : at + 2]), 26)
             found = {name: label for name, label in zip(names[:end], ascii_uppercase, strict=False) if name in fields}
-            return Found([*found], [(label, as_text(fields[name])) for name, label in found.items()])
+            return Found([*found], _as_choices((label, fields[name]) for name, label in found.items()))
     return None
 
 
@@ -82,7 +83,11 @@ def labelled(value: Any) -> Choices | None:
             return None
     if any(isinstance(text, dict | list) for _, text in pairs):
         return None
-    return [(str(label), as_text(text)) for label, text in pairs if text is not None]
+    return _as_choices(pairs)
+
+
+def _as_choices(pairs: Iterable[tuple[Any, Any]]) -> Choices:
+    return [(str(label), as_text(text)) for label, text in pairs if not is_gap(text)]
 
 
 def listed(choices: Choices) -> str:

@@ -106,8 +106,9 @@ class RowReader:
             self._taken[source] = None
             self._open_turns(field, fields, from_table=row.from_table)
         self._take_functions(fields)
+        question = fields[field]
         self._add_choices(found_choices, field, fields, record)
-        self._add_passages(field, fields)
+        self._add_passages(question, field, fields)
         if media := next((name for name in chats.MEDIA if fields.get(name)), None):
             raise UsageError(
                 f"it has `{media}`, and only text can be sent. To go on without, give --ignore-field {media}"
@@ -224,15 +225,17 @@ class RowReader:
         else:
             self._warnings[f"what looks like its choices, in {shown}, is not sent. --template can put it in"] += 1
 
-    def _add_passages(self, field: str, fields: dict[str, Any]) -> None:
+    def _add_passages(self, question: Any, field: str, fields: dict[str, Any]) -> None:
         """They go before a bare question. Any other prompt was built by someone, and only a warning names them."""
         names = [name for name in _PARTS_OF_A_QUESTION if name != field and fields.get(name)]
         for name in reversed(names):
-            prompt, passage = fields[field], chats.as_passage(fields.pop(name))
-            if isinstance(prompt, str) and passage.strip() in prompt:
+            if chats.is_gap(value := fields.pop(name)):
                 continue
-            if self.completes_questions and field in (*_QUESTIONS, "instruction") and _is_question(prompt):
-                fields[field] = f"{passage}\n\n{prompt}"
+            parts = value if isinstance(value, list) else [value]
+            if isinstance(question, str) and all(_quotes(question, chats.as_text(part)) for part in parts):
+                continue
+            if self.completes_questions and field in (*_QUESTIONS, "instruction") and _is_question(question):
+                fields[field] = f"{chats.as_passage(value)}\n\n{fields[field]}"
                 self._taken[f"`{name}`, before the question"] = None
             else:
                 warning = f"`{name}` looks like a part of the question, and is not sent. --template can put it in"
@@ -309,6 +312,13 @@ class RowReader:
 
 def _is_question(prompt: Any) -> bool:
     return isinstance(prompt, str) and bool(prompt.strip()) and not chats.OPENING.match(prompt)
+
+
+def _quotes(question: str, passage: str) -> bool:
+    """Only as whole words, since "Multiply by 15" does not have the passage "5"."""
+    passage = passage.strip()
+    whole = rf"(?<!\w){re.escape(passage)}(?!\w)"
+    return not passage or (passage in question and bool(re.search(whole, question, re.ASCII)))
 
 
 def _could_be_a_prompt(value: Any) -> bool:
