@@ -64,7 +64,7 @@ class Command:
 
         for number in (*STOPS, signal.SIGUSR1, signal.SIGUSR2):
             on_signal(number, note)
-        passing_on = asyncio.create_task(_pass_on(signals, process))
+        passing_on = asyncio.create_task(_pass_on(signals, process, self._arguments))
         try:
             status = await process.wait()
         except asyncio.CancelledError:  # the gateway can serve no more
@@ -77,13 +77,14 @@ class Command:
         return 128 - status if status < 0 else status
 
 
-async def _pass_on(signals: asyncio.Queue[int], process: asyncio.subprocess.Process) -> None:
+async def _pass_on(signals: asyncio.Queue[int], process: asyncio.subprocess.Process, arguments: list[str]) -> None:
     """A terminal, Slurm and systemd signal the command as well, and a second signal often means "stop at once".
 
     A signal does not say who else got it. So an idle shell stands in the process group, and exits if it gets one too.
+    It bears the command's arguments, as the gateway does, so that `pkill -f agent.py` finds all three.
     """
     while True:
-        with subprocess.Popen(_BYSTANDER, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as bystander:
+        with subprocess.Popen([*_BYSTANDER, *arguments], stdin=subprocess.PIPE, stderr=subprocess.DEVNULL) as bystander:
             number = await signals.get()
             with suppress(subprocess.TimeoutExpired):
                 await asyncio.to_thread(bystander.wait, _SAME_SIGNAL_SECONDS)

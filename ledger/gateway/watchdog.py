@@ -8,6 +8,7 @@ gateway that is killed closes the pipe without that line.
 from __future__ import annotations
 
 import os
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -32,6 +33,9 @@ def _kill_tree(root: psutil.Process) -> None:
 
 
 if __name__ == "__main__":
+    # A supervisor may send these to every process, and then kill only the gateway.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
     if ids := sys.stdin.readline():
         gateway, command = map(int, ids.split())
         said = sys.stdin.readline()

@@ -64,13 +64,18 @@ while True:
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("group", ["the gateway's", "own"])
-def test_the_command_gets_each_signal_once_whether_it_is_sent_to_the_group_or_the_gateway(url, tmp_path, group):
+@pytest.mark.parametrize(("group", "by_name"), [("the gateway's", False), ("own", False), ("the gateway's", True)])
+def test_the_command_gets_each_signal_once_however_it_is_sent(url, tmp_path, group, by_name):
     options = ["serve", "--run=job", f"--url={url}", f"--store={tmp_path}", "--model=synthetic"]
     with spawn_cli(*options, "--", sys.executable, "-c", COUNTS_SIGNALS, group, stdout=subprocess.PIPE) as gateway:
         assert gateway.stdout.readline() == "ready\n"
         wait_until(lambda: len(psutil.Process(gateway.pid).children()) == 3)
-        os.killpg(gateway.pid, signal.SIGTERM)
+        if by_name:  # as `pkill -f` chooses them
+            for each in [parent := psutil.Process(gateway.pid), *parent.children()]:
+                if COUNTS_SIGNALS in each.cmdline():
+                    each.terminate()
+        else:
+            os.killpg(gateway.pid, signal.SIGTERM)
         assert gateway.stdout.readline() == "SIGTERM\n"
         time.sleep(1)  # in which a second SIGTERM would come
         gateway.send_signal(signal.SIGUSR1)
@@ -99,8 +104,16 @@ def test_the_command_and_its_children_die_with_the_gateway(url, tmp_path):
         gateway.stdout.readline()
         family = psutil.Process(gateway.pid).children(recursive=True)
         assert len(family) >= 4
+        [watchdog] = [each for each in psutil.Process(gateway.pid).children() if "-P" in each.cmdline()]
+        wait_until(lambda: ignores(watchdog, signal.SIGTERM))
+        watchdog.terminate()
         gateway.kill()
         wait_until(lambda: all(is_dead(each) for each in family))
+
+
+def ignores(process, number):
+    mask = subprocess.check_output(["ps", "-o", "ignored=", "-p", str(process.pid)])
+    return int(mask, 16) >> (number - 1) & 1
 
 
 def is_dead(process):
