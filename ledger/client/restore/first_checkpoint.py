@@ -7,6 +7,7 @@ earlier weights takes the work back, and goes forward with it.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from prefix_ledger.core.commands import STAND_IN, Command
 from prefix_ledger.core.fields import MAX_NUMBER
 from prefix_ledger.postgres.queries.redo import SET_ASIDE, retirements_after
 from prefix_ledger.postgres.queries.runs import RunRecord
+
+_log = logging.getLogger("prefix_ledger")
 
 
 def commit(
@@ -73,6 +76,7 @@ def set_aside(previous: RunLink, record: RunRecord) -> Steps[None]:
         for place, name in enumerate(batch.names)
     )
     yield from run.link.send([run.command("commit", checkpoint=number), *order])
+    _log.warning("run %s sets its work aside, for a restart with the earlier weights before the next save", run.name)
 
 
 def spare_what_is_aside(run: RunLink) -> Steps[None]:
@@ -103,4 +107,5 @@ def take_back(previous: RunLink, record: RunRecord, asked: Restart) -> Steps[boo
     live = yield from offload(run.queries.live)
     yield from commit(run, shards, asked, live, [run.command("retire", **fields) for fields in order])
     yield from _release(run, [aside.checkpoint])
+    _log.warning("run %s takes back the work of these weights, and gives up what it did with other ones", run.name)
     return True

@@ -179,7 +179,7 @@ def _forward_or_back(
         answer = yield from _restore_head_or_scratch(previous, restore, in_memory)
     if reason:
         place = "its start" if answer["checkpoint"] is None else f"weight version {answer['weight_version']}"
-        _log.warning("run %s rolls back to %s and keeps no later work, because %s", previous.name, place, reason.words)
+        _log.warning("run %s rolls back to %s and reuses no later work, because %s", previous.name, place, reason.words)
     return answer
 
 

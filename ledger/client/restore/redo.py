@@ -142,7 +142,8 @@ class RedoOrder:
             return "a rollout that was trained on is now dropped" if "trained" in outcomes else None
         if "dropped" in outcomes:
             return "a rollout that was dropped is now trained on"
-        return "a batch was retired out of order" if upcoming and set(upcoming.names) != set(names) else None
+        is_another = upcoming and set(upcoming.names) != set(names)
+        return "a batch has other rollouts than the recorded one" if is_another else None
 
     def note_retired(self, names: Collection[str]) -> None:
         for name in names:

@@ -77,6 +77,14 @@ def test_mistyped_first_weights_cost_nothing(learner, url, options):
     assert verify("job", url, store=True).ok
 
 
+def test_setting_work_aside_and_taking_it_back_are_announced(learner, caplog):
+    learner.life(1)
+    learner.life(1, shift=0.01)
+    assert ("sets its work aside" in caplog.text, "takes back" in caplog.text) == (True, False)
+    assert learner.life(1) == []
+    assert "takes back the work of these weights, and gives up what it did with other ones" in caplog.text
+
+
 def test_work_that_is_taken_back_is_checked_like_any_other(learner):
     learner.life()
     learner.life(1, shift=0.01)

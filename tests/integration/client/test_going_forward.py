@@ -166,7 +166,7 @@ def test_a_batch_out_of_order_ends_the_redo(loop, job, caplog):
         loop.train(again, 0)
         again.retire(loop.batch(again, 1)[0])
         assert (with_tokens(job), again.run.redo()) == (["1.1"], [])
-    assert "ends its redo at weight version 1, because a batch was retired out of order. 4 rollouts" in caplog.text
+    assert "redo at weight version 1, because a batch has other rollouts than the recorded one. 4 roll" in caplog.text
     with loop.open() as again:
         assert again.run.redo() == [("trained", ["0.0", "0.1"]), ("trained", ["1.0"])]
 

@@ -2,11 +2,16 @@
 
 import functools
 import os
+import re
+import sys
+import tempfile
 import time
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 
 from prefix_ledger.client.restore.settings import Settings
@@ -57,6 +62,43 @@ def from_the_environment(scale, patch):
     return lambda: int(os.environ["TOOL_SCALE"])
 
 
+def from_a_named_variable(scale, patch, name="TOOL_SCALE"):
+    patch.setenv(name, str(scale))
+    return lambda: int(os.environ[name])
+
+
+def from_the_command_line(scale, patch):
+    patch.setattr(sys, "argv", ["train.py", str(scale)])
+    return lambda: int(sys.argv[1])
+
+
+class Limit:
+    def __init__(self):
+        self.value = LIMIT
+
+
+class Limits:
+    @staticmethod
+    def highest():
+        return LIMIT
+
+
+def under_a_limit(function):
+    return lambda scale, patch: from_the_module(scale, patch) and function
+
+
+def item_of(table, key):
+    return lambda: table[key]
+
+
+def field_of(rows, index):
+    return lambda: rows[index]["answer"]
+
+
+def after_a_data_set(data, holder):
+    return lambda: data[0][0] + holder.scale
+
+
 def reading(holder):
     return lambda: holder.scale
 
@@ -98,6 +140,22 @@ WAYS = {
     "choice": lambda scale, _: calling(one if scale == 1 else two),
     "module": from_the_module,
     "environment": from_the_environment,
+    "variable of the environment by name": from_a_named_variable,
+    "command line": from_the_command_line,
+    "constructor": under_a_limit(lambda: Limit().value),
+    "static method": under_a_limit(lambda: Limits.highest()),
+    "array": lambda scale, _: functools.partial(sum, np.array([0, scale])),
+    "pattern": lambda scale, _: lambda pattern=re.compile("|" * 300 + "(a)" * scale): pattern.groups,
+    "all fields": lambda scale, _: functools.partial(lambda config: sum(asdict(config).values()), Config(scale, 0)),
+    "late item": lambda scale, _: item_of([0] * 500 + [scale], 500),
+    "late item of an array": lambda scale, _: item_of(np.array([0] * 500 + [scale]), 500),
+    "late key": lambda scale, _: item_of(dict.fromkeys(range(500)) | {"last one": scale}, "last one"),
+    "late item by an argument": lambda scale, _: functools.partial(list.__getitem__, [0] * 500 + [scale], 500),
+    "late item in a list of functions": lambda scale, _: functools.partial(
+        lambda functions: functions[0](), [item_of([0] * 500 + [scale], 500)]
+    ),
+    "late row": lambda scale, _: field_of([{"answer": 0}] * 500 + [{"answer": scale}], 500),
+    "after a data set": lambda scale, _: after_a_data_set([[0] * 100] * 100, Namespace(scale=scale)),
 }
 
 
@@ -111,6 +169,19 @@ def test_a_setting_counts_and_neither_a_state_nor_what_is_not_read(way, monkeypa
         record = settings.record_after_the_call()
     assert Settings(WAYS[way](1, monkeypatch), set()).changed_from(record) == []
     assert Settings(WAYS[way](2, monkeypatch), set()).changed_from(record) != []
+
+
+def test_what_the_system_chooses_at_each_launch_is_no_setting(monkeypatch):
+    def launch(pid, port, folder, file="answers"):
+        monkeypatch.setattr(os, "getpid", lambda: pid)
+        started, url, path = time.time(), f"http://127.0.0.1:{port}/v1", Path(tempfile.gettempdir(), folder, file)
+        return Settings(lambda: (pid, port, started, url, path), set())
+
+    first = launch(100, 40001, "tmpab_4cdef")
+    first.note_before_the_call()
+    record = first.record_after_the_call()
+    assert launch(200, 51234, "tmp0123wxyz").changed_from(record) == []
+    assert launch(200, 8001, "tmp0123wxyz", "others").changed_from(record) == ["path", "url"]
 
 
 @pytest.mark.parametrize("has_state", [False, True])

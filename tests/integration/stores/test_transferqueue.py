@@ -149,7 +149,7 @@ def test_a_job_keeps_no_redo_log_and_says_that_it_rolls_back(url, store_location
     lose_the_queue()
     with open_job("job", url=url, store=store_location, collect=False, weight_version=1) as job:
         assert (job.went_forward, job.run.live(), job.rollout("saved").results()) == (False, ["saved"], {"reward": 1})
-    assert "rolls back to weight version 1 and keeps no later work, because its store is memory" in caplog.text
+    assert "rolls back to weight version 1 and reuses no later work, because its store is memory" in caplog.text
 
 
 def test_a_short_read_names_each_missing_key(store_location):
