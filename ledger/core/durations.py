@@ -6,7 +6,7 @@ import re
 
 from prefix_ledger.core.errors import UsageError
 
-_DURATION = re.compile(r"([0-9]{1,9}(?:\.[0-9]+)?|\.[0-9]+) ?(ms|s|m|h|d|)")
+_DURATION = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?(?:e[0-9])?|\.[0-9]+) ?(ms|s|m|h|d|)")
 _SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1, "ms": 0.001}
 
 

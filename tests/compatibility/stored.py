@@ -1,13 +1,16 @@
-"""A small database, store, export and unfinished `generate`, as a release left them.
+"""A small database, store, export, trainer's folder, gateway and unfinished `generate`, as a release left them.
 
 Each folder here is kept for ever. When a format changes, add one: python -m tests.compatibility.stored NEW_FOLDER
 """
 
 import gzip
 import itertools
+import json
 import os
 import re
+import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -20,7 +23,7 @@ from unittest.mock import patch
 import numpy as np
 import psycopg
 
-from prefix_ledger import Ledger, open_job
+from prefix_ledger import Ledger, OutputDir, newest_save, open_job
 from prefix_ledger.audit.admin.export import export
 from prefix_ledger.audit.history.source import LedgerHistory
 from prefix_ledger.gc import collect
@@ -30,10 +33,21 @@ from prefix_ledger.jobs.generate.shards.worker import engine_for
 from prefix_ledger.postgres import schema
 from prefix_ledger.postgres.database import Database
 from prefix_ledger.postgres.embedded.server import Server
+from tests.support.engines.stand_in_api import StandInApi, chat_body
+from tests.support.engines.stand_in_vllm import CHAT, StandInVllm
 from tests.support.jobs.generate_jobs import ThreadPool, write_prompts
+from tests.support.services.gateway import Gateway
 
 RUN, REDO_RUN, STORE = "stored", "with-redo", "file:///prefixes"
 PROMPT, SAMPLING = [11, 12, 13], {"temperature": 0.7, "stop_token_ids": [2]}
+FINGERPRINT = {"reward": "toy"}
+ASKED = [
+    (chat_body("sampled", model="tiny", max_tokens=9), {"Authorization": "Bearer own"}),
+    (chat_body("several", model="tiny", max_tokens=9, n=2), {}),
+    (chat_body("whole only", model="tiny", max_tokens=9, presence_penalty=1), {}),
+    (chat_body("keyed", model="tiny", max_tokens=9), {"Idempotency-Key": "k"}),
+]
+UNFINISHED = chat_body("cut", model="tiny", max_tokens=30, temperature=0, return_token_ids=True)
 
 
 @contextmanager
@@ -74,7 +88,9 @@ def _live(ledger):
 def _go_forward(url):
     """Leaves a redo log that has come forward once, a stored result, and the cuts of flushes, live and deleted."""
     for _ in range(2):
-        with open_job(REDO_RUN, url=url, store=STORE, flush_seconds=3600, collect=False) as job:
+        with open_job(
+            REDO_RUN, url=url, store=STORE, flush_seconds=3600, collect=False, fingerprint=FINGERPRINT
+        ) as job:
             trained, running = job.rollouts(["0.0", "0.1", "0.2", "0.3"]), job.rollouts(["1.0", "1.1"])
             calls = [ask(rollout, "t0", PROMPT, 0) for rollout in trained + running]
             for token in (41, 42) * (not job.went_forward):
@@ -86,6 +102,67 @@ def _go_forward(url):
                     call.seal("stop")
                 rollout.once("reward", lambda: 0.5)
             job.retire(trained)
+
+
+def train(url, folder, rates, made):
+    """Takes a step at each rate, saves after the first, and stops in a call. `made` gets what was not stored."""
+    saved = newest_save(folder.glob("saved"))
+    weights = np.load(saved.folder / "weights.npy") if saved.folder else np.ones(4)
+
+    def make(what, value):
+        made.append(what)
+        return value
+
+    def agent(episode):
+        if not (call := episode.call(PROMPT, max_tokens=4)).done:
+            call.append(make("tokens", [int(episode.name), 2]), [-1.0, -1.0])
+            call.seal("stop")
+        return episode.tool(make, "tool", sum(call.ids))
+
+    with OutputDir(folder, saved, url=url, store=STORE) as out:
+        job = out.open_job(weights=lambda: weights, fingerprint=FINGERPRINT, keep_for="1h", collect=False)
+        for rate in rates[job.weight_version :]:
+            names = job.draw(2)
+            weights += rate * sum(job.play(name, agent) for name in names)
+            job.retire(names)
+            if job.weight_version == 1:
+                with job.save(folder / "saved"):
+                    np.save(folder / "saved" / "weights.npy", weights)
+        [episode] = job.episodes(job.draw())
+        if not (call := episode.call(PROMPT, max_tokens=4)).tokens:
+            call.append(make("tokens", [51]), [-1.0])
+        return weights.tolist(), call.ids
+
+
+def _stop_training(url, target):
+    """Leaves a trainer's save, sketches of its weights, and a redo that ended because the last rate had changed."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for rates in ([1, 1, 1], [1, 1, 3, 1]):
+            train(url, Path(scratch, "trainer"), rates, [])
+        shutil.copytree(Path(scratch, "trainer"), target / "trainer")
+
+
+def gateway_on(url, folder, run, server):
+    env = {"PREFIX_LEDGER_STORE_MAP": json.dumps({"/prefixes": str(folder / "store")})}
+    return Gateway(url, folder, "--endpoint", server.url, "--store", STORE, run=run, env=env, starts=False)
+
+
+def _kill_gateways(url, target):
+    """Leaves the answers to `ASKED` from two kinds of server, and `UNFINISHED` at 20 tokens."""
+    answers = {}
+    with StandInVllm() as engine, StandInApi() as api:
+        for run, server in {"vllm": engine, "hosted": api}.items():
+            with gateway_on(url, target, run, server) as gateway:
+                gateway.launch("--keep-for=36500d")
+                answers[run] = [gateway.ask(CHAT, body, **headers) for body, headers in ASKED]
+                if server is engine:
+                    engine.hold_at = 20
+                    next(stream := gateway.events(CHAT, UNFINISHED))
+                    gateway.wait_for_durable(20, run)
+                gateway.kill()
+            gateway.log.unlink()
+        stream.close()
+    (target / "answers.json").write_text(json.dumps(answers))
 
 
 def generate_job(folder, **settings):
@@ -133,6 +210,7 @@ def restore_database(folder, url):
 
 
 def _make(target):
+    machine = socket.gethostname()
     with (
         tempfile.TemporaryDirectory() as folder,
         store_in(target / "store"),
@@ -145,10 +223,14 @@ def _make(target):
             collect(url)
             export(LedgerHistory(database, RUN), target / "export.jsonl")
             export(LedgerHistory(database, REDO_RUN), target / "redo-export.jsonl")
+        _stop_training(url, target)
+        _kill_gateways(url, target)
         _stop_generating(url, target)
         command = [server.programs() / "pg_dump", "--no-owner", "--no-privileges", "--inserts", url]
         dump = subprocess.run(command, capture_output=True, check=True).stdout
-    for_any_client = re.sub(rb"(?m)^(\\(un)?restrict|-- Dumped) .*\n", b"", dump)
+    for_any_client = re.sub(rb"(?m)^(\\(un)?restrict|-- Dumped) .*\n", b"", dump).replace(
+        f"'{machine}'".encode(), b"'host'"
+    )
     (target / "database.sql.gz").write_bytes(gzip.compress(for_any_client, mtime=0))
 
 

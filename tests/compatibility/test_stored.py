@@ -12,13 +12,25 @@ from prefix_ledger.audit import replay
 from prefix_ledger.audit.verify.verifier import verify
 from prefix_ledger.gc import collect
 from prefix_ledger.jobs.generate.lifecycle import generate
-from tests.compatibility.stored import PROMPT, REDO_RUN, RUN, STORE, ask, generate_job, restore_database, store_in
+from tests.compatibility.stored import (
+    FINGERPRINT,
+    PROMPT,
+    REDO_RUN,
+    RUN,
+    STORE,
+    ask,
+    generate_job,
+    restore_database,
+    store_in,
+    train,
+)
 from tests.support.jobs.generate_jobs import ThreadPool, read_lines
 from tests.support.processes import ROOT
 
 HERE = Path(__file__).parent
 each_format = pytest.mark.parametrize("stored", sorted(HERE.glob("format-*")), ids=lambda path: path.name)
 since_the_second = pytest.mark.parametrize("stored", sorted(HERE.glob("format-*"))[1:], ids=lambda path: path.name)
+since_the_third = pytest.mark.parametrize("stored", sorted(HERE.glob("format-*"))[2:], ids=lambda path: path.name)
 CALLS = [("cut 问题", "t0", "offered", 2), ("done", "t0", "sealed", 2), ("done", "t1", "sealed", 2)]
 
 
@@ -69,7 +81,8 @@ def test_a_job_goes_forward_from_a_stored_redo_log(stored, empty_url, tmp_path):
         assert all(sql.execute(compact).fetchone())
     with store_in(shutil.copytree(stored / "store", tmp_path / "store")):
         assert verify(REDO_RUN, empty_url, store=True).ok
-        with open_job(REDO_RUN, url=empty_url, store=STORE) as job:
+        fingerprint = None if stored.name == "format-2" else FINGERPRINT
+        with open_job(REDO_RUN, url=empty_url, store=STORE, fingerprint=fingerprint) as job:
             trained, running = job.rollouts(["0.0", "0.1", "0.2", "0.3"]), job.rollouts(["1.0", "1.1"])
             calls = [ask(rollout, "t0", PROMPT, 0) for rollout in trained + running]
             assert [(call.done, call.ids) for call in calls] == [(True, [41, 42])] * 4 + [(False, [41, 42])] * 2
@@ -89,6 +102,17 @@ def test_a_stored_generate_continues_in_mid_call(stored, empty_url, tmp_path):
         outcome = generate(job, empty_url, pool=ThreadPool(empty_url))
     assert job.out.read_bytes() == (stored / "unbroken.jsonl").read_bytes()
     assert 0 < written < outcome.tokens - outcome.tokens_generated < outcome.tokens
+
+
+@since_the_third
+def test_a_trainer_goes_forward_from_its_stored_folder(stored, empty_url, tmp_path):
+    restore_database(stored, empty_url)
+    copy, made = shutil.copytree(stored, tmp_path / "job"), []
+    with store_in(copy / "store"):
+        weights, prefix = train(empty_url, copy / "trainer", [1, 1, 3, 1], made)
+    assert (weights, prefix, made) == ([1 + 5 + 9 + 3 * 13 + 17] * 4, [51], [])
+    with psycopg.connect(empty_url) as sql:
+        assert sql.execute("SELECT count(*) FROM ledger.events WHERE type = 'end_redo'").fetchall() == [(1,)]
 
 
 def test_no_released_migration_has_changed():

@@ -1,35 +1,30 @@
-"""The answers that 0.2.0's gateway had saved when it was killed are given, and continued.
+"""The answers that a release's gateway had saved when it was killed are given, and continued.
 
-That release made all of the folder, by asking `ASKED` of the two stand-ins and then stalling `UNFINISHED` at 20 tokens.
+0.2.0 made all of the folder `unfinished-gateway`, in the way that `stored.py` does for each later format.
 """
 
 import json
 import shutil
 from pathlib import Path
 
-from tests.compatibility.stored import restore_database
-from tests.support.engines.stand_in_api import StandInApi, chat_body
+import pytest
+
+from tests.compatibility.stored import ASKED, UNFINISHED, gateway_on, restore_database
+from tests.support.engines.stand_in_api import StandInApi
 from tests.support.engines.stand_in_vllm import CHAT, StandInVllm, greedy
-from tests.support.services.gateway import Gateway
 
-ASKED = [
-    (chat_body("sampled", model="tiny", max_tokens=9), {"Authorization": "Bearer own"}),
-    (chat_body("several", model="tiny", max_tokens=9, n=2), {}),
-    (chat_body("whole only", model="tiny", max_tokens=9, presence_penalty=1), {}),
-    (chat_body("keyed", model="tiny", max_tokens=9), {"Idempotency-Key": "k"}),
-]
-UNFINISHED = chat_body("cut", model="tiny", max_tokens=30, temperature=0, return_token_ids=True)
+FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("*/answers.json"))
 
 
-def test_every_answer_opens_whole(empty_url, tmp_path):
-    stored = shutil.copytree(Path(__file__).parent / "unfinished-gateway", tmp_path / "job")
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: path.name)
+def test_every_answer_opens_whole(folder, empty_url, tmp_path):
+    stored = shutil.copytree(folder, tmp_path / "job")
     restore_database(stored, empty_url)
     answers = json.loads((stored / "answers.json").read_text())
-    env = {"PREFIX_LEDGER_STORE_MAP": json.dumps({"/prefixes": str(stored / "store")})}
     with StandInVllm() as engine, StandInApi() as api:
         for run, server in {"vllm": engine, "hosted": api}.items():
-            with Gateway(empty_url, stored, "--endpoint", server.url, run=run, env=env, starts=False) as gateway:
-                gateway.launch("--replay=all")
+            with gateway_on(empty_url, stored, run, server) as gateway:
+                gateway.launch("--replay=all", "--keep-for=36500d")
                 assert [gateway.ask(CHAT, body, **headers) for body, headers in ASKED] == answers[run]
                 if server is engine:
                     ids = gateway.ask(CHAT, UNFINISHED)["choices"][0]["token_ids"]

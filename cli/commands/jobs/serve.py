@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import math
 from enum import StrEnum
 from functools import partial
 from typing import Annotated
@@ -12,6 +11,7 @@ import typer
 
 from prefix_ledger.cli.options import Url
 from prefix_ledger.cli.output import note
+from prefix_ledger.core.durations import seconds_in
 from prefix_ledger.core.errors import UsageError
 
 app = typer.Typer()
@@ -66,7 +66,7 @@ def serve(
         bool, typer.Option("--reopen", help="Keep the saved answers although the command last exited with 0.")
     ] = False,
     keep_for: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="Without a trainer, how long answers stay. Default: 7 days.")
+        str | None, typer.Option(metavar="TIME", help="Without a trainer, how long answers stay. Default: 7d.")
     ] = None,
     server_wait: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long to wait for a server that is away.")
@@ -82,7 +82,8 @@ def serve(
 
     if bool(endpoint) == bool(model):
         raise UsageError("Give either --endpoint, for an inference server, or --model, for an engine in this process.")
-    if not server_wait >= 0 or not (keep_for is None or 0 < keep_for < math.inf):
+    kept_seconds = None if keep_for is None else seconds_in("--keep-for", keep_for)
+    if not server_wait >= 0 or kept_seconds == 0:
         raise UsageError("--server-wait must be 0 or more seconds, and --keep-for more than 0.")
     if fresh and reopen:
         raise UsageError("--fresh discards the saved answers and --reopen keeps them, so give only one.")
@@ -104,7 +105,7 @@ def serve(
         replay=replay.value,
         fresh=fresh,
         reopen=reopen,
-        keep_for=keep_for,
+        keep_for=kept_seconds,
         server_wait=server_wait,
         max_requests=max_requests,
         required=required,

@@ -81,9 +81,10 @@ class Gateway:
         with psycopg.connect(self.database) as sql:
             return sql.execute(statement).fetchall()
 
-    def wait_for_durable(self, tokens):
+    def wait_for_durable(self, tokens, run=None):
         """Until the unfinished calls have so many tokens in the ledger."""
         statement = "SELECT coalesce(sum(tokens), 0) FROM ledger.calls WHERE state <> 'sealed'"
+        statement += f" AND run = '{run}'" if run else ""
         wait_until(lambda: self.query(statement)[0][0] == tokens, interval=0.1)
 
 
