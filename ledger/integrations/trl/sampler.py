@@ -65,7 +65,7 @@ class _Decoding:
 
     def __init__(self, rows: list[Row], eos_ids: Collection[int], sigterm: Sigterm, processes: int) -> None:
         self._eos_ids, self._sigterm, self._processes = eos_ids, sigterm, processes
-        self._seed = rows[0].seed
+        self._seed = rows[0].progress.seed
         self._saved = [row.call.ids for row in rows]
         self._running = {index: row.progress for index, row in enumerate(rows) if not row.call.done}
         # A flush can fall between two rows' appends. What all have is read like a prompt, and the rest is forced.

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, Protocol, Self
 
 from prefix_ledger import Call, Ending, Shard
 from prefix_ledger.engines import Progress
 from prefix_ledger.errors import EngineFault
+from prefix_ledger.runtime.threads import hears_signals
+
+GRACE_SECONDS = 5.0
 
 
 class Row:
     """A call, and how far it has come in this turn. Only what `progress` is given can end it."""
 
     def __init__(self, call: Call, prompt_ids: list[int], seed: int) -> None:
-        self.call, self.seed = call, seed
-        self.progress = Progress.of(call, prompt_ids, seed=seed)
+        self.call, self.progress = call, Progress.of(call, prompt_ids, seed=seed)
 
     @property
     def ending(self) -> Ending:
@@ -45,17 +49,19 @@ class Sigterm:
     def __init__(self, shard: Shard) -> None:
         self._shard = shard
         self._previous = signal.getsignal(signal.SIGTERM)
-        self._can_wait = self._previous is not None and threading.current_thread() is threading.main_thread()
+        self._held = ExitStack()
         self.pending = False
 
     def __enter__(self) -> Self:
-        if self._can_wait:
+        if self._previous is not None and hears_signals():
+            if self._previous is signal.SIG_DFL:
+                self._held.enter_context(_ending_even_if_stuck(self._shard))
             signal.signal(signal.SIGTERM, self._note)
+            self._held.callback(signal.signal, signal.SIGTERM, self._previous)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._can_wait:
-            signal.signal(signal.SIGTERM, self._previous)
+        self._held.close()
         if self.pending:
             self.pending = False
             try:
@@ -71,3 +77,33 @@ class Sigterm:
         if self.pending:
             self.__exit__()
             self.__enter__()
+
+
+@contextmanager
+def _ending_even_if_stuck(shard: Shard) -> Iterator[None]:
+    """Python runs no handler while the main thread is in a collective, which may wait for ever for a dead process.
+
+    Without a handler SIGTERM would end that wait. So a thread hears the signal too, and ends the process after a while.
+    """
+    left, (heard, wakeup) = threading.Event(), os.pipe()
+    os.set_blocking(wakeup, False)
+    earlier = signal.set_wakeup_fd(wakeup)
+
+    def watch() -> None:
+        with open(heard, "rb", buffering=0) as pipe:
+            while number := pipe.read(1):
+                if earlier != -1:  # an event loop of the program's waits for its own signals there
+                    os.write(earlier, number)
+                if number[0] == signal.SIGTERM and not left.wait(GRACE_SECONDS):
+                    try:
+                        shard.flush()
+                    finally:
+                        os._exit(128 + signal.SIGTERM)
+
+    threading.Thread(target=watch, name="prefix-ledger-sigterm", daemon=True).start()
+    try:
+        yield
+    finally:
+        left.set()
+        signal.set_wakeup_fd(earlier)
+        os.close(wakeup)

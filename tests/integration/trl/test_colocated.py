@@ -3,7 +3,9 @@
 import os
 import sys
 import sysconfig
+import uuid
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -45,7 +47,7 @@ def test_a_colocated_engines_calls_continue_in_mid_call(colocated):
     lengths = last.metric("completions/mean_length")
     assert (reused[3], generated[3]) == (4 * lengths[3], 0)
     assert (reused[4], generated[4]) == (40, 4 * lengths[4] - 40)
-    assert first.counts["reward"] + last.counts["reward"] == 10  # two quick functions, and the redo calls them again
+    assert first.counts["token"] + last.counts["token"] == 4 * sum(lengths.values())
     # The engine's log-probabilities are the trainer's, before the cut and after it, up to its bfloat16.
     assert max(last.metric("sampling/sampling_logp_difference/max").values()) < 0.3
 
@@ -57,3 +59,22 @@ def test_every_rank_sends_the_weights_though_only_one_has_a_tool_loop_to_finish(
     last = job.launch()
     assert last.counts["sync"] == 2
     assert last.metric("ledger/generated_tokens")[1] == 0 < last.metric("ledger/generated_tokens")[2]
+
+
+def with_shared_memory_of_its_own(name):
+    """vLLM's build for CPUs gives all jobs' shared memory one name, and cannot start while a killed one's is there."""
+    from vllm.distributed.device_communicators.cpu_communicator import _CPUSHMDistributed
+
+    _CPUSHMDistributed.make_group_name = staticmethod(lambda _: f"{name}-{Path(os.environ['TINY_NOTES']).name}")
+
+
+def test_the_ranks_of_a_tensor_parallel_engine_continue_the_same_requests(colocated, request):
+    name = f"prefix-ledger-test-{uuid.uuid4().hex}"
+    request.addfinalizer(lambda: [file.unlink() for file in Path("/dev/shm").glob(f"{name}*")])
+    halves = {"processes": 2, "vllm_tensor_parallel_size": 2, "prepare": partial(with_shared_memory_of_its_own, name)}
+    job = colocated(**halves, max_completion_length=24, max_steps=2)
+    job.launch(Kill("append", 1, 41, rank=1))
+    last = job.launch()
+    assert last.metric("ledger/reused_tokens")[2] >= 40
+    # Had the ranks drawn different tokens, each would have run its half of the model on another text.
+    assert max(last.metric("sampling/sampling_logp_difference/max").values()) < 0.3

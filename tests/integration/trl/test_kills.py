@@ -1,11 +1,16 @@
 """However a job is killed, it ends with the unbroken run's weights, and does nothing twice that was stored."""
 
+import ctypes
+import os
 import signal
+import threading
 from collections import Counter
 
 import pytest
 from peft import LoraConfig
 
+from prefix_ledger.integrations.trl import turn
+from prefix_ledger.integrations.trl.sampler import LiveModel
 from tests.support.trl import tiny
 from tests.support.trl.launches import Job, Kill
 
@@ -134,3 +139,24 @@ def test_an_environment_that_answers_differently_restarts_the_turns_that_follow(
     assert restarts
     assert all(rollout.startswith("3.") and call != "turn-0" for rollout, call in restarts)
     assert job.launch(Kill("learn", 3), environment=fresh).counts == Counter()
+
+
+def stuck_in_the_second_step():
+    """As in a collective whose other process has died, the main thread never comes back to Python."""
+    turn.GRACE_SECONDS, stock = 0.2, LiveModel.generate
+
+    def generate(backend, *args):
+        stock(backend, *args)
+        if tiny.current.state.global_step == 1:
+            libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(64)
+            threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGTERM]).start()
+            libc.pthread_mutex_lock(mutex)
+            libc.pthread_mutex_lock(mutex)
+
+    LiveModel.generate = generate
+
+
+def test_sigterm_ends_a_process_that_is_stuck_in_generation_and_saves_its_tokens(new_job):
+    job = new_job(max_steps=2)
+    job.launch(prepare=stuck_in_the_second_step, fails=128 + signal.SIGTERM)
+    assert job.launch().counts["token"] == 0
