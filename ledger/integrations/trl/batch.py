@@ -21,6 +21,7 @@ from prefix_ledger.integrations.trl import candidates, fingerprint
 from prefix_ledger.integrations.trl.base_hooks import data_parallel_rank
 from prefix_ledger.integrations.trl.ranks import from_all
 from prefix_ledger.integrations.trl.turn import Backend, Row, Sigterm
+from prefix_ledger.layer.episode import encode
 from prefix_ledger.layer.identity import digest
 from prefix_ledger.layer.randomness import seed_of
 
@@ -29,17 +30,6 @@ ASIDE = ".rewards"  # ends the name of a rollout that only holds slow rewards, a
 Columns = tuple[list[Any] | None, ...]
 
 _log = logging.getLogger("prefix_ledger")
-
-
-def encode(value: object, what: str) -> bytes:
-    """JSON that may hold NaN, with arrays and tensors as lists. Anything else would not come back as it was."""
-
-    def as_list(item: Any) -> object:
-        if not hasattr(item, "tolist"):
-            raise UsageError(f"{what} has a {type(item).__name__}, and only JSON, arrays and tensors can be stored")
-        return item.tolist()
-
-    return json.dumps(value, default=as_list).encode()
 
 
 class _Ended:
@@ -214,7 +204,7 @@ class Batch:
         Each row also gets a call with its tokens, which is how the ledger knows of them and of their weights.
         """
         name, rows = self._begin_turn(prompts)
-        fresh = functools.cache(lambda: encode(generate(), "the output of generation"))
+        fresh = functools.cache(lambda: encode(generate()))
         result, first = f"{name}-{digest(prompts)}", rows[0] if rows else None
         if first is None:  # only other processes have tool calls left
             is_stored = True

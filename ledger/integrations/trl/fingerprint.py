@@ -36,6 +36,7 @@ def learning(trainer: Any, own: object = None) -> dict[str, Any]:
     args, tokenizer = trainer.args, trainer.processing_class
     optimizer, scheduler = trainer.optimizer, trainer.lr_scheduler
     groups = [{**group, "params": len(group["params"])} for group in optimizer.param_groups] if optimizer else None
+    functions = functions_of(trainer).items()
     return {
         **_settings(args),
         "processes": args.world_size,
@@ -44,7 +45,7 @@ def learning(trainer: Any, own: object = None) -> dict[str, Any]:
         "train_dataset": of_data(trainer.train_dataset),
         "optimizers": digest(type(optimizer), groups, scheduler and (type(scheduler), scheduler.state_dict())),
         "rollout_func": of_code(getattr(trainer, "rollout_func", None)),
-        **_functions(trainer),
+        **{f"{kind} {number}": of_code(each) for kind, listed in functions for number, each in enumerate(listed, 1)},
         **({} if own is None else {"fingerprint": digest(own)}),
     }
 
@@ -79,14 +80,6 @@ def _settings(args: Any) -> dict[str, Any]:
 
 def _is_number(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < 2**53
-
-
-def _functions(trainer: Any) -> dict[str, str]:
-    return {
-        f"{kind} {number}": of_code(function)
-        for kind, listed in functions_of(trainer).items()
-        for number, function in enumerate(listed, 1)
-    }
 
 
 def functions_of(trainer: Any) -> dict[str, list[Any]]:

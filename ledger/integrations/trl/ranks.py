@@ -18,6 +18,7 @@ from prefix_ledger import Job, Worker, join_job, sketch_weights
 from prefix_ledger.errors import UsageError
 from prefix_ledger.integrations.trl import saves
 from prefix_ledger.layer.output_dir import OutputDir
+from prefix_ledger.runtime.syncing import sync
 
 T = TypeVar("T")
 
@@ -118,8 +119,10 @@ class Ranks:
             PartialState().wait_for_everyone()
             yield
             PartialState().wait_for_everyone()
+            # The job syncs what the first machine has written. Each other one has its own part in its own cache.
             if PartialState().is_local_main_process and not self.leads:
-                saves.sync_folder(folder)
+                for path in folder.rglob("*"):
+                    sync(path)
             PartialState().wait_for_everyone()
         PartialState().wait_for_everyone()
 

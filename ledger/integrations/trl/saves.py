@@ -16,7 +16,6 @@ from prefix_ledger import Save, newest_save, read_save
 from prefix_ledger.errors import UsageError
 from prefix_ledger.layer.identity import digest
 from prefix_ledger.layer.saves import is_whole
-from prefix_ledger.runtime.syncing import sync
 
 _log = logging.getLogger("prefix_ledger")
 
@@ -61,12 +60,6 @@ def _newest(output_dir: Path, before: int | None = None) -> Save:
 
 def folder_of_this_step(trainer: Any) -> Path:
     return Path(trainer.args.output_dir) / f"checkpoint-{trainer.state.global_step}"
-
-
-def sync_folder(folder: Path) -> None:
-    """The job syncs what the first machine has written. Each other one has its own part, if any, in its own cache."""
-    for path in folder.rglob("*"):
-        sync(path)
 
 
 def load_the_rest(trainer: Any, folder: Path) -> None:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from prefix_ledger.integrations.trl.batch import Batch, encode
+from prefix_ledger.integrations.trl.batch import Batch
 from prefix_ledger.layer.randomness import own_randomness
 
 _MOST_THREADS = 4096  # each running async tool has one, started on demand
@@ -26,7 +26,7 @@ def _outcome(function: Callable[[], object]) -> Any:
         answer = function()
     except Exception as error:
         return {"error": str(error)}
-    return json.loads(encode({"answer": answer if isinstance(answer, list) else str(answer)}, "a tool's answer"))
+    return {"answer": answer if isinstance(answer, list) else str(answer)}
 
 
 class Tools:

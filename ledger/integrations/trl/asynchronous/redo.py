@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from datasets import Dataset
@@ -17,6 +18,7 @@ from prefix_ledger.integrations.trl.asynchronous.steps import Progress, Step
 from prefix_ledger.layer.identity import digest
 
 _STEP = "step-"  # begins the name of a rollout that only holds the record of a step
+_SCORED_AGAIN = "its group is scored again"
 # A rollout that a change of fingerprint has opened again is not complete, which is a UsageError to read.
 _UNREADABLE = (errors.PayloadError, errors.UsageError, errors.UnknownRollout)
 
@@ -100,13 +102,9 @@ class Redo:
             elif is_begun:  # its advantages cannot be computed again without the rollouts that have been learned from
                 dropped += names
             elif scored:
-                self._open_again(scored, carry=not is_lost)
+                job.attempt(partial(job.run.supersede, scored, carry=not is_lost, reason=_SCORED_AGAIN), None)
         job.retire(dropped, "dropped")
         return Go(taken, queued_tokens, sum(self._lengths) / max(len(self._lengths), 1), job.protected)
-
-    def _open_again(self, names: list[str], *, carry: bool) -> None:
-        reason = "its group is scored again"
-        self._job.attempt(lambda: self._job.run.supersede(names, carry=carry, reason=reason), None)
 
     def _requeue(
         self, intake: Intake, prompt: int, stored: dict[str, Stored], progress: Progress, is_begun: bool
