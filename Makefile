@@ -81,7 +81,8 @@ test-verl:
 	$(MAKE) .venv-verl/.verl VENV=.venv-verl
 	$(MAKE) test VENV=.venv-verl PEERS= MARKS=isolated WORKERS=0 TESTS="$(VERL_TESTS)"
 
-test-async:
+test-async: $(VENV)/.peers
+	$(FETCH) triton
 	SOAK=1 $(MAKE) test PEERS=1 WORKERS=1 ARGS='-k "redo and (async or timed)"' \
 		TESTS="tests/acceptance/training tests/integration/layer tests/integration/trl"
 	$(MAKE) test-verl VERL_TESTS=tests/integration/verl/test_verl_redo.py

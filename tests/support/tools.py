@@ -21,7 +21,7 @@ FROM_CONDA_FORGE = {
 POSTGRESQL = {"postgresql-15": 15, "postgresql-18": 18}
 # vLLM's makers publish no CPU wheel, so this is a community build. It gets an environment of its own, in .tools/vllm.
 VLLM = "0.32.0"
-# For vLLM's V2 runner, in `make test-vllm` alone. It goes in .tools/triton.
+# For vLLM's V2 runner, in `make test-vllm` and `make test-async`. It goes in .tools/triton.
 TRITON = "3.7.1"
 # Clients of the gateway, for `make test-clients` alone. These two need different versions of `openai`.
 CLIENTS = {

@@ -86,7 +86,8 @@ async def _resumes_a_seed(ask: Ask, model: str) -> bool:
 
     async def draw(prefix: list[int]) -> list[int]:
         body = {"model": model, "prompt": [32, *prefix], "max_tokens": _PROBE_TOKENS - len(prefix), "seed": 1}
-        body |= {"temperature": 2.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0, "ignore_eos": True}
+        # A server that returns candidate sets fails a request without a `top_k`.
+        body |= {"temperature": 2.0, "top_k": 64, "top_p": 1.0, "min_p": 0.0, "ignore_eos": True}
         # The bias leaves many tokens about equally likely, so that no match is by chance.
         body |= {"logit_bias": dict.fromkeys(map(str, range(32, 96)), 100), "return_token_ids": True}
         return list((await ask(_COMPLETIONS, body))["choices"][0]["token_ids"])

@@ -111,6 +111,13 @@ class BaseHooks(TrainerCallback):
     def _has_trained_enough(self) -> bool:
         return bool(self._trainer.state.global_step >= self._trainer.state.max_steps)
 
+    def _run_epoch(self, stock: Stock, **options: Any) -> None:
+        """After a kill that follows the last save, transformers would train one step more than it should."""
+        if self._has_trained_enough():
+            self._trainer.control.should_training_stop = True  # data without a length has epochs without end
+        else:
+            stock(**options)
+
     def finish(self) -> None:
         """A run that a callback has stopped between two saves stays open, so that it can go on with its work."""
         self._report_reuse()

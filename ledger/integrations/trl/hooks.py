@@ -69,17 +69,14 @@ class Hooks(BatchHooks):
 
     def _run_epoch(self, stock: Stock, **options: Any) -> None:
         trainer, position, epoch = self._trainer, self._position, options["epoch"]
-        # After a kill that follows the last save, transformers would train one step more than `max_steps`.
-        if self._has_trained_enough():
-            return
-        # It takes a stream for one long epoch, and would resume a later pass from that pass's start.
+        # transformers takes a stream for one long epoch, and would resume a later pass from that pass's start.
         if not hasattr(trainer.train_dataset, "__len__") and position.epoch is not None and epoch <= position.epoch:
             if epoch < position.epoch:
                 return
             options.update(epochs_trained=epoch, steps_trained_in_current_epoch=trainer._step - position.epoch_began_at)
         skipped = options["steps_trained_in_current_epoch"] if epoch == options["epochs_trained"] else 0
         position.epoch, position.epoch_began_at = epoch, trainer._step - skipped
-        stock(**options)
+        super()._run_epoch(stock, **options)
 
     def _save(self, stock: Stock, model: Any, trial: Any) -> None:
         if not is_in_mid_batch(self._trainer):

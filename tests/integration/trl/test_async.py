@@ -10,14 +10,12 @@ import pytest
 from peft import LoraConfig
 
 from prefix_ledger.audit import read_rollouts
-from tests.support.engines.vllm_server import Vllm
-from tests.support.trl import asynchronous, tiny
+from tests.support.trl import asynchronous, servers, tiny
 from tests.support.trl.asynchronous import GENERATIONS, lines
 from tests.support.trl.launches import Kill, Outage, as_a_later_trl
 
 pytestmark = pytest.mark.isolated
 
-SERVER = ("--logprobs-mode=processed_logprobs", "--kv-cache-memory-bytes=100000000")
 STRAGGLERS = {"TINY_STRAGGLERS": "2.0 3.1"}
 LATE = Kill("learn", 7)
 UNSEALED = "SELECT rollout, call, tokens FROM ledger.calls WHERE run = %s AND state <> 'sealed' AND tokens > 0"
@@ -27,7 +25,7 @@ RESTARTS = "SELECT rollout FROM ledger.events WHERE run = %s AND data->>'restart
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm")
-    with Vllm(tiny.write_model(folder / "model", width=128), folder / "log", *SERVER) as vllm:
+    with servers.plain(tiny.write_model(folder / "model", width=128), folder) as vllm:
         yield vllm
 
 
@@ -116,12 +114,17 @@ if os.environ.get("SOAK"):  # `make test-async` runs these too
         assert not any(name.startswith("1.") for name, *_ in lines(last, "append"))
         assert_each_prompt_is_trained_on_once(job, last, but={int(name[0]) for (name,) in before if name[1] == "."})
 
-    def test_trl_redo_on_two_processes(new_job):
-        job = new_job(processes=2, max_steps=-1, num_train_epochs=1, rows=30, save_steps=3)
+    def test_trl_redo_on_two_processes_ends_with_the_epoch(new_job):
+        job = new_job(
+            processes=2, max_steps=-1, num_train_epochs=1, rows=30, save_steps=3, per_device_train_batch_size=1
+        )
         killed = job.launch(Kill("learn", 4))
         last = job.launch()
         assert_redone(killed, last, [4])
         assert job.query("SELECT finished FROM ledger.runs WHERE run = %s") == [(True,)]
+        retired = "SELECT DISTINCT split_part(rollout, '.', 1) FROM ledger.events WHERE run = %s AND type = 'retire'"
+        assert 30 <= sum(prompt.isdigit() for (prompt,) in job.query(retired)) < 30 + 5
+        assert weights(job.launch()) == {}
 
     @pytest.mark.parametrize(
         ("change", "said"),
@@ -151,6 +154,50 @@ if os.environ.get("SOAK"):  # `make test-async` runs these too
         protected = last.metric("ledger/protected")
         assert (protected[7], protected[16], "carries on unprotected" in last.log) == (0, 1, True)
         assert_each_prompt_is_trained_on_once(job, killed, last, but=partly)
+
+    @pytest.mark.parametrize("data", ["rows", "a stream"])
+    def test_trl_redo_with_tools_and_conversations_of_several_samples(new_job, data):
+        """The model calls tools at random, and its chat template then writes an earlier turn differently."""
+        parts = {"tools": [tiny.double]} if data == "rows" else {"environment_factory": tiny.Tally}
+        settings = {"max_completion_length": 64, "max_tool_calling_iterations": 1, "token_budget": 1400}
+        job = new_job(extras=parts, is_stream=data == "a stream", max_steps=10, **settings)
+        killed = job.launch(LATE)
+        last = job.launch()
+        assert_redone(killed, last, [5, 6, 7])
+        samples = [sample for step in history(killed, last).values() for sample in step]
+        assert len(set(samples)) == len(samples)
+        assert max(Counter(prompt for prompt, _ in samples).values()) > GENERATIONS
+        assert killed.counts["tool"] + killed.counts["environment"] > 0
+        assert [last.metric("ledger/generated_tokens")[step] for step in (5, 6, 7)] == [0, 0, 0]
+
+    @pytest.fixture(scope="module")
+    def masking(server, tmp_path_factory):
+        with servers.with_candidate_sets(server.model, tmp_path_factory.mktemp("vllm")) as vllm:
+            yield vllm
+
+    @pytest.mark.parametrize("top_k", [8, 100], ids=["kept with the tokens", "kept with the group"])
+    def test_trl_redo_keeps_the_candidate_sets_of_top_k_and_top_p(new_job, masking, top_k):
+        small = {"max_completion_length": 2, "token_budget": 120, "max_steps": 4, "max_staleness": 1}
+        job = new_job(vllm_server_base_url=masking.url, top_k=top_k, top_p=0.5, learning_rate=1e-7, **small)
+        killed = job.launch(Kill("learn", 2))
+        last = job.launch()
+        assert_redone(killed, last, [1, 2])
+        # The likelier half of the `top_k` tokens has at least half of their probability.
+        largest = dict(lines(last, "largest set"))
+        assert all(1 < largest[step] <= top_k / 2 for step in (1, 2, 3, 4)), largest
+        # The two agree only if the trainer normalizes over the very sets that the server drew from.
+        assert max(last.metric("sampling/sampling_logp_difference/max").values()) < 1e-2
+
+    def test_trl_redo_sends_its_adapters_to_a_server_that_still_has_the_killed_runs(new_job, server, tmp_path):
+        """The base model's log-probabilities would be far off."""
+        lora = LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False, lora_alpha=64)
+        with servers.with_adapters(server.model, tmp_path) as own:
+            settings = {"extras": {"peft_config": lora}, "learning_rate": 1e-6, "max_staleness": 1, "max_steps": 8}
+            job = new_job(vllm_server_base_url=own.url, **settings)
+            killed = job.launch(Kill("learn", 5))
+            last = job.launch()
+        assert_redone(killed, last, [5])
+        assert max(last.metric("sampling/sampling_logp_difference/mean").values()) < 0.1
 
     def test_an_untested_trl_gets_no_redo_and_trains_as_it_would(new_job):
         ended = new_job(max_steps=2).launch(prepare=as_a_later_trl)

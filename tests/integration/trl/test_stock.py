@@ -68,6 +68,8 @@ def test_it_resumes_to_the_unbroken_weights_and_generates_nothing_twice(new_job,
     first, last = job.launch(Kill("learn", 3)), job.launch()
     assert last.weights == unbroken.weights, last.log
     assert first.counts["token"] + last.counts["token"] == unbroken.counts["token"]
+    if kind == "stream":  # its epochs have no end, and it has no step left
+        assert job.launch().weights == unbroken.weights
     if kind == "longer":
         assert list(unbroken.metric("completions/max_length").values()) == [4, 5, 6, 7, 8]
 

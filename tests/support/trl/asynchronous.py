@@ -85,6 +85,7 @@ class _Watched(AsyncGRPOTrainer):
         if first is not None:
             samples = inputs["samples"][0][inputs["samples"][0][:, 1] > 0].tolist()
             _write("sample", [self.state.global_step + 1, [[first + group, tokens] for group, tokens in samples]])
+            _write("largest set", [self.state.global_step + 1, int(inputs["sampling_mask_counts"].max())])
         return super().compute_loss(model, inputs, **options)
 
     def before_the_kill(self):
@@ -119,7 +120,9 @@ def _name_the_samples():
     TreeRow.pack = named
 
 
-def trainer(model, output_dir, *, rows=40, extras=(), seconds_of_a_step=0, also_saves_at=None, **settings):
+def trainer(
+    model, output_dir, *, rows=40, is_stream=False, extras=(), seconds_of_a_step=0, also_saves_at=None, **settings
+):
     stand_ins.install()
     _name_the_samples()
     defaults = {
@@ -139,6 +142,7 @@ def trainer(model, output_dir, *, rows=40, extras=(), seconds_of_a_step=0, also_
         "disable_tqdm": True,
     }
     data = Dataset.from_dict({"prompt": [[{"role": "user", "content": f"count to {row}"}] for row in range(rows)]})
+    data = data.to_iterable_dataset() if is_stream else data
     parts = {
         "reward_funcs": [tiny.variety],
         "train_dataset": data,

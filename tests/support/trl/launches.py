@@ -30,7 +30,7 @@ from transformers import LlamaForCausalLM, Trainer, trainer_utils
 from transformers.trainer_callback import CallbackHandler
 from trl import GRPOTrainer
 from trl.generation import vllm_client, vllm_generation
-from trl.trainer import utils
+from trl.trainer import grpo_trainer, utils
 
 from prefix_ledger import Call, Retry
 from prefix_ledger.client.checkpoint import BaseCheckpoint
@@ -162,12 +162,14 @@ def _arm_outage(job, trainer, outage, held):
         _at(Kill("step", outage.until, rank=outage.at.rank), trainer, lambda: (lasting.close(), time.sleep(6)))
 
 
-def _send_no_weights(mode):
+def _send_no_weights(mode, but_adapters):
     """That needs a GPU. With a server, TRL needs vLLM's package for nothing else."""
     if mode == "server":
         vllm_client.is_vllm_available = vllm_generation.is_vllm_available = lambda **_: True
+        grpo_trainer.is_vllm_available = lambda **_: True
     vllm_client.VLLMClient.init_communicator = vllm_client.VLLMClient._check_weight_transfer = lambda *_, **__: None
-    vllm_generation.VLLMGeneration.sync_weights = _gather_weights
+    if not but_adapters:
+        vllm_generation.VLLMGeneration.sync_weights = _gather_weights
 
 
 def _whole(parameter):
@@ -224,7 +226,7 @@ def _main(job, notes, rank, port, kill, resume, environment, options):
     torch.set_num_threads(1)
     utils._ChunkedLogProbFunction = utils._ChunkedLogProbFunction or SimpleNamespace(apply=_log_probabilities)
     if options.get("use_vllm"):
-        _send_no_weights(options["vllm_mode"])
+        _send_no_weights(options["vllm_mode"], but_adapters=options.pop("sends_adapters", False))
     if options.get("fsdp"):
         _allow_fsdp_on_a_cpu()
     wrapping, outage = options.pop("durable", {}), options.pop("outage", None)
@@ -260,7 +262,7 @@ class Job:
         self.launches = 0
 
     def launch(self, kill=None, *, resume=True, environment=(), fails=False, **changes):
-        """It fails unless the launch ends as asked: by that signal, with an exception, or well."""
+        """It fails unless the launch ends as asked: by that signal, with an exception or the code `fails`, or well."""
         self.launches += 1
         notes = self.folder / f"launch-{self.launches}"
         notes.mkdir(parents=True)

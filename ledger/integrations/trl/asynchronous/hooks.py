@@ -46,8 +46,14 @@ class AsyncHooks(BaseHooks):
             worker = trainer.rollout_worker
             self._loop_class = worker._loop_cls
             patches.enter_context(replaced(worker, "_loop_cls", partial(durable_loop, self._loop_class, theirs)))
+            replace_methods(trainer.vllm_client, {"load_lora_adapter": self._load_adapter}, patches)
         replace_methods(trainer, hooks, patches)
         super().install(patches)
+
+    def _load_adapter(self, stock: Stock, name: str, folder: str) -> None:
+        """A server that has outlived the killed job still has an adapter of this name, and would refuse another."""
+        self._trainer.vllm_client.unload_lora_adapter(name)
+        stock(name, folder)
 
     def _get_train_dataloader(self, stock: Stock) -> Any:
         trainer = self._trainer
@@ -72,13 +78,16 @@ class AsyncHooks(BaseHooks):
             scoring = digest(fingerprint.of_rewards(trainer), own_loop, args.num_generations, args.score_centering)
             identity = {"generation": generation, "scoring": scoring}
         self._ranks.open(identity, shard="trainer", workers=[LOOP_SHARD], timed_batches=True)
-        if self._ranks.leads:
-            job, versions = self._ranks.job, Versions(trainer.model_version, self._saved_step, args.weight_sync_steps)
-            self._redo = redo.Redo(trainer, job, self._first, versions)
-            self._orders.send((job.invitation, versions, identity["generation"]))
-            # Only a worker that has joined can carry on in an outage, so training waits for that.
-            while not self._orders.poll(1):
-                trainer.rollout_worker.check_health(args.rollout_worker_timeout)
+
+    def _invite_the_loop(self) -> None:
+        """It is not part of `_open`, because a job that had no step left opens only once its loop has stopped."""
+        trainer, args, job = self._trainer, self._trainer.args, self._ranks.job
+        versions = Versions(trainer.model_version, self._saved_step, args.weight_sync_steps)
+        self._redo = redo.Redo(trainer, job, self._first, versions)
+        self._orders.send((job.invitation, versions, fingerprint.generation(trainer, self._learning)))
+        # Only a worker that has joined can carry on in an outage, so training waits for that.
+        while not self._orders.poll(1):
+            trainer.rollout_worker.check_health(args.rollout_worker_timeout)
 
     @property
     def _shape(self) -> list[int]:
@@ -87,7 +96,9 @@ class AsyncHooks(BaseHooks):
 
     def _get_batch_samples(self, stock: Stock, live: Any, count: int, device: Any) -> Any:
         """The redo goes around TRL's loader, which reads ahead and would wait for weights that are not yet rebuilt."""
-        self._require_open()
+        if not self._is_open:
+            self._require_open()
+            from_main(self._invite_the_loop)
         self._micro_batch = 0
         if not self._is_redoing or (recorded := from_main(self._next_recorded)) is None:
             self._is_redoing = False
@@ -147,8 +158,3 @@ class AsyncHooks(BaseHooks):
         if super()._has_trained_enough() or target is None:
             return super()._has_trained_enough()
         return from_main(lambda: bool(trainer._groups_before_resume + len(self._counted()) >= target))
-
-    def _run_epoch(self, stock: Stock, **options: Any) -> None:
-        """After a kill that follows the last save, transformers would train one step more."""
-        if not self._has_trained_enough():
-            stock(**options)

@@ -18,6 +18,7 @@ import numpy as np
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TurnRecord
 
 from prefix_ledger import AsyncEpisode, CallResult, join_async_job
+from prefix_ledger.core.once_format import MAX_VALUE_BYTES
 from prefix_ledger.engines import continue_call
 from prefix_ledger.errors import StaleAttempt
 from prefix_ledger.integrations.trl import candidates
@@ -27,7 +28,6 @@ from prefix_ledger.layer.identity import digest
 from prefix_ledger.layer.randomness import seed_of
 
 _GLANCE_SECONDS = 0.05
-_LARGEST_RESULT = 64 * 2**20  # that `once` stores
 _KEEPS_ARRAYS = "output_sampler_ids" in {each.name for each in fields(TurnRecord)}  # TRL 1.20 takes dicts
 
 
@@ -83,7 +83,8 @@ class _Rollouts(AsyncRolloutLoop):
         self._source.top, self._source.weight_version = self.num_sampler_logprobs, lambda: self._worker.weight_version
         self._width = candidates.width_for(self.config.top_k) if self.sampling_replay else None
         self._source.gives_candidates = self._width is not None
-        self._source.fields = lambda: {"model": self._request_model, "cache_salt": f"v{self.model_version}"}
+        salt = uuid.uuid4().hex  # the server may have cached what a killed job's other weights of this version gave
+        self._source.fields = lambda: {"model": self._request_model, "cache_salt": f"{salt}-v{self.model_version}"}
         go: Go | None = await self._next_order()
         if go:
             self._taken, self._produced_tokens, self._tokens_per_rollout, self._may_reuse = go
@@ -129,7 +130,7 @@ class _Rollouts(AsyncRolloutLoop):
         for member, count in zip(members, counts, strict=True):
             own = Stored.of(member.row, oldest, newest, [next(each_in_turn) for _ in range(count)])
             data = await asyncio.to_thread(own.to_bytes)
-            stored[member.episode.rollout] = data if len(data) <= _LARGEST_RESULT else b""
+            stored[member.episode.rollout] = data if len(data) <= MAX_VALUE_BYTES else b""
             with member.episode.guarded():  # the user's agent may have swallowed an error of the ledger
                 pass
         # Advantages belong together, so those of an earlier scoring that a crash cut short must not be mixed in.
