@@ -100,7 +100,9 @@ class Progress:
             if tokens.prompt_arrays:
                 call.set_prompt_arrays(tokens.prompt_arrays)
             if tokens.ids:
-                version, last = tokens.weight_version, tokens.finish_reason not in (None, "length")
+                # A restart recognises a stop token that the settings name, so a flush may save that one.
+                last = tokens.finish_reason not in (None, "length") and not stop_of(call.sampling, tokens.ids)
+                version = tokens.weight_version
                 call.append(tokens.ids, tokens.logprobs, weight_version=version, arrays=tokens.arrays, last=last)
 
         sampling = {name: value for name, value in call.sampling.items() if name not in labels}
