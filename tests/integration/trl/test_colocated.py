@@ -5,6 +5,7 @@ import sys
 import sysconfig
 import uuid
 from functools import partial
+from multiprocessing import forkserver
 from pathlib import Path
 
 import pytest
@@ -35,7 +36,10 @@ def colocated(new_job, tmp_path, monkeypatch):
     for name, value in {**ENVIRONMENT, "PYTHONPATH": path}.items():
         monkeypatch.setenv(name, value)
     engine = {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 1024, "learning_rate": 0}
-    return partial(new_job, model=tiny.write_model(tmp_path, width=128), **engine)
+    # TRL looks for vLLM when it is imported, so these launches cannot share a fork server with other tests'.
+    forkserver._forkserver._stop()
+    yield partial(new_job, model=tiny.write_model(tmp_path, width=128), **engine)
+    forkserver._forkserver._stop()
 
 
 def test_a_colocated_engines_calls_continue_in_mid_call(colocated):
