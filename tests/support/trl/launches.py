@@ -37,6 +37,7 @@ from prefix_ledger.client.checkpoint import BaseCheckpoint
 from prefix_ledger.integrations.trl import durable
 from prefix_ledger.integrations.trl.ranks import Ranks
 from prefix_ledger.integrations.trl.sampler import LiveModel
+from prefix_ledger.layer import job as leader
 from prefix_ledger.layer import worker
 from tests.support.outages import database_away, store_away
 from tests.support.processes import free_port
@@ -138,7 +139,7 @@ def _connection_away(job, link):
 
 
 def be_impatient():
-    worker.retry_for = lambda _: Retry(timeout=4)
+    leader.retry_for = worker.retry_for = lambda _: Retry(timeout=4)
 
 
 def _arm_outage(job, trainer, outage, held):
