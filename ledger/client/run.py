@@ -15,6 +15,7 @@ from prefix_ledger.client.checkpoint import AsyncCheckpoint, BaseCheckpoint, Che
 from prefix_ledger.client.learner import Learner
 from prefix_ledger.client.link import RunLink
 from prefix_ledger.client.restore import high_water, launch_notes, redo
+from prefix_ledger.client.restore.first_checkpoint import give_up_what_is_aside
 from prefix_ledger.client.restore.shards import reshard
 from prefix_ledger.client.restore.weights import WeightWatch, checkpoints_of_weights
 from prefix_ledger.client.results import Kept, Trajectory
@@ -263,6 +264,7 @@ class BaseRun(Generic[CheckpointT]):
         """Ends the run and its live rollouts. Committed checkpoints stay, with their data, until they are released."""
         learns = self._has_redo_log and (yield from offload(self._link.learns))
         unsaved = (yield from offload(self._link.redo_queries.count_unsaved)) if learns else 0
+        yield from give_up_what_is_aside(self._link)
         yield from self._link.send("finish")
         if unsaved:
             _log.warning(

@@ -86,6 +86,12 @@ def spare_what_is_aside(run: RunLink) -> Steps[None]:
         yield from _release(run, [row.checkpoint for row in retained if row.checkpoint > aside.checkpoint])
 
 
+def give_up_what_is_aside(run: RunLink) -> Steps[None]:
+    """Before `finish`. Nothing takes it back afterwards, and `run.checkpoints()` does not list it for release."""
+    retained = yield from offload(run.queries.retained_checkpoints)
+    yield from _release(run, [row.checkpoint for row in retained if row.label == SET_ASIDE])
+
+
 def _release(run: RunLink, checkpoints: list[int]) -> Steps[None]:
     """A refusal is no matter: `keep` has released that one already, or an operator has pinned it."""
     if checkpoints:

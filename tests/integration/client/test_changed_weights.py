@@ -107,6 +107,16 @@ def test_calls_without_a_version_are_not_taken_back_ahead_of_their_weights(learn
     assert life(3, forward=False) == [1, 2]
 
 
+def test_what_was_set_aside_goes_when_the_run_finishes(learner, job):
+    learner.life(keep=None)
+    learner.life(shift=0.02, keep=None)
+    with learner.open(shift=0.01, keep=None) as new:
+        new.finish()
+        for checkpoint in new.run.checkpoints():
+            checkpoint.release()
+    assert job.column("SELECT label FROM ledger.checkpoints WHERE state = 'committed'") == []
+
+
 def test_what_was_set_aside_goes_with_the_new_experiments_first_save(learner, job):
     learner.life()
     with learner.open(shift=0.01) as new:
