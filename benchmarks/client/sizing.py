@@ -172,7 +172,8 @@ def _measure(bench: Bench, load: _Load) -> None:
 
 
 def run(bench: Bench) -> None:
-    load = bench.size(_Load(125, 65_536, 4, 137, 20, 30), _Load(2, 64, 1, 5, 0, 3))
+    # It settles for long enough that each shard's interval rests on flushes that it has timed.
+    load = bench.size(_Load(125, 65_536, 4, 137, 100, 30), _Load(2, 64, 1, 5, 0, 3))
     _measure(bench, load)
     if not bench.tiny:
         _measure(bench, load._replace(flush_seconds=4.0, settling=10, watched=20))

@@ -20,6 +20,8 @@ from prefix_ledger.postgres import schema
 
 _WARM_UP_SECONDS = 1.0
 _TOKENS = 64
+# The server's own counter would add those of autovacuum.
+_TRANSACTIONS = "SELECT count(DISTINCT xmin::text) FROM ledger_state.events"
 
 
 class Agents:
@@ -54,7 +56,7 @@ async def measure(url: str, store: str, shards: int, runs: int, agents_a_shard: 
             for task in (await asyncio.wait(tasks, timeout=pause, return_when=asyncio.FIRST_COMPLETED))[0]:
                 task.result()
             now, turns = time.monotonic(), agents.turns
-            [(transactions,)] = sql.execute("SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint")
+            [(transactions,)] = sql.execute(_TRANSACTIONS)
             return now, turns, transactions
 
         before, after = await counts_after(_WARM_UP_SECONDS), await counts_after(seconds)

@@ -321,6 +321,7 @@ class Oracle:
             copy = self.open.rollouts[name] = deepcopy(self.rollouts[name])
             if any(each.version > self.open.weight_version for each in payloads_of(copy)):
                 copy.complete, copy.calls = False, {}
+                self.open.too_new.add(name)
 
     def _checkpoint(self, number, state):
         refuse(checkpoint_unavailable=number not in self.numbers(state))
@@ -331,6 +332,7 @@ class Oracle:
         refuse(checkpoint_open=self.open, weights_regressed=any(each.version > c.weight_version for each in live))
         given = {"label": c.label, "weight_version": c.weight_version, "meta": c.meta}
         moment = {"shards": list(self.shards), "retired": set(self.retired), "awaited": set(self.rollouts)}
+        moment["too_new"] = set()  # the rollouts that are captured with no calls
         self.checkpoints[len(self.checkpoints) + 1] = Record(
             state="open", pinned=False, parent=self.head, rollouts={}, digests={}, states={}, **given, **moment
         )

@@ -11,12 +11,13 @@ FlushSeconds = float | Literal["auto"]
 _SHORTEST_SECONDS = 1.0
 _LONGEST_SECONDS = 120.0
 _USUAL_SECONDS = 0.005  # for a small flush
+_FLUSHES_REMEMBERED = 8
 _SHARE_OF_THE_LOCK = 0.2  # a little under a quarter, since the next flush may cost more than the last
 # The log keeps every cut for ever. These are a little over what a cut and a flush take there, with their collection.
 _BYTES_A_CUT, _BYTES_A_FLUSH = 250, 1500
 _LOG_BYTES_A_SECOND = 10**9 / 86_400
 _MOST_LOSS_TO_SAVE_SPACE = 15.0  # what a crash may cost, in seconds, so that the log grows more slowly
-_LONGEST_QUEUE_SECONDS = 2.0
+_LONGEST_QUEUE_SECONDS = 4.0
 
 
 class FlushInterval:
@@ -29,7 +30,7 @@ class FlushInterval:
         # Shards that start together should not flush together, or they would queue for the lock each time.
         first_guess = _USUAL_SECONDS * (1 - zlib.crc32(shard.encode()) / 2**32)
         self._fixed = None if setting == "auto" else setting
-        self._lock_seconds = deque([first_guess], maxlen=3)
+        self._lock_seconds = deque([first_guess], maxlen=_FLUSHES_REMEMBERED)
         self._log_bytes = 0
 
     @property

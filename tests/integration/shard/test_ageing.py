@@ -52,13 +52,13 @@ def test_auto_keeps_all_shards_together_under_a_quarter_of_the_time():
     for seconds in (0.01, 0.01, 90):
         interval.note_flush(1, seconds)
     assert interval.seconds(shards=1) == 1
-    for seconds in (0.5, 0.5):
+    for seconds in [0.5] * 7:
         interval.note_flush(1, seconds)
     assert all(0.1 < shards * 0.5 / interval.seconds(shards) < 0.25 for shards in (1, 4, 32))
 
 
 @pytest.mark.parametrize(
-    ("shards", "calls", "seconds"), [(1, 8, 1), (1, 256, 5.7), (4, 64, 6), (1, 4096, 15), (125, 524, 13)]
+    ("shards", "calls", "seconds"), [(1, 8, 1), (1, 256, 5.7), (4, 64, 6), (1, 4096, 15), (125, 524, 11.9)]
 )
 def test_auto_keeps_the_log_under_a_gigabyte_a_day_up_to_15_seconds(shards, calls, seconds):
     interval = FlushInterval("auto")

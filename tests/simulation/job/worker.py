@@ -80,7 +80,10 @@ class Worker:
         finally:
             self._judge.saving_state.discard(writer)
         if not contribution.fell_back:
-            self._judge.promised(self._judge.oracle.checkpoints[number].rollouts, tokens)
+            saved = self._judge.oracle.checkpoints[number]
+            self._judge.promised(
+                {name: each for name, each in saved.rollouts.items() if name not in saved.too_new}, tokens
+            )
 
     def _flush(self):
         tokens = self._generated()

@@ -58,6 +58,8 @@ def cut(sender: Sender, requests: list[Request]) -> Task[None]:
     else:
         urgent = (call for each in requests for call in each.calls or () if call in sender.state.running)
         wanted = {call: call.tokens_to_cut for call in urgent}
+    if not asked:  # a seal that is under way will save these tokens
+        wanted = {call: tokens for call, tokens in wanted.items() if call.stage != "sealing"}
     due = sender.poller.due
     lock_seconds = yield from _cut_in_parts(sender, wanted, due.weight_version if due else None)
     if asked or sender.has_begins_overdue:
