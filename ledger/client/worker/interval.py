@@ -17,7 +17,7 @@ _SHARE_OF_THE_LOCK = 0.2  # a little under a quarter, since the next flush may c
 _BYTES_A_CUT, _BYTES_A_FLUSH = 250, 1500
 _LOG_BYTES_A_SECOND = 10**9 / 86_400
 _MOST_LOSS_TO_SAVE_SPACE = 15.0  # what a crash may cost, in seconds, so that the log grows more slowly
-_LONGEST_QUEUE_SECONDS = 4.0
+_LONGEST_QUEUE_SECONDS = 6.0
 
 
 class FlushInterval:
@@ -47,6 +47,6 @@ class FlushInterval:
         # A stalled disk or a busy core only ever adds time, so only several slow flushes in a row count.
         for_the_lock = min(self._lock_seconds) * shards / _SHARE_OF_THE_LOCK
         # A token waits for the next flush to start, and then for that flush, which may queue behind other shards'.
-        longest = _MOST_LOSS_TO_SAVE_SPACE - min(for_the_lock, _LONGEST_QUEUE_SECONDS)
+        longest = _MOST_LOSS_TO_SAVE_SPACE - min(2 * for_the_lock, _LONGEST_QUEUE_SECONDS)
         for_the_log = min(self._log_bytes * shards / _LOG_BYTES_A_SECOND, longest)
         return min(max(for_the_lock, for_the_log, _SHORTEST_SECONDS), _LONGEST_SECONDS)

@@ -58,7 +58,7 @@ def test_auto_keeps_all_shards_together_under_a_quarter_of_the_time():
 
 
 @pytest.mark.parametrize(
-    ("shards", "calls", "seconds"), [(1, 8, 1), (1, 256, 5.7), (4, 64, 6), (1, 4096, 15), (125, 524, 11.9)]
+    ("shards", "calls", "seconds"), [(1, 8, 1), (1, 256, 5.7), (4, 64, 6), (1, 4096, 15), (125, 524, 9)]
 )
 def test_auto_keeps_the_log_under_a_gigabyte_a_day_up_to_15_seconds(shards, calls, seconds):
     interval = FlushInterval("auto")
