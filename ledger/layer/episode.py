@@ -23,6 +23,7 @@ from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, CallT, Rollo
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking, when_ready
 from prefix_ledger.client.worker.operations import once
 from prefix_ledger.core import errors
+from prefix_ledger.core.once_format import MAX_VALUE_BYTES
 from prefix_ledger.engines import Source, continue_call
 from prefix_ledger.layer import identity
 from prefix_ledger.layer.randomness import own_randomness, seed_of
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 
 RolloutT = TypeVar("RolloutT", bound=BaseRollout[Any])
 
+LARGEST_RESULT = MAX_VALUE_BYTES  # for a plug-in that would rather store nothing than be refused
 SLOW_SECONDS = 1.0  # a reward that takes less is called again after a crash, which is right whatever it depends on
 OF_THE_ENGINE = (errors.EngineUnreachable, errors.EngineFault)  # these cost one rollout, as they would without us
 _SETTINGS_OF_ANSWERS = f"answers{NOTE}settings"

@@ -104,7 +104,7 @@ class SteadyJob:
             return condition()
 
         healthy_and_true.__qualname__ = f"the condition at line {condition.__code__.co_firstlineno}"
-        return wait_until(healthy_and_true, timeout=240, interval=0.1)
+        return wait_until(healthy_and_true, timeout=1200 if LONG else 240, interval=0.1)
 
     def carries_on(self):
         """Returns once the job has learned more, committed that, and had something collected."""

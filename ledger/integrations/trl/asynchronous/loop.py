@@ -18,12 +18,12 @@ import numpy as np
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TurnRecord
 
 from prefix_ledger import AsyncEpisode, CallResult, join_async_job
-from prefix_ledger.core.once_format import MAX_VALUE_BYTES
 from prefix_ledger.engines import continue_call
 from prefix_ledger.errors import StaleAttempt
 from prefix_ledger.integrations.trl import candidates
 from prefix_ledger.integrations.trl.asynchronous.records import LOOP_SHARD, Go, Scored, Stored
 from prefix_ledger.integrations.trl.vllm import TrlVllm
+from prefix_ledger.layer.episode import LARGEST_RESULT
 from prefix_ledger.layer.identity import digest
 from prefix_ledger.layer.randomness import seed_of
 
@@ -130,7 +130,7 @@ class _Rollouts(AsyncRolloutLoop):
         for member, count in zip(members, counts, strict=True):
             own = Stored.of(member.row, oldest, newest, [next(each_in_turn) for _ in range(count)])
             data = await asyncio.to_thread(own.to_bytes)
-            stored[member.episode.rollout] = data if len(data) <= MAX_VALUE_BYTES else b""
+            stored[member.episode.rollout] = data if len(data) <= LARGEST_RESULT else b""
             with member.episode.guarded():  # the user's agent may have swallowed an error of the ledger
                 pass
         # Advantages belong together, so those of an earlier scoring that a crash cut short must not be mixed in.
