@@ -72,7 +72,7 @@ def test_the_redo_rebuilds_the_killed_runs_weights_and_generates_no_token_again(
 
     assert case.steps(last, 5, 7) == case.steps(first, 5) and len(case.steps(first, 5)) == 3 * 8
     assert [weights(last)[step] for step in range(4, 8)] == [weights(first)[step] for step in range(4, 8)]
-    assert places(first.answered()).isdisjoint(places(last.generated()))
+    assert places(first.durable).isdisjoint(places(last.generated()))
     assert min(version for _, version, _ in last.generated()) == 7
     assert sum(last.metric("off_policy/evicted_samples").values()) == len(case.dropped()) - 1
     assert last.metric("ledger/drift")[7] == 0 and set(last.metric("ledger/protected").values()) == {1}
@@ -94,8 +94,8 @@ def test_a_save_and_a_kill_in_mid_redo_and_a_kill_in_a_save_lose_nothing(mode, t
     assert case.steps(third, 1, 7) == case.steps(first, 7)
     assert case.steps(last, 1, 8) == case.steps(third)
     assert weights(last)[7] == weights(first)[7]
-    assert places(first.answered()).isdisjoint(places(third.generated()))
-    assert places(first.answered() | third.answered()).isdisjoint(places(last.generated()))
+    assert places(first.durable).isdisjoint(places(third.generated()))
+    assert places(first.durable | third.durable).isdisjoint(places(last.generated()))
     case.check_the_end([*case.steps(first, 1, 6), *last.learned()])
 
 

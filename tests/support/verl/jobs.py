@@ -68,6 +68,7 @@ ENVIRONMENT = {
 class Launch:
     def __init__(self, folder):
         self.folder, self.output = folder, ""
+        self.durable = set()  # what the ledger was seen to have. One more slice may be answered before the kill lands
 
     def __getitem__(self, kind):
         """The notes of that kind, but for validation's."""
@@ -187,7 +188,8 @@ class Job:
         return not waiting and self._has_all_tokens(launch)
 
     def _has_all_tokens(self, launch):
-        return not self.url or self.sql(_TOKENS_OF_THIS_LAUNCH) == [(len(launch.answered()),)]
+        launch.durable = launch.answered()
+        return not self.url or self.sql(_TOKENS_OF_THIS_LAUNCH) == [(len(launch.durable),)]
 
 
 # A seal has all of its call's tokens, and says how many of them were stored before.
