@@ -149,7 +149,8 @@ if os.environ.get("SOAK"):  # `make test-async` runs these too
         job = new_job(max_steps=16)
         killed = job.launch(LATE)
         partly = {prompt for prompt, _ in history(killed)[5]}  # the rest of such a group is lost, as in stock TRL
-        last = job.launch(outage=Outage(what, Kill("learn", 4), until=9))
+        # Each process looks for the ledger every few seconds, and must have found it by the save at step 12.
+        last = job.launch(outage=Outage(what, Kill("learn", 4), until=9), seconds_of_a_step=2.0)
         assert_redone(killed, last, [5])
         protected = last.metric("ledger/protected")
         assert (protected[7], protected[16], "carries on unprotected" in last.log) == (0, 1, True)
