@@ -152,8 +152,9 @@ if os.environ.get("SOAK"):  # `make test-async` runs these too
         # Each process looks for the ledger every few seconds, and must have found it by the save at step 12.
         last = job.launch(outage=Outage(what, Kill("learn", 4), until=9), seconds_of_a_step=2.0)
         assert_redone(killed, last, [5])
-        protected = last.metric("ledger/protected")
-        assert (protected[7], protected[16], "carries on unprotected" in last.log) == (0, 1, True)
+        # The metric stays at 0 for as long as the queue has samples from the outage, which timing decides.
+        assert last.metric("ledger/protected")[7] == 0 and "carries on unprotected" in last.log
+        assert "is protected again from weight version 12" in last.log
         assert_each_prompt_is_trained_on_once(job, killed, last, but=partly)
 
     @pytest.mark.parametrize("data", ["rows", "a stream"])
