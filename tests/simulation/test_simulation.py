@@ -11,6 +11,8 @@ import pytest
 from tests.simulation.faults import KINDS
 from tests.simulation.world import simulate
 
+pytestmark = pytest.mark.slow
+
 _FEWEST_SEEDS, _MOST_SEEDS = 12, 100
 _STEPS_BETWEEN_CRASHES = 41  # `--crash-everywhere` leaves out none
 _MUST_HAPPEN = (
@@ -37,7 +39,6 @@ def _command(*arguments, hash_seed):
     )
 
 
-@pytest.mark.slow
 def test_every_promise_holds_through_every_kind_of_fault():
     faults, unseen = set(KINDS), set(_MUST_HAPPEN)
     for seed in range(_MOST_SEEDS):
@@ -58,7 +59,6 @@ def test_a_job_survives_a_crash_wherever_it_falls(seed):
     assert crashes.keys() == {"trainer crash", "collector crash", *(["worker crash"] if seed != 3 else [])}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", [1, 2, 3], ids=["shards", "timed", "loop"])
 def test_a_seed_replays_exactly_in_other_processes(seed):
     here = simulate(seed)
@@ -68,7 +68,6 @@ def test_a_seed_replays_exactly_in_other_processes(seed):
     assert first.stdout.endswith(f"seed {seed} has digest {here.digest}\n")
 
 
-@pytest.mark.slow
 def test_a_failure_prints_the_command_that_replays_it():
     failed = _command("--steps", "1000000", "--bug", "failed-delete-counts-as-done", hash_seed=1)
     assert failed.returncode == 1

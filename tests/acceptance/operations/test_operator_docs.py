@@ -13,6 +13,8 @@ from prefix_ledger.postgres import schema
 from tests.support.operations import login, night_shift, operate, owned_database, report, select, tuples
 from tests.support.processes import ROOT, run, run_cli
 
+pytestmark = pytest.mark.slow
+
 _COOKBOOK = (ROOT / "docs/reference/sql.md").read_text()
 RECIPES = dict(re.findall(r"^### (.+)\n\n```sql\n((?s:.+?))```", _COOKBOOK, re.MULTILINE))
 
@@ -40,7 +42,6 @@ def drilled(postgres_server, tmp_path_factory):
     return Drilled(postgres_server, tmp_path_factory.mktemp("store"))
 
 
-@pytest.mark.slow
 def test_the_drill_passes_under_the_roles(drilled):
     assert drilled.report["passed"]
     writer, collector = (tuples(url, "SELECT current_user::text")[0][0] for url in (drilled.writer, drilled.collector))

@@ -16,6 +16,8 @@ from tests.support.jobs.puppets import Puppet, Role
 from tests.support.jobs.redo_job import RedoJob
 from tests.support.processes import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def unbroken(module_url, tmp_path_factory):
@@ -45,7 +47,6 @@ def test_a_kill_in_mid_call_two_steps_past_the_start_or_a_save(job, unbroken, st
     assert_nothing_was_lost(job, unbroken)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("point", "loaded"),
     [("before prepare", 3), ("after prepare", 3), ("mid-save", 3), ("before commit", 6), ("after commit", 6)],

@@ -6,6 +6,8 @@ from prefix_ledger import Ledger
 from tests.support.engines.stand_in_vllm import COMPLETIONS
 from tests.support.processes import wait_until
 
+pytestmark = pytest.mark.slow
+
 BODY = {"prompt": "Once", "max_tokens": 30, "return_token_ids": True}
 PROTECTED = "SELECT count(*) FROM ledger.protection WHERE state = 'protected'"
 
@@ -49,7 +51,6 @@ def test_a_trainer_goes_forward_before_its_first_save(gateway):
     assert steps(gateway, [5, 6]) == first
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("departure", ["asks another", "asks more", "asks less", "asks another with its key"])
 def test_a_trainer_that_learns_from_other_answers_gets_none_of_its_abandoned_weights(gateway, departure):
     tell(gateway, "restart", 0)
@@ -102,7 +103,6 @@ def test_a_trainer_that_died_before_it_could_report_a_save_may_load_either_weigh
     assert gateway.query("SELECT * FROM ledger.violations") == []
 
 
-@pytest.mark.slow
 def test_a_key_that_each_save_frees_costs_the_same_events_and_gets_a_new_draw(serve):
     gateway, costs, texts = serve("--model", "synthetic"), [], set()
     count = "SELECT count(*) FROM ledger.events WHERE op NOT IN ('condemn', 'deleted', 'cut')"

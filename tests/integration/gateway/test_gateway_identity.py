@@ -17,6 +17,8 @@ BODY = {"prompt": "Once", "max_tokens": 30}
 AGENT = """
 import asyncio, json, signal, sys, time, openai
 
+pytestmark = pytest.mark.slow
+
 async def sample(client):
     stream = await client.chat.completions.create(model="tiny", messages=messages, max_tokens=30, stream=True)
     return "".join([chunk.choices[0].delta.content or "" async for chunk in stream])
@@ -53,7 +55,6 @@ def outcome(process):
     return json.loads(process.stdout.readline()), process.wait()
 
 
-@pytest.mark.slow
 def test_a_killed_program_gets_the_same_samples_until_it_has_ended_well(agent, engine, sql, tmp_path):
     source = f"--endpoint={engine.url}", "--replay=all"
     engine.hold_at = 12

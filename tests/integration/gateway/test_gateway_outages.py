@@ -9,6 +9,8 @@ from tests.support.engines.stand_in_vllm import COMPLETIONS
 from tests.support.outages import IMPATIENT_PROGRAM
 from tests.support.processes import wait_until
 
+pytestmark = pytest.mark.slow
+
 BODY = {"prompt": "Once", "max_tokens": 30, "return_token_ids": True}
 GREEDY = {**BODY, "temperature": 0}
 
@@ -40,7 +42,6 @@ def test_it_gives_the_same_answers_and_then_saves_again(gateway, engine, outage)
     assert gateway.query("SELECT * FROM ledger.violations") == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("dies_in_it", [True, False])
 def test_an_answer_that_was_delivered_in_an_outage_is_not_given_again(gateway, engine, threads, outage, dies_in_it):
     engine.hold_at = 20
@@ -57,7 +58,6 @@ def test_an_answer_that_was_delivered_in_an_outage_is_not_given_again(gateway, e
     assert sample(gateway.launch())[:10] != delivered[:10]
 
 
-@pytest.mark.slow
 def test_nor_is_it_given_again_on_another_machine(gateway, serve, engine, threads, outage, tmp_path):
     engine.hold_at = 20
     answer = threads.submit(sample, gateway.launch())

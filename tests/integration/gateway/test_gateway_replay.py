@@ -11,6 +11,8 @@ from tests.support.engines.stand_in_api import chat_body
 from tests.support.engines.stand_in_vllm import CHAT
 from tests.support.processes import wait_until
 
+pytestmark = pytest.mark.slow
+
 PROTECTED = "SELECT count(*) FROM ledger.protection WHERE state = 'protected'"
 
 
@@ -249,7 +251,6 @@ def test_a_status_past_those_of_signals_is_a_failure(wrapper):
     assert answers[0] != answers[1]
 
 
-@pytest.mark.slow
 def test_a_command_that_asked_for_nothing_does_not_close_the_run(wrapper):
     wrapper.launch()
     first = say(wrapper, "q")
