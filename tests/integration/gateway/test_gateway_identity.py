@@ -11,13 +11,13 @@ from tests.support.engines.stand_in_vllm import CHAT, COMPLETIONS, greedy
 from tests.support.processes import ROOT, kill_group, spawn_cli, wait_until
 from tests.support.services.gateway import joined
 
+pytestmark = pytest.mark.slow
+
 BODY = {"prompt": "Once", "max_tokens": 30}
 
 # A program that knows nothing of the ledger. It prints each answer, and then ends as its argument says.
 AGENT = """
 import asyncio, json, signal, sys, time, openai
-
-pytestmark = pytest.mark.slow
 
 async def sample(client):
     stream = await client.chat.completions.create(model="tiny", messages=messages, max_tokens=30, stream=True)
