@@ -28,6 +28,14 @@ def tell(gateway, what, version, **more):
     return gateway.ask(f"/ledger/{what}", {"weight_version": version, **more})
 
 
+def held_in_mid_answer(gateway, engine, threads):
+    """Gives the future of a sample that has durable tokens, and that the engine holds."""
+    engine.hold_at = 20
+    answer = threads.submit(sample, gateway.launch())
+    wait_until(lambda: gateway.query("SELECT count(*) FROM ledger.calls WHERE tokens > 10") == [(1,)])
+    return answer
+
+
 def test_it_gives_the_same_answers_and_then_saves_again(gateway, engine, outage):
     before = sample(gateway.launch(), GREEDY)
     with outage():
@@ -44,9 +52,7 @@ def test_it_gives_the_same_answers_and_then_saves_again(gateway, engine, outage)
 
 @pytest.mark.parametrize("dies_in_it", [True, False])
 def test_an_answer_that_was_delivered_in_an_outage_is_not_given_again(gateway, engine, threads, outage, dies_in_it):
-    engine.hold_at = 20
-    answer = threads.submit(sample, gateway.launch())
-    wait_until(lambda: gateway.query("SELECT count(*) FROM ledger.calls WHERE tokens > 10") == [(1,)])
+    answer = held_in_mid_answer(gateway, engine, threads)
     with outage():
         engine.hold_at = None
         delivered = answer.result()
@@ -59,9 +65,7 @@ def test_an_answer_that_was_delivered_in_an_outage_is_not_given_again(gateway, e
 
 
 def test_nor_is_it_given_again_on_another_machine(gateway, serve, engine, threads, outage, tmp_path):
-    engine.hold_at = 20
-    answer = threads.submit(sample, gateway.launch())
-    wait_until(lambda: gateway.query("SELECT count(*) FROM ledger.calls WHERE tokens > 10") == [(1,)])
+    answer = held_in_mid_answer(gateway, engine, threads)
     with outage():
         engine.hold_at = None
         delivered = answer.result()
