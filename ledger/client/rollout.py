@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Collection, Iterable, KeysView, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, get_args
 
 from prefix_ledger.client import arguments
 from prefix_ledger.client.call import AsyncCall, BaseCall, Call
@@ -49,7 +49,7 @@ class CallRequest:
     _: KW_ONLY
     max_tokens: int
     weight_version: int = _UNSTATED
-    on_mismatch: OnMismatch = "fail"
+    on_mismatch: OnMismatch = "auto"
     max_staleness: int | None = None
     continues: Collection[str] = ()
     ending: FindEnding | None = None
@@ -62,8 +62,8 @@ def _checked(request: CallRequest) -> Callable[[RolloutState], Opening]:
     name = arguments.field("call", request.name)
     if result_name(name) is not None:
         raise UsageError("the name is that of a result of `once`, and not free for a call")
-    if not isinstance(request.on_mismatch, str) or request.on_mismatch not in ("fail", "restart"):
-        raise UsageError("on_mismatch must be 'fail' or 'restart'")
+    if not isinstance(request.on_mismatch, str) or request.on_mismatch not in get_args(OnMismatch):
+        raise UsageError("on_mismatch must be 'auto', 'fail' or 'restart'")
     arguments.require("sampling", request.sampling, Mapping | None, "a mapping of settings")
     if request.ending is not None and not callable(request.ending):
         raise UsageError("ending must be a function of the ids")
@@ -217,7 +217,7 @@ class BaseRollout(Generic[CallT]):
         *,
         max_tokens: int,
         weight_version: int = _UNSTATED,
-        on_mismatch: OnMismatch = "fail",
+        on_mismatch: OnMismatch = "auto",
         max_staleness: int | None = None,
         continues: Collection[str] = (),
         ending: FindEnding | None = None,
@@ -228,7 +228,8 @@ class BaseRollout(Generic[CallT]):
         `weight_version` is that of the weights which generate now. In a redo, a call that went on under later weights
         shows its tokens up to these, and takes no more until they have caught up.
         `on_mismatch="restart"` starts afresh where what was left does not fit the request, cannot be read, or has
-        tokens from newer weights than `weight_version`.
+        tokens from newer weights than `weight_version`, and "fail" raises. In a job, "auto" restarts a call that comes
+        from the store. Otherwise it raises.
         `max_staleness` restarts a prefix whose oldest weights are more than that many versions behind.
         `continues` names the sampling settings that the engine continues faithfully, though a plain request cannot.
         `ending(ids)` says whether a restored prefix had already ended, where only a tokenizer can tell.

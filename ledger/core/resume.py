@@ -90,7 +90,7 @@ class Ending(NamedTuple):
     meta: Mapping[str, Any] | None = None
 
 
-OnMismatch = Literal["fail", "restart"]
+OnMismatch = Literal["auto", "fail", "restart"]
 FindEnding = Callable[[list[int]], Ending | None]
 
 

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from prefix_ledger.client import arguments
 from prefix_ledger.client.call import AsyncCall, Call
 from prefix_ledger.client.restore.redo import NOTE
+from prefix_ledger.client.restore.settings import surroundings, unchanged
 from prefix_ledger.client.results import CallResult
 from prefix_ledger.client.rollout import AsyncRollout, BaseRollout, CallT, Rollout, run_once_for
 from prefix_ledger.client.sync_async import Steps, awaitable, blocking, when_ready
@@ -64,12 +65,14 @@ class RemoteReward:
     """For `episode.reward`, a function that only asks another process, so that its own code says nothing.
 
     `identity()` gives that of the real function, or None if it is unknown or has a state. The reward counts as quick
-    only if `calls_in_a_batch` calls of it together would.
+    only if `calls_in_a_batch` calls of it together would. `surroundings()` gives a digest, by any name, of each file or
+    the like that the real function may read. A value is reused only while those that its call left alone are the same.
     """
 
     function: Callable[..., Any]
     identity: Callable[[], str | None]
     calls_in_a_batch: int = 1
+    surroundings: Callable[[], Mapping[str, str]] = dict
 
 
 class BaseEpisode(Generic[RolloutT, CallT]):
@@ -192,13 +195,15 @@ class BaseEpisode(Generic[RolloutT, CallT]):
     def _reward(self, function: Callable[..., Any] | RemoteReward, /, *inputs: Any, **named: Any) -> Steps[Any]:
         """What the function gives for these inputs.
 
-        A quick function is called again after a crash. A slow one is not, unless its code, what it holds or its inputs
-        have changed, it has a state, or it gave None or NaN. Another value than before ends the redo.
+        A quick function is called again after a crash. A slow one is not, unless its code, its inputs, or what it holds
+        or names has changed, it has a state, or it gave None or NaN. Another value than before ends the redo.
         """
         name, known_as = self.next_name("reward"), getattr(function, "__code__", type(function))
         is_remote = isinstance(function, RemoteReward)
         if not isinstance(function, RemoteReward):
-            function = RemoteReward(function, partial(identity.of_function, function))
+            function = RemoteReward(
+                function, partial(identity.of_function, function), surroundings=partial(surroundings, function)
+            )
         with self.guarded():
             results = yield from self.rollout._results()
             # A result cannot be replaced, so a new value is stored behind the old one. Only the last counts.
@@ -208,8 +213,11 @@ class BaseEpisode(Generic[RolloutT, CallT]):
             is_quick = not (is_remote or is_noted) and known_as in self._worker._quick_rewards
             before = None if is_quick else function.identity()
             note = f"{NOTE}{identity.digest(before, inputs, named)}" if before else None
-            if revision and note and results.get(last + note) == results[last]:
-                return json.loads(results[last])
+            around = function.surroundings() if note else {}
+            if revision and note:
+                noted, _, read = results.get(last + note, b"").partition(b"\n")
+                if noted == results[last] and json.loads(read).items() <= around.items():
+                    return json.loads(noted)
             started = time.monotonic()
             value = yield from self._value_of(name, lambda: function.function(*inputs, **named))
             is_slow = (time.monotonic() - started) * function.calls_in_a_batch >= SLOW_SECONDS
@@ -223,7 +231,8 @@ class BaseEpisode(Generic[RolloutT, CallT]):
                 yield from rollout._once(last := f"{name}.{revision}", lambda: stored)
             is_missing = value is None or (isinstance(value, float) and math.isnan(value))
             if note and is_slow and not (is_missing or rollout.done) and before == function.identity():
-                yield from rollout._once(last + note, lambda: stored)
+                read = encode(unchanged(around, function.surroundings()))
+                yield from rollout._once(last + note, lambda: stored + b"\n" + read)
             return value
 
     def _complete(self, meta: Mapping[str, Any] | None = None) -> Steps[None]:

@@ -24,8 +24,7 @@ def start_or_fall_back(start: Callable[..., Steps[T]], run: str, label: str | No
         _log.warning("run %s: the loaded weights are not those that %s saved. Did all tensors load?", run, label)
         return (yield from start(forward=False))
     except errors.CheckpointUnavailable as error:
-        # Only a job that carries on in an outage can have saved a version without the ledger.
-        if label is None and (required or not error.details.get("unheard_of")):
+        if label is None and (required or not error.details.get("plausible")):
             raise
         weights = label or f"of weight version {error.details['weight_version']}"
         _log.warning("run %s holds no checkpoint %s, so it starts from these weights and reuses nothing", run, weights)

@@ -75,7 +75,7 @@ class BaseWorker(Generic[RunT, ShardT, RolloutT, EpisodeT]):
     def _take_charge_of(self, shard: ShardT) -> Steps[None]:
         """Comes once the shard has the learner that it will keep."""
         writer, batches, this = shard._writer, self.invitation.batches, ref(self)
-        shard._checks_the_redo = batches is not None
+        shard._checks_the_redo, writer.is_of_a_job = batches is not None, True
         shard._memory = Memory(writer, self._protection, shard._learner if batches else None)
         if batches == "timed" and writer.went_forward:
 

@@ -18,7 +18,7 @@ _CHANCES = {
     "crash before commit": 0.08,
     "slow operation": 0.02,
     "database outage": 0.0005,
-    "partition": 0.006,
+    "partition": 0.02,
     "lost request": 0.01,
     "lost answer": 0.03,
     "late request": 0.01,

@@ -118,10 +118,12 @@ class Chart {
       const [value, x] = [index * step, this.x(index * step - origin)];
       const clock = () => new Date(Math.round(value * 1000)).toISOString().slice(first, last).replace("T", " ");
       draw(this.plot, "line", { x1: x, x2: x, y1: top, y2: this.height, class: "grid" });
-      const label = draw(this.root, "text", { x, y: this.height + 14, "text-anchor": "middle", class: "tick" }, timed ? clock() : count(value));
+      const label = draw(this.root, "text", { y: this.height + 14, "text-anchor": "middle", class: "tick" }, timed ? clock() : count(value));
       const half = label.getComputedTextLength() / 2;
-      if (x - half < labelled + 8 || x + half > this.width) label.remove();
-      else labelled = x + half;
+      const middle = Math.min(x, this.width - half); // the last label moves in, since a phone has room for only two
+      label.setAttribute("x", middle);
+      if (middle - half < labelled + 8) label.remove();
+      else labelled = middle + half;
     }
   }
 

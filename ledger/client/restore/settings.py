@@ -2,7 +2,7 @@
 
 The default fingerprint is the program's code, and an argument or a configuration file leaves that as it was. So each
 result also records the plain values that its function can reach by name: variables of its closure and its module,
-defaults, and the attributes, keys and environment variables that its code mentions.
+defaults, and the attributes, keys, environment variables and files that its code mentions.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from enum import Enum
 from functools import lru_cache, partial
 from itertools import islice, product
 from numbers import Number
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -31,6 +31,9 @@ _MOST_ITEMS = 64  # of one list or table, which may be a whole data set
 _MOST_VALUES = 4096  # of one such list with all that it holds, and of the values outside any list
 _MOST_DEPTH = 16
 _MOST_RECORDED = 100  # they go into the log with each result
+_MOST_HASHED = 2**18  # bytes of a file, which is read at each call. A larger one goes by its size and its time
+_READS_A_FILE = ("open", "read", "load")  # how the names of such functions begin
+_FILE = "the file "
 _PLAIN = (str, bytes, Number, PurePath, Enum, type(None))
 _NAMESPACES = (Namespace, SimpleNamespace)
 _READ_EVERY_FIELD = {"asdict", "astuple", "model_dump", "vars", "__dict__"}
@@ -71,15 +74,40 @@ def _short(value: object) -> str:
     return hashlib.sha256(ascii(value).encode()).hexdigest()[:8]
 
 
+def surroundings(function: object) -> dict[str, str]:
+    """Digests of the environment variables and the files that it names, which no hash of the function itself has."""
+    walk = _walked(function)
+    return {_short(name): _short(walk.found.get(name)) for name in sorted(walk.outside)}
+
+
+def unchanged(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str]:
+    """What a call has left as it was. A file that it writes, such as a log, is none of its inputs."""
+    return {name: value for name, value in before.items() if after.get(name) == value}
+
+
 def _reachable(function: object) -> dict[str, str]:
-    """A digest for each name. Each function that is found mentions more names, so it walks until there are no more."""
+    walk = _walked(function)
+    in_order = sorted(walk.found, key=lambda name: not name.startswith(_FILE))  # a record has only the first
+    return {name: _short(walk.found[name]) for name in in_order}
+
+
+def _walked(function: object) -> _Walk:
+    """Each function that is found mentions more names, so it walks until there are no more."""
     mentioned: set[str] = set()
     while True:
         known, walk = len(mentioned), _Walk(mentioned)
         walk.describe(function, 0)
         if len(mentioned) == known:
             walk.look_up_keys()
-            return {name: _short(values) for name, values in walk.found.items()}
+            walk.look_at_files()
+            return walk
+
+
+def _contents(file: str) -> object:
+    status = os.stat(file)
+    if status.st_size > _MOST_HASHED:
+        return status.st_size, status.st_mtime_ns
+    return hashlib.sha256(Path(file).read_bytes()).hexdigest()
 
 
 @lru_cache(1024)
@@ -140,6 +168,8 @@ class _Walk:
         self._in_a_list = False
         self._tables: list[tuple[str, Any]] = []
         self._keys: dict[str | int, None] = {}
+        self._paths: set[str] = set()
+        self.outside: set[str] = set()  # the names in `found` of environment variables and files
         self.found: defaultdict[str, list[object]] = defaultdict(list)
 
     def describe(self, value: Any, depth: int) -> object:
@@ -189,6 +219,8 @@ class _Walk:
             self.found[name].append(described)
         if self._in_a_list:
             return
+        if isinstance(value, str | PurePath):
+            self._paths.add(os.path.dirname(value) if name == "__file__" else str(value))
         if isinstance(value, str | int):
             self._keys[value] = None
         elif _is_seen_in_part(value):
@@ -200,7 +232,19 @@ class _Walk:
         for (name, table), key in product(self._tables + environment, self._keys):
             has_it = key in table if isinstance(table, dict) else type(key) is int and 0 <= key < len(table)
             if has_it:
-                self.found[f"{name}[{_short(key)}]"].append(self._describe_items([_row(table[key])], 0))
+                self.found[item := f"{name}[{_short(key)}]"].append(self._describe_items([_row(table[key])], 0))
+                self.outside.update([item] if name == "environ" else ())
+
+    def look_at_files(self) -> None:
+        """Any text may be a file's path, or its name in a folder that another text names. Code is compared as code."""
+        if not any(name.startswith(_READS_A_FILE) for name in self._mentioned):
+            return
+        texts = {os.path.expanduser(text) for text in self._paths | self._mentioned if text.isprintable()}
+        for folder, text in product(["", *filter(os.path.isdir, texts)], texts):
+            if os.path.isfile(file := os.path.join(folder, text)) and not file.endswith(".py"):
+                with suppress(OSError):
+                    self.found[name := f"{_FILE}{os.path.abspath(file)}"] = [_contents(file)]
+                    self.outside.add(name)
 
     def _held_by(self, value: Any) -> Iterator[tuple[str, object]]:
         if isinstance(value, partial):
@@ -230,7 +274,8 @@ class _Walk:
         yield from (function.__kwdefaults__ or {}).items()
         yield from ((name, function.__globals__[name]) for name in sorted(names) if name in function.__globals__)
         if names & {"environ", "getenv"}:
-            yield from ((name, os.environ.get(name)) for name in sorted(filter(str.isidentifier, names)))
+            self.outside.update(variables := sorted(filter(str.isidentifier, names)))
+            yield from ((name, os.environ.get(name)) for name in variables)
         if "argv" in names:
             yield "argv", sys.argv[1:]
 

@@ -118,21 +118,19 @@ def choose(previous: RunLink, record: RunRecord, asked: Restart) -> Steps[Comman
         return {**restore, "checkpoint": (yield from unfinished_save.make_again(previous, aborted))}
     retained = yield from offload(checkpoints_of_weights, previous)
     held = sorted({row.weight_version for row in retained if row.state == "committed"})
-    unheard_of = version > max(held, default=0) and (
-        yield from offload(_is_unheard_of, previous, record, asked, version)
-    )
+    is_plausible = yield from offload(_is_plausible, previous, record, asked, version, max(held, default=0))
     raise errors.CheckpointUnavailable(
         f"run {previous.name!r} has no checkpoint of weight version {version}. It holds "
         f"{', '.join(map(str, held)) or 'none'}. Load one of those, or pass from_scratch=True to give up its rollouts",
-        {"state": None, "weight_version": version, "held": held, "unheard_of": unheard_of},
+        {"state": None, "weight_version": version, "held": held, "plausible": is_plausible},
     )
 
 
-def _is_unheard_of(previous: RunLink, record: RunRecord, asked: Restart, version: int) -> bool:
-    """Whether these may be weights that were saved in an outage, as opposed to the head's under a mistyped version."""
+def _is_plausible(previous: RunLink, record: RunRecord, asked: Restart, version: int, newest: int) -> bool:
+    """Whether these may be the weights of a released checkpoint or of a save in an outage, and no mistyped version."""
     saved = recorded_for(previous, record.head)[0]
     is_the_heads = saved is not None and asked.weights is not None and asked.weights.are_loaded(saved)
-    return not (is_the_heads or previous.redo_queries.has_heard_of(version))
+    return not is_the_heads and (version > newest or previous.redo_queries.has_heard_of(version))
 
 
 def _has_all_fragments(run: RunLink, checkpoint: int) -> bool:

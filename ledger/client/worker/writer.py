@@ -93,6 +93,7 @@ class ShardWriter:
         self.interval = FlushInterval(flush_seconds, identity.shard)
         self.preempted = False
         self.went_forward = False
+        self.is_of_a_job = False  # which must not fail where it would have run without the ledger
         self.newest_version: int | None = None  # of the weights, as far as the calls have said
         self.has_unversioned_calls = False
         self.ahead: dict[CallState, Policy] = {}  # the calls that hide tokens of later weights, and how each was asked

@@ -55,6 +55,8 @@ class Batch:
         self._inputs = [digest(row) for row in inputs]
         self._generation = fingerprint.generation(trainer, learning)
         self._contexts: dict[int, list[int]] = {}
+        self._media: dict[int, str] = {}  # by row, a digest of this turn's images
+        self.images: Sequence[Any] | None = None  # for each prompt of the next turn
         self.turns = 0
         self.episodes: list[Episode] = []
         self.stored: dict[int, Trajectory] = {}
@@ -151,6 +153,8 @@ class Batch:
             if row is None:
                 raise UsageError("durable needs each turn's prompt to begin with the tokens of the turn before")
             rows.append(row)
+        # A tool may give another image of the same size, which the tokens would not show.
+        self._media = {row: digest(images) for row, images in zip(rows, self.images or (), strict=False) if images}
         return f"turn-{self.turns - 1}", rows
 
     def _must_generate(self, lacks_tokens: bool) -> bool:
@@ -167,7 +171,15 @@ class Batch:
         sampling, continues = (backend.sampling, backend.continues) if backend else ({}, ())
         terms: dict[str, Any] = {"weight_version": self._version, "on_mismatch": "restart", "continues": continues}
         asked = self._shard.calls(
-            CallRequest(self.episodes[row].rollout, name, prompt, sampling, max_tokens=budget, **terms)
+            CallRequest(
+                self.episodes[row].rollout,
+                name,
+                prompt,
+                sampling,
+                max_tokens=budget,
+                media=self._media.get(row),
+                **terms,
+            )
             for row, (prompt, budget) in requests.items()
             if row not in self.stored
         )
@@ -205,7 +217,7 @@ class Batch:
         """
         name, rows = self._begin_turn(prompts)
         fresh = functools.cache(lambda: encode(generate()))
-        result, first = f"{name}-{digest(prompts)}", rows[0] if rows else None
+        result, first = f"{name}-{digest(prompts, *self._media.values())}", rows[0] if rows else None
         if first is None:  # only other processes have tool calls left
             is_stored = True
         elif first in self.stored:

@@ -125,7 +125,8 @@ class Hooks(BatchHooks):
         else:
             self._backend = vllm_backend(trainer) if trainer.use_vllm else LiveModel(trainer)
 
-    def _generate_turn(self, batch: Batch, stock: Stock, prompt_ids: Any, *_: Any, **__: Any) -> Any:
+    def _generate_turn(self, batch: Batch, stock: Stock, prompt_ids: Any, images: Any, *_: Any, **__: Any) -> Any:
+        batch.images = images
         if isinstance(self._trainer, trl.RLOOTrainer):  # its turn is the ids alone
             return self._columns(batch, lambda: (stock(), None), prompt_ids, 2)[0]
         width = 3 if "sampling_mask" in inspect.signature(trl.GRPOTrainer._tool_call_loop).parameters else 2

@@ -12,20 +12,25 @@ import json
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from accelerate.utils import gather
 
+from prefix_ledger.client.restore.redo import NOTE
+from prefix_ledger.client.restore.settings import Settings, surroundings, unchanged
 from prefix_ledger.integrations.patching import replaced
 from prefix_ledger.integrations.trl.batch import Batch
+from prefix_ledger.integrations.trl.fingerprint import functions_of
 from prefix_ledger.integrations.trl.ranks import from_all
 from prefix_ledger.layer.episode import SLOW_SECONDS
 from prefix_ledger.layer.identity import digest, of_function
 from prefix_ledger.layer.randomness import own_randomness
 
 _TABLE = "rewards"
+_SETTINGS = f"{_TABLE}{NOTE}settings"
 
 Stock = Callable[[], torch.Tensor]
 
@@ -45,8 +50,18 @@ def _own_rows(trainer: Any, batch: Batch, table: torch.Tensor) -> np.ndarray[Any
 
 
 def _as_one_table(trainer: Any, batch: Batch, stock: Stock) -> torch.Tensor:
-    """Any of the functions may read an environment, whose state a stored batch does not bring back."""
-    fresh = None if batch.replayed else _own_rows(trainer, batch, stock())
+    """Any of the functions may read an environment, whose state a stored batch does not bring back.
+
+    So they cannot be called again by themselves, and a change to what they read begins the batch again.
+    """
+    settings, fresh = Settings(functions_of(trainer)["reward function"], set()), None
+    if batch.replayed:
+        batch.has_departed |= bool(settings.changed_from(batch.stored[0].results.get(_SETTINGS, {})))
+        batch.raise_if_departed()
+    else:
+        settings.note_before_the_call()
+        fresh = _own_rows(trainer, batch, stock())
+        batch.once(_SETTINGS, [0], lambda _: settings.record_after_the_call())
     rows = range(len(batch.names))
     stored = batch.once(_TABLE, rows, lambda row: None if fresh is None else fresh[row].astype("<f4").tobytes())
     own = torch.tensor(np.stack([np.frombuffer(row, "<f4") for row in stored]), device=trainer.args.device)
@@ -59,7 +74,7 @@ class _Function:
 
     def __init__(self, function: Any, seed: int, device: torch.device, asked: str) -> None:
         self._function, self._seed, self._device = function, seed, device
-        self._identity = of_function(function)
+        self._identity, self._surroundings = of_function(function), surroundings(function)
         self.name = f"reward-{digest(self._identity, asked)}"
         self.stored: list[float] | None = None
         self.is_skipped = False
@@ -69,6 +84,13 @@ class _Function:
     @property
     def has_a_state(self) -> bool:
         return of_function(self._function) != self._identity
+
+    def record(self, values: list[float]) -> bytes:
+        return json.dumps([values, unchanged(self._surroundings, surroundings(self._function))]).encode()
+
+    def take(self, record: bytes) -> None:
+        values, read = json.loads(record)
+        self.stored = values if read.items() <= self._surroundings.items() else None
 
     def for_trl(self) -> Any:
         if self.is_skipped:
@@ -104,7 +126,8 @@ def _by_function(trainer: Any, batch: Batch, stock: Stock, asked: str) -> torch.
     ]
     results = batch.aside.results()
     for each in functions:
-        each.stored = json.loads(results[each.name]) if each.name in results else None
+        if each.name in results:
+            each.take(results[each.name])
     # A function may run a collective, so no process decides alone to skip it.
     whole = from_all([each.stored is not None and not any(map(math.isnan, each.stored)) for each in functions])
     for each, in_every_process in zip(functions, zip(*whole, strict=True), strict=True):
@@ -114,5 +137,5 @@ def _by_function(trainer: Any, batch: Batch, stock: Stock, asked: str) -> torch.
     slowest = np.max(from_all([each.seconds for each in functions]), axis=0)
     for each, seconds, values in zip(functions, slowest, _own_rows(trainer, batch, table).T, strict=True):
         if each.stored is None and seconds >= SLOW_SECONDS and not each.has_a_state:
-            batch.aside.once(each.name, json.dumps(values.tolist()).encode)
+            batch.aside.once(each.name, partial(each.record, values.tolist()))
     return table

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import asyncio
+import base64
+import io
 import json
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +16,8 @@ from prefix_ledger.integrations.trl.batch import Batch
 from prefix_ledger.layer.randomness import own_randomness
 
 _MOST_THREADS = 4096  # each running async tool has one, started on demand
+_PNG = "prefix_ledger_png"
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
 
 
 class _Failed(Exception):
@@ -26,7 +30,25 @@ def _outcome(function: Callable[[], object]) -> Any:
         answer = function()
     except Exception as error:
         return {"error": str(error)}
-    return {"answer": answer if isinstance(answer, list) else str(answer)}
+    return {"answer": list(map(_packed, answer)) if isinstance(answer, list) else str(answer)}
+
+
+def _packed(block: Any) -> Any:
+    """A block of content may hold one of Pillow's images. PNG keeps each pixel, and a processor wants RGB anyway."""
+    image: Any = block.get("image") if isinstance(block, dict) else None
+    if not hasattr(image, "getbands"):
+        return block
+    (image if image.mode in _PNG_MODES else image.convert("RGB")).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return {**block, "image": None, _PNG: base64.b64encode(file.getvalue()).decode()}
+
+
+def _unpacked(block: Any) -> Any:
+    if not (isinstance(block, dict) and _PNG in block):
+        return block
+    from PIL import Image
+
+    image = Image.open(io.BytesIO(base64.b64decode(block[_PNG])), formats=["PNG"])
+    return {name: value for name, value in block.items() if name != _PNG} | {"image": image}
 
 
 class Tools:
@@ -79,4 +101,5 @@ class Tools:
             outcome = episode.tool(partial(_outcome, run), has_state=has_state, name=name)
         if "error" in outcome:
             raise _Failed(outcome["error"])
-        return outcome["answer"]
+        answer = outcome["answer"]
+        return list(map(_unpacked, answer)) if isinstance(answer, list) else answer

@@ -13,6 +13,7 @@ from typing import Any, Self
 from omegaconf import OmegaConf
 
 from prefix_ledger import AsyncEpisode, RemoteReward
+from prefix_ledger.client.restore.settings import surroundings, unchanged
 from prefix_ledger.errors import Departed
 from prefix_ledger.layer import identity
 from prefix_ledger.layer.episode import encode
@@ -23,7 +24,7 @@ FIELDS_LOST = "prefix_ledger_fields_lost"
 _log = logging.getLogger("prefix_ledger")
 
 
-def _identity(process: Any) -> str:
+def _identity(process: Any) -> tuple[str, dict[str, str]]:
     """Runs in one of verl's reward workers. Where the function's file lies says nothing about it."""
     manager, settings = process.reward_manager, OmegaConf.to_container(process.config.reward, resolve=True)
     function = manager.compute_score.args[0] if settings["custom_reward_function"].pop("path") else None
@@ -31,7 +32,8 @@ def _identity(process: Any) -> str:
     if model["enable"]:
         path = Path(model["model_path"]).expanduser()
         settings["reward_model"] = identity.of_file(path) if path.exists() else model["model_path"]
-    return identity.digest(identity.of_function([type(manager), function]), {**settings, "num_workers": None})
+    known_as = identity.digest(identity.of_function([type(manager), function]), {**settings, "num_workers": None})
+    return known_as, surroundings(function)
 
 
 def details_of(output: Any) -> Any:
@@ -45,6 +47,7 @@ class Rewards:
     def __init__(self, processes: list[Any], rollouts_in_a_batch: int) -> None:
         self._processes, self._rollouts_in_a_batch = processes, rollouts_in_a_batch
         self._identities: set[str | None] = set()
+        self._surroundings: dict[str, str] | None = None  # those that have been the same at every look
         self._calls = 0
         self._look = asyncio.ensure_future(self._look_at_the_function())
 
@@ -61,7 +64,9 @@ class Rewards:
         found = await asyncio.gather(
             *(p.__ray_call__.remote(_identity) for p in self._processes), return_exceptions=True
         )
-        self._identities.update(each if isinstance(each, str) else None for each in found)
+        for known_as, around in (each if isinstance(each, tuple) else (None, {}) for each in found):
+            self._identities.add(known_as)
+            self._surroundings = around if self._surroundings is None else unchanged(self._surroundings, around)
         if self._has_state:
             _log.warning("the reward function has a state or cannot be read, so a restart will call it again")
 
@@ -88,5 +93,6 @@ class Rewards:
             return None if is_missing else (last.reward_score, details_of(last))
 
         tokens = [(each.prompt_ids, each.response_ids, each.response_mask) for each in outputs]
-        if given := await episode.reward(RemoteReward(call, self._identity, self._rollouts_in_a_batch), tokens):
+        reward = RemoteReward(call, self._identity, self._rollouts_in_a_batch, lambda: self._surroundings or {})
+        if given := await episode.reward(reward, tokens):
             last.reward_score, last.extra_fields["reward_extra_info"] = given

@@ -277,9 +277,13 @@ def test_a_stuck_job_with_long_shard_names_on_a_phone(journal, url, sql, browser
         lanes = page.locator("#timeline text.name").all_text_contents()[:3]
         assert lanes == ["…-worker-8…", "…-worker-9…", "…worker-10…"]
         page.select_option("#axis", "time")
-        ticks = [tick.bounding_box() for tick in page.locator("#timeline .tick").all()]
-        assert len(ticks) > 1
-        assert all(one["x"] + one["width"] < other["x"] for one, other in pairwise(ticks))
+        # The labels fall on round hours, so their places depend on the time of day at which the job began.
+        axis = "start => new Chart('timeline', 40, {unit: 'time', start}, {range: [0, 36000]}).axis()"
+        for minutes in range(0, 180, 10):
+            ticks = [tick.bounding_box() for tick in page.locator("#timeline .tick").all()]
+            assert len(ticks) > 1
+            assert all(one["x"] + one["width"] < other["x"] for one, other in pairwise([*ticks, {"x": 375}]))
+            page.evaluate(axis, minutes * 60_000)
 
 
 def test_a_wrong_rollout_or_file_costs_nothing(journal, url, tmp_path):

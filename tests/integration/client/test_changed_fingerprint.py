@@ -88,12 +88,12 @@ def test_a_module_that_is_loaded_by_name_counts_too(url, tmp_path, loading):
     assert "code has changed in the file parts.scale" in said[2]
 
 
-def agent(learner, tool=1, prompt=1, grader=1, **options):
+def agent(learner, tool=1, prompt=1, grader=1, on_mismatch="auto", **options):
     """Gives its results, and the calls that generated."""
     generated = []
 
     def turn(name, *context):
-        if not (call := ask(rollout, name, context, weight_version=0)).done:
+        if not (call := ask(rollout, name, context, weight_version=0, on_mismatch=on_mismatch)).done:
             generate(call, 1).seal("stop")
             generated.append(name)
         return grader
@@ -119,13 +119,13 @@ def test_a_given_fingerprint_spares_a_tool_and_not_a_reward_that_a_judges_call_f
     assert "result 'tool' of 'a' is of the old fingerprint" in caplog.text
 
 
-def test_a_call_that_differs_starts_afresh_only_after_a_change_of_fingerprint(learner):
+def test_a_call_that_must_not_differ_starts_afresh_only_after_a_change_of_fingerprint(learner):
     agent(learner, fingerprint=1)
     with pytest.raises(errors.AdmissionMismatch):
-        agent(learner, prompt=2, fingerprint=1)
-    assert agent(learner, prompt=2, fingerprint=2)[1] == ["t0", "t1"]
+        agent(learner, prompt=2, fingerprint=1, on_mismatch="fail")
+    assert agent(learner, prompt=2, fingerprint=2, on_mismatch="fail")[1] == ["t0", "t1"]
     with pytest.raises(errors.AdmissionMismatch):
-        agent(learner, prompt=3, fingerprint=2)
+        agent(learner, prompt=3, fingerprint=2, on_mismatch="fail")
 
 
 def test_the_code_of_a_very_large_program_fits_in_the_log():

@@ -140,7 +140,7 @@ def test_older_weights_roll_back_and_unknown_ones_are_refused(loop, caplog):
             with job.checkpoint(step + 1):
                 pass
         with pytest.raises(errors.CheckpointUnavailable, match=r"no checkpoint of weight version 1\. It holds 2, 3"):
-            loop.open(1)
+            loop.open(1, required=True)
         loop.train(job, 3)  # that fenced nothing
     with loop.open(2) as job:
         assert (job.went_forward, job.run.live()) == (False, [])
@@ -194,7 +194,7 @@ def test_skipping_a_batch_is_refused_with_the_ways_out_and_ends_the_redo_once(lo
     loop.crash_in_step(3)
     with loop.open() as again:
         with pytest.raises(errors.WeightsRegressed, match=r"forward=False.*on_mismatch"):
-            loop.batch(again, 1, weight_version=0)
+            loop.batch(again, 1, weight_version=0, on_mismatch="fail")
         again.retire(loop.batch(again, 1, weight_version=0, on_mismatch="restart"))
     assert caplog.text.count("ends its redo") == 1
 
@@ -228,10 +228,10 @@ def test_a_call_that_restarts_with_other_tokens_ends_the_redo(loop, job, caplog)
         loop.train(again, 0)
         fetched_early = again.rollout("2.0")
         with pytest.raises(errors.AdmissionMismatch):
-            loop.batch(again, 1, sampling={"top_k": 2})
+            loop.batch(again, 1, sampling={"top_k": 2}, on_mismatch="fail")
         assert len(with_tokens(job)) == 6
         loop.first_token = 5
-        again.retire(loop.batch(again, 1, sampling={"top_k": 2}, on_mismatch="restart"))
+        again.retire(loop.batch(again, 1, sampling={"top_k": 2}))
         assert (with_tokens(job), ask(fetched_early, weight_version=2).tokens) == ([], 0)
         loop.train(again, 2, 3)
     assert (
@@ -302,6 +302,48 @@ def test_superseding_a_rollout_of_the_redo_log_ends_the_redo(loop, job):
     with loop.open() as again:
         again.run.supersede(["0.1", "2.0"], carry=False)
     assert with_tokens(job) == ["0.0"]
+
+
+@pytest.mark.parametrize("forward", [True, False])
+@pytest.mark.parametrize("change", [{"sampling": {"temperature": 0.5}}, {"prompt": [7, 8]}, {"max_tokens": 9}], ids=str)
+def test_a_job_generates_again_what_it_now_asks_for_in_another_way(loop, url, caplog, forward, change):
+    with loop.open() as job:
+        loop.batch(job, 2, tokens=3, weight_version=0)
+        job.shard.complete(loop.batch(job, 1, weight_version=0))
+        with job.checkpoint(1):
+            pass
+    with loop.open(1, forward=forward) as job:
+        for step in (1, 2):
+            batch = loop.batch(job, step, **change)
+            with pytest.raises((errors.AdmissionMismatch, errors.TokenCountMismatch)):  # now it is a name used twice
+                loop.batch(job, step)
+            job.retire(batch)
+    assert (loop.generated, caplog.text.count("a stored call is generated again")) == (16, 1)
+    assert verify("job", url, store=True).ok
+
+
+def test_a_job_that_takes_its_rollouts_in_another_order_generates_them_under_its_own_weights(loop):
+    loop.crash_in_step(3)
+    with loop.open() as job:
+        job.retire(loop.batch(job, 2, weight_version=0))
+        job.retire(loop.batch(job, 1))
+    assert loop.generated == 16
+
+
+@pytest.mark.parametrize("released", [1, 9])
+def test_a_job_starts_from_weights_whose_checkpoint_was_released(loop, caplog, released):
+    """Version 1 is older than `keep` reaches. Version 9 was pushed out by the saves of a restart from older weights."""
+    for first, saves in {0: [1, 2, 9], 2: [3, 4]}.items():
+        with loop.open(first) as job:
+            for version in saves:
+                with job.checkpoint(version):
+                    pass
+    with loop.open(released) as job:
+        loop.train(job, released)
+    assert f"no checkpoint of weight version {released}, so it starts from these weights" in caplog.text
+    with loop.open(released) as job:
+        loop.train(job, released)
+    assert loop.generated == 0
 
 
 def test_a_label_on_a_new_run_gets_an_empty_checkpoint(job):

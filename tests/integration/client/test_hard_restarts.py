@@ -126,7 +126,7 @@ def test_after_saves_that_raised_any_of_their_weights_will_do(learner, url, load
     assert verify("job", url, store=True).ok
 
 
-def test_the_weights_of_a_save_that_raised_are_refused_once_the_job_has_left_their_past(learner):
+def test_the_weights_of_a_save_that_raised_reuse_nothing_once_the_job_has_left_their_past(learner):
     with learner.open() as job:
         learner.train(job, range(2))
         with suppress(OSError), job.checkpoint(2):
@@ -134,4 +134,6 @@ def test_the_weights_of_a_save_that_raised_are_refused_once_the_job_has_left_the
             raise OSError
     learner.life(training={"rate": 1.0})
     with pytest.raises(errors.CheckpointUnavailable):
-        learner.open(2)
+        learner.open(2, required=True)
+    with learner.open(2) as job:
+        assert (job.went_forward, job.run.live()) == (False, [])

@@ -103,6 +103,22 @@ def test_a_slow_reward_is_not_kept_if_it_has_a_state_or_gave_none(learner, slow,
     assert play(learner, lambda episode: episode.reward(judge)) == "good"
 
 
+def test_a_slow_reward_and_a_tool_go_by_the_file_that_they_read_and_not_by_their_log(learner, slow, tmp_path):
+    log = tmp_path / "log"
+
+    def judge():
+        with open(log, "a") as file:
+            file.write(".")
+        return (tmp_path / "answers.json").read_text()
+
+    def life(answers):
+        (tmp_path / "answers.json").write_text(answers)
+        log.write_text("")
+        return play(learner, lambda episode: episode.tool(judge) + episode.reward(judge)), log.read_text()
+
+    assert list(map(life, "aab")) == [("aa", ".."), ("aa", ""), ("bb", "..")]
+
+
 def test_a_remote_reward_goes_by_the_identity_given_and_is_slow_if_its_batch_is(learner):
     def score(known_as, calls_in_a_batch=10**9):
         reward = RemoteReward(time.time, lambda: known_as, calls_in_a_batch)

@@ -144,6 +144,13 @@ if os.environ.get("SOAK"):  # `make test-async` runs these too
         assert weights(last)[7] != weights(killed)[7]
         assert_each_prompt_is_trained_on_once(job, last)
 
+    def test_trl_redo_ends_if_a_reward_reads_another_setting(new_job):
+        job = new_job(max_steps=14, save_steps=100, extras={"reward_funcs": [tiny.scaled]})
+        killed = job.launch(LATE, environment={"SCALE": "1"})
+        last = job.launch(environment={"SCALE": "-1"})
+        assert "what a reward reads has changed" in last.log and weights(last)[1] != weights(killed)[1]
+        assert_each_prompt_is_trained_on_once(job, last)
+
     @pytest.mark.parametrize("what", ["database", "store"])
     def test_trl_redo_that_meets_an_outage_trains_on(new_job, what):
         job = new_job(max_steps=16)

@@ -132,6 +132,19 @@ def test_a_slow_reward_is_called_again_only_if_it_has_changed(launch, tmp_path):
     assert doubled["answered"] + doubled["tallied"] == []
 
 
+def test_a_slow_reward_is_called_again_if_a_file_that_it_reads_has_changed(launch, tmp_path):
+    rubric, log = tmp_path / "rubric.txt", tmp_path / "judge.log"
+    logging = ("    time.sleep", f"    print(index, file=open({str(log)!r}, 'a'), flush=True)\n    time.sleep")
+    reading = ("SCALE * score", f"int(open({str(rubric)!r}).read()) * score")
+
+    def under(scale):
+        rubric.write_text(scale)
+        return launch([0, 2], **reward_with(tmp_path / "reading.py", logging, reading))
+
+    first, same, doubled = map(under, "112")
+    assert same["rewarded"] == [] and scores(doubled) == [2 * each for each in scores(first)]
+
+
 def test_a_reward_with_a_state_is_called_again(launch, tmp_path):
     counting = ("SCALE = 1", "SCALE, SEEN = 1, []"), ("    time.sleep", "    SEEN.append(index)\n    time.sleep")
     first, again = (launch([0, 2], **reward_with(tmp_path / "counting.py", *counting)) for _ in range(2))

@@ -47,6 +47,9 @@ class Straggling(AsyncRolloutLoop):
 
         async def held_back(source, rest):
             name, given = loop._underway.get().episode.name, 0
+            # A long queue at the kill would keep the stragglers from being trained on before the job ends.
+            while stragglers and name not in stragglers and not self.rollout_buffer.empty():
+                await asyncio.sleep(0.01)
             if name in stragglers:
                 rest = replace(rest, sampling={**rest.sampling, "min_tokens": rest.max_tokens})
             async for tokens in stream(source, rest):

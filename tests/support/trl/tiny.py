@@ -41,9 +41,14 @@ def write_model(folder, seed=0, width=32):
     return str(folder)
 
 
+def unseen(name):
+    """An environment variable, read so that the ledger does not take it for one of the function's settings."""
+    return os.environb.get(name.encode(), b"").decode()
+
+
 def note(kind):
     """Counts a call of the user's code, across processes and kills."""
-    if folder := os.environ.get("TINY_NOTES"):
+    if folder := unseen("TINY_NOTES"):
         with open(Path(folder) / kind, "a") as file:
             file.write(".")
 
@@ -55,6 +60,10 @@ def variety(completion_ids, **_):
 
 def total(completion_ids, **_):
     return [sum(ids) for ids in completion_ids]
+
+
+def scaled(completion_ids, **_):
+    return [int(os.environ["SCALE"]) * sum(ids) for ids in completion_ids]
 
 
 async def closeness(completion_ids, answer, **_):
@@ -132,18 +141,21 @@ def own_rollouts(prompts, trainer):
     }
 
 
+def bias(tokenizer, calls):
+    liked = [[[tokenizer.convert_tokens_to_ids(CALLS[name])], 6.5 - len(calls) / 2] for name in calls]
+    return [*liked, [[tokenizer.eos_token_id], 5.0 if calls else 1.0]]
+
+
 def trainer(
     model, output_dir, *, chat=False, calls=(), prompts=PROMPTS, answers=None, extras=(), kind=GRPOTrainer, **settings
 ):
     """`calls` names the tools that the model is fond of. `extras` are further arguments of the trainer."""
     global current
     tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
-    bias = [[[tokenizer.convert_tokens_to_ids(CALLS[name])], 6.5 - len(calls) / 2] for name in calls]
-    bias.append([[tokenizer.eos_token_id], 5.0 if calls else 1.0])
     if settings.get("use_vllm"):
-        liking = {"logit_bias": {token: amount for [token], amount in bias}} if calls else {}
+        liking = {"logit_bias": {token: amount for [token], amount in bias(tokenizer, calls)}} if calls else {}
     else:
-        liking = {"sequence_bias": bias}
+        liking = {"sequence_bias": bias(tokenizer, calls)}
     rows = [[{"role": "user", "content": prompt}] if chat or calls else prompt for prompt in prompts]
     data = Dataset.from_dict({"prompt": rows, "answer": answers or list(range(len(rows)))})
     defaults = {
@@ -164,5 +176,5 @@ def trainer(
     }
     args = (RLOOConfig if kind is RLOOTrainer else GRPOConfig)(str(output_dir), **{**defaults, **settings})
     parts = {"reward_funcs": [variety, closeness], "train_dataset": data, "eval_dataset": data.select(range(2))}
-    current = kind(model, args=args, processing_class=tokenizer, **{**parts, **dict(extras)})
+    current = kind(model, args=args, **{"processing_class": tokenizer, **parts, **dict(extras)})
     return current

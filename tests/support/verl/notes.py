@@ -12,7 +12,8 @@ sample = ContextVar("sample", default=None)
 
 
 def path(name):
-    return Path(os.environ[FOLDER]) / name
+    """The ledger does not look into `environb`, and so takes none of this for a setting of the user's reward."""
+    return Path(os.environb[FOLDER.encode()].decode()) / name
 
 
 def plan():

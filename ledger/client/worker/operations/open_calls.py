@@ -77,7 +77,7 @@ def open_calls(writer: ShardWriter, openings: list[Opening], redo: Redo) -> Step
         problem = _problem(each)
         if each.loaded and _may_be_ahead(writer, each, problem):
             each.hides = yield from _was_under_way(writer.run, each, each.loaded, redo)
-        if problem and not each.hides and (yield from _would_fail_every_start(writer, each.asked, problem)):
+        if problem and not each.hides and (yield from _would_fail_every_start(writer, each, problem)):
             each.policy = each.policy._replace(on_mismatch="restart")
         if not each.hides:
             _decide(each, problem)
@@ -124,7 +124,8 @@ def _take(writer: ShardWriter, openings: list[Opening]) -> Steps[None]:
 
 def _may_be_ahead(writer: ShardWriter, opening: Opening, problem: errors.LedgerError | None) -> bool:
     """Whether the call may have gone on under weights that the redo is yet to rebuild."""
-    return writer.went_forward and opening.policy.on_mismatch == "fail" and isinstance(problem, errors.WeightsRegressed)
+    may_wait = writer.went_forward and opening.policy.on_mismatch != "restart"
+    return may_wait and isinstance(problem, errors.WeightsRegressed)
 
 
 def _was_under_way(run: RunLink, opening: Opening, loaded: _Loaded, redo: Redo) -> Steps[bool]:
@@ -137,8 +138,13 @@ def _was_under_way(run: RunLink, opening: Opening, loaded: _Loaded, redo: Redo) 
     return (version is not None and version <= opening.policy.weight_version) or (yield from redo.had_begun(call))
 
 
-def _would_fail_every_start(writer: ShardWriter, call: CallState, problem: errors.LedgerError) -> Steps[bool]:
+def _would_fail_every_start(writer: ShardWriter, opening: Opening, problem: errors.LedgerError) -> Steps[bool]:
     """Whether the problem has a known cause that is no mistake of the caller's, so that the call starts afresh."""
+    call, is_stored = opening.asked, opening.call is None or opening.call.stage == "consumed"
+    leaves_it_to_us = writer.is_of_a_job and opening.policy.on_mismatch == "auto"
+    if leaves_it_to_us and is_stored and isinstance(problem, (*_CONFLICTS, errors.PayloadError)):
+        writer.warn_once("mismatch", f"a stored call is generated again ({problem.message})")
+        return True
     if isinstance(problem, errors.PayloadError):
         return writer.went_forward
     if isinstance(problem, _MISMATCHES) and (yield from offload(_has_lost_its_context, writer.run, call)):

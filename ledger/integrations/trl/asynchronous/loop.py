@@ -18,6 +18,7 @@ import numpy as np
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TurnRecord
 
 from prefix_ledger import AsyncEpisode, CallResult, join_async_job
+from prefix_ledger.client.restore.settings import surroundings, unchanged
 from prefix_ledger.engines import continue_call
 from prefix_ledger.errors import StaleAttempt
 from prefix_ledger.integrations.trl import candidates
@@ -124,11 +125,13 @@ class _Rollouts(AsyncRolloutLoop):
         # The trainer judges staleness by this, and stored tokens are older than the group.
         oldest = min([self._versions.step_of(group.model_version), *(min(m.versions) for m in members if m.versions)])
         group.model_version, newest = self._versions.version_of(oldest), worker.weight_version
+        before = surroundings(self.reward_funcs)
         samples: list[Any] = await super()._score_group(group)
+        read = unchanged(before, surroundings(self.reward_funcs))
         counts = [len(sequences) * bool(samples) for sequences in group.completions_sequences]
         each_in_turn, stored = iter(samples), {}
         for member, count in zip(members, counts, strict=True):
-            own = Stored.of(member.row, oldest, newest, [next(each_in_turn) for _ in range(count)])
+            own = Stored.of(member.row, oldest, newest, [next(each_in_turn) for _ in range(count)], read)
             data = await asyncio.to_thread(own.to_bytes)
             stored[member.episode.rollout] = data if len(data) <= LARGEST_RESULT else b""
             with member.episode.guarded():  # the user's agent may have swallowed an error of the ledger

@@ -57,11 +57,13 @@ class Stored(NamedTuple):
     oldest: int
     newest: int
     samples: list[dict[str, Any]]  # the fields of each `RolloutSample`
+    surroundings: dict[str, str]  # of the reward functions
 
     @classmethod
-    def of(cls, row: str, oldest: int, newest: int, samples: list[Any]) -> Stored:
+    def of(cls, row: str, oldest: int, newest: int, samples: list[Any], surroundings: dict[str, str]) -> Stored:
         names = [each.name for each in fields(RolloutSample) if each.name not in _NOT_STORED]
-        return cls(row, oldest, newest, [{name: getattr(sample, name) for name in names} for sample in samples])
+        plain = [{name: getattr(sample, name) for name in names} for sample in samples]
+        return cls(row, oldest, newest, plain, surroundings)
 
     def to_bytes(self) -> bytes:
         arrays: dict[str, Any] = {}

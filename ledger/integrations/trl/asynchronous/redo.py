@@ -12,9 +12,11 @@ from datasets import Dataset
 from trl.trainer.async_grpo_trainer import RolloutSample, TreeRow
 
 from prefix_ledger import Job, errors
+from prefix_ledger.client.restore.settings import surroundings
 from prefix_ledger.integrations.trl.asynchronous.intake import Intake
 from prefix_ledger.integrations.trl.asynchronous.records import Go, Scored, Stored, Versions, prompt_of
 from prefix_ledger.integrations.trl.asynchronous.steps import Progress, Step
+from prefix_ledger.integrations.trl.fingerprint import functions_of
 from prefix_ledger.layer.identity import digest
 
 _STEP = "step-"  # begins the name of a rollout that only holds the record of a step
@@ -37,13 +39,16 @@ class Redo:
     def __init__(self, trainer: Any, job: Job, first: int, versions: Versions) -> None:
         self._trainer, self._job, self._first, self._versions = trainer, job, first, versions
         self._lengths: list[int] = []  # of each rollout that was read
+        self._surroundings = surroundings(functions_of(trainer)["reward function"])
 
     def _read(self, names: Iterable[str]) -> dict[str, Stored]:
         """It leaves out those that cannot be used, and in an outage all."""
         data, found = self._trainer.train_dataset, {}
         for trajectory in self._job.attempt(lambda: self._job.run.read(names), []):
             stored, prompt = Stored.read(trajectory), prompt_of(trajectory.name)
-            if stored and (not isinstance(data, Dataset) or stored.row == digest(data[prompt % len(data)])):
+            if not (stored and stored.surroundings.items() <= self._surroundings.items()):
+                continue
+            if not isinstance(data, Dataset) or stored.row == digest(data[prompt % len(data)]):
                 found[trajectory.name] = stored
                 self._lengths += [sum(len(each["input_ids"]) for each in stored.samples)] * bool(stored.samples)
         return found
@@ -65,7 +70,7 @@ class Redo:
                 wanted = {name for rows in step.batches for row in rows for name, _ in row}
                 if (stored := self._read(wanted)).keys() == wanted:
                     return trajectory.name, step, [[self._row(row, stored) for row in rows] for rows in step.batches]
-            job.end_redo("a row of data has changed, or the samples of a step are not all stored")
+            job.end_redo("a row of data or what a reward reads has changed, or a step's samples are not all stored")
         except _UNREADABLE:
             job.end_redo("a step's samples are damaged, or were made with other rewards or settings of generation")
         return None
