@@ -13,7 +13,7 @@ from tests.simulation.world import simulate
 
 pytestmark = pytest.mark.slow
 
-_FEWEST_SEEDS, _MOST_SEEDS = 12, 100
+_FEWEST_SEEDS, _MOST_SEEDS = 12, 400
 _STEPS_BETWEEN_CRASHES = 41  # `--crash-everywhere` leaves out none
 _MUST_HAPPEN = (
     *("consume resumed", "consume exhausted", "consume sealed", "call across weights", "reshard", "supersede", "hold"),
