@@ -16,6 +16,10 @@ from prefix_ledger.gc.report import Report
 _log = logging.getLogger("prefix_ledger")
 
 
+class _JobsCollector(Collector):
+    _outage_level = logging.INFO  # the job warns of an outage itself
+
+
 class BackgroundCollector:
     """It works on a thread until it is stopped, or finds that the job's role may not collect. It never raises."""
 
@@ -46,7 +50,7 @@ class BackgroundCollector:
             self._advanced_at = time.monotonic()
 
         try:
-            with Collector(self._url) as collector:
+            with _JobsCollector(self._url) as collector:
                 collector.watch(self._stopping, self._interval, run=self._run, on_report=give_up_if_refused)
                 reports = collector.collect(self._run, progress=note_advance) if self._wants_last_pass else []
             if problems := [problem.message for report in reports for problem in report.problems.values()]:

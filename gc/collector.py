@@ -41,6 +41,8 @@ class Collector:
     Every collector leaves the retired rollouts that a job's `keep_for` asks for, unless it is to `ignore_keep_for`.
     """
 
+    _outage_level = logging.ERROR
+
     def __init__(self, url: str | None = None, *, for_operator: bool = False, ignore_keep_for: bool = False) -> None:
         self._url = url
         self._options = partial(PassOptions, for_operator=for_operator, ignore_keep_for=ignore_keep_for)
@@ -110,7 +112,7 @@ class Collector:
         if not _seconds("interval", interval):
             raise UsageError("interval must be more than 0 seconds")
         options = self._options(dry_run, _seconds("min_age", min_age), stop, always_list=False)
-        log, reporting = PassLog(), threading.Lock()
+        log, reporting = PassLog(self._outage_level), threading.Lock()
         with ExitStack() as stack:
             metrics = None
             if metrics_port is not None:

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 
 from prefix_ledger.core.errors import LedgerError
-from prefix_ledger.gc.report import Report
+from prefix_ledger.gc.report import UNREACHABLE, Report
 
 _log = logging.getLogger("prefix_ledger.gc")
 
@@ -29,13 +29,14 @@ class JsonLines(logging.Formatter):
 
 
 class PassLog:
-    def __init__(self) -> None:
+    def __init__(self, outage_level: int) -> None:
+        self._outage_level = outage_level
         self._states: dict[str, object] = {}
         self._waiting_for: str | None = None
 
     def asked_for_runs(self, error: LedgerError | None) -> None:
         if error is not None and error.code != self._waiting_for:
-            log_event(logging.ERROR, "waiting", cause=error.code, message=str(error))
+            log_event(self._outage_level, "waiting", cause=error.code, message=str(error))
         elif error is None and self._waiting_for is not None:
             log_event(logging.INFO, "resumed")
         self._waiting_for = None if error is None else error.code
@@ -44,5 +45,6 @@ class PassLog:
         state = (report.skipped, "hold" in report.kept, sorted(report.problems))
         did_work = report.keys_condemned or report.keys_freed or report.bytes_freed
         if did_work or state != self._states.get(report.run):
-            log_event(logging.ERROR if report.problems else logging.INFO, "pass", **asdict(report))
+            levels = (self._outage_level if code in UNREACHABLE else logging.ERROR for code in report.problems)
+            log_event(max(levels, default=logging.INFO), "pass", **asdict(report))
         self._states[report.run] = state

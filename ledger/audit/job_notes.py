@@ -10,11 +10,13 @@ _WORDS = {
     "code": "the program's code had changed",
     "fingerprint": "the job's fingerprint had changed",
     "finished": "the run had finished",
-    "from_scratch": "it started from scratch, on request or from weights that the ledger had not heard of",
+    "from_scratch": "it started from scratch, on request or from weights of which the ledger held no checkpoint",
     "new_experiment": "it started from other weights, and so was a new experiment",
     "no_redo": "the run was started without a redo log",
     "not_durable": "its store is memory until it is saved, and so keeps no redo log",
     "not_head": "it had loaded the weights of another checkpoint than the head",
+    "other_save": "its weights were those of an earlier save of their version",
+    "saved_twice": "it had saved that weight version twice, and gave no weights to show which it had loaded",
     "other_weights": "its weights were not those that the launch before began with",
 }
 

@@ -38,6 +38,7 @@ RolloutT = TypeVar("RolloutT", bound=BaseRollout[Any])
 LARGEST_RESULT = MAX_VALUE_BYTES  # for a plug-in that would rather store nothing than be refused
 SLOW_SECONDS = 1.0  # a reward that takes less is called again after a crash, which is right whatever it depends on
 OF_THE_ENGINE = (errors.EngineUnreachable, errors.EngineFault)  # these cost one rollout, as they would without us
+SETTINGS_OF_REWARDS = f"rewards{NOTE}settings"  # the name of a result that no step learns from
 _SETTINGS_OF_ANSWERS = f"answers{NOTE}settings"
 _NOT_AS_STORED = (errors.AdmissionMismatch, errors.TokenCountMismatch, errors.WeightsRegressed, errors.PayloadError)
 

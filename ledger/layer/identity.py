@@ -16,6 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from prefix_ledger.client.restore.own_code import is_own_file
+from prefix_ledger.client.restore.settings import Settings as Settings
+from prefix_ledger.client.restore.settings import surroundings as surroundings
+from prefix_ledger.client.restore.settings import unchanged as unchanged
 
 _SAMPLED_ROWS = 1024
 _SAMPLED_WEIGHTS = 1024  # of each tensor

@@ -75,6 +75,7 @@ def _redo_questions(state):
         others = [name for name in state.rollouts[call.rollout].calls if name != call.call]
         yield "any_restarted_since", {"rollout": call.rollout, "call": call.call, "others": others}
     yield from (("preparation", {"checkpoint": number}) for number in list(state.checkpoints)[-2:])
+    yield from (("other_saves", {"checkpoint": number}) for number in state.checkpoints)
     for version in {each.weight_version for each in state.checkpoints.values()}:
         yield "aborted_save", {"version": version}
         yield "has_heard_of", {"version": version}

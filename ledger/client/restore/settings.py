@@ -21,18 +21,17 @@ from enum import Enum
 from functools import lru_cache, partial
 from itertools import islice, product
 from numbers import Number
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
+from prefix_ledger.client.restore.named_files import looks_like_a_file, named_files
 from prefix_ledger.client.restore.own_code import is_own_file
 
 _MOST_ITEMS = 64  # of one list or table, which may be a whole data set
 _MOST_VALUES = 4096  # of one such list with all that it holds, and of the values outside any list
 _MOST_DEPTH = 16
 _MOST_RECORDED = 100  # they go into the log with each result
-_MOST_HASHED = 2**18  # bytes of a file, which is read at each call. A larger one goes by its size and its time
-_READS_A_FILE = ("open", "read", "load")  # how the names of such functions begin
 _FILE = "the file "
 _PLAIN = (str, bytes, Number, PurePath, Enum, type(None))
 _NAMESPACES = (Namespace, SimpleNamespace)
@@ -87,7 +86,9 @@ def unchanged(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, 
 
 def _reachable(function: object) -> dict[str, str]:
     walk = _walked(function)
-    in_order = sorted(walk.found, key=lambda name: not name.startswith(_FILE))  # a record has only the first
+    in_order = sorted(
+        walk.found, key=lambda name: not (name.startswith(_FILE) and walk.found[name])
+    )  # a record has only the first
     return {name: _short(walk.found[name]) for name in in_order}
 
 
@@ -103,17 +104,19 @@ def _walked(function: object) -> _Walk:
             return walk
 
 
-def _contents(file: str) -> object:
-    status = os.stat(file)
-    if status.st_size > _MOST_HASHED:
-        return status.st_size, status.st_mtime_ns
-    return hashlib.sha256(Path(file).read_bytes()).hexdigest()
-
-
 @lru_cache(1024)
 def _mentioned_in(code: CodeType) -> frozenset[str]:
     inner = (_mentioned_in(each) for each in code.co_consts if isinstance(each, CodeType))
     return frozenset(code.co_names).union((each for each in code.co_consts if isinstance(each, str)), *inner)
+
+
+@lru_cache(1024)
+def _texts_in(constant: object) -> frozenset[str]:
+    if isinstance(constant, CodeType):
+        return _texts_in(constant.co_consts)
+    if isinstance(constant, tuple | frozenset):
+        return frozenset().union(*map(_texts_in, constant))
+    return frozenset([constant] if isinstance(constant, str) else ())
 
 
 @lru_cache(1024)
@@ -168,7 +171,8 @@ class _Walk:
         self._in_a_list = False
         self._tables: list[tuple[str, Any]] = []
         self._keys: dict[str | int, None] = {}
-        self._paths: set[str] = set()
+        self._texts: set[str] = set()  # any may be a path, or a part of one
+        self._sources: set[str] = set()  # each `__file__`, which is compared as code and so without its comments
         self.outside: set[str] = set()  # the names in `found` of environment variables and files
         self.found: defaultdict[str, list[object]] = defaultdict(list)
 
@@ -176,6 +180,8 @@ class _Walk:
         """What is plain in the value, or None. What it holds under a name goes into `found` instead."""
         self._values += 1
         if isinstance(value, str | PurePath):
+            if not self._in_a_list or looks_like_a_file(str(value)):
+                self._texts.add(str(value))
             return _without_what_is_of_this_launch(repr(value))
         if isinstance(value, re.Pattern):  # its repr has only the start
             return value.pattern, value.flags
@@ -219,8 +225,9 @@ class _Walk:
             self.found[name].append(described)
         if self._in_a_list:
             return
-        if isinstance(value, str | PurePath):
-            self._paths.add(os.path.dirname(value) if name == "__file__" else str(value))
+        if name == "__file__" and isinstance(value, str):
+            self._sources.add(value)
+            self._texts.add(os.path.dirname(value))
         if isinstance(value, str | int):
             self._keys[value] = None
         elif _is_seen_in_part(value):
@@ -236,15 +243,9 @@ class _Walk:
                 self.outside.update([item] if name == "environ" else ())
 
     def look_at_files(self) -> None:
-        """Any text may be a file's path, or its name in a folder that another text names. Code is compared as code."""
-        if not any(name.startswith(_READS_A_FILE) for name in self._mentioned):
-            return
-        texts = {os.path.expanduser(text) for text in self._paths | self._mentioned if text.isprintable()}
-        for folder, text in product(["", *filter(os.path.isdir, texts)], texts):
-            if os.path.isfile(file := os.path.join(folder, text)) and not file.endswith(".py"):
-                with suppress(OSError):
-                    self.found[name := f"{_FILE}{os.path.abspath(file)}"] = [_contents(file)]
-                    self.outside.add(name)
+        for path, contents in named_files(self._texts - self._sources, self._mentioned):
+            self.found[_FILE + path] = list(contents)
+            self.outside.add(_FILE + path)
 
     def _held_by(self, value: Any) -> Iterator[tuple[str, object]]:
         if isinstance(value, partial):
@@ -262,6 +263,7 @@ class _Walk:
     def _variables_of(self, function: Any) -> Iterator[tuple[str, object]]:
         code = function.__code__
         self._mentioned |= (names := _mentioned_in(code))
+        self._texts |= _texts_in(code.co_consts)
         # A worker may be another program than the one whose code is the fingerprint. Lambdas all have one name.
         if code.co_name != "<lambda>":
             yield f"the code of {code.co_qualname}", _digest_of(code)

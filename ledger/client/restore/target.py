@@ -22,6 +22,8 @@ _log = logging.getLogger("prefix_ledger")
 NOT_DURABLE = "its store is memory until it is saved, and so keeps no redo log"
 NO_REDO = Rollback("no_redo", "it was started without a redo log")
 NEW_EXPERIMENT = Rollback("new_experiment", "it starts from other weights, and so is a new experiment")
+_OTHER_SAVE = Rollback("other_save", "these are the weights of an earlier save of their version")
+_SAVED_TWICE = Rollback("saved_twice", "it has saved that version twice, and only weights= could show which is loaded")
 _MODULES_RECORDED = 10  # `meta` has a limit
 
 
@@ -53,8 +55,10 @@ class Restart:
 
 def with_weights_checked(previous: RunLink, record: RunRecord, asked: Restart) -> Restart:
     """Comes before `choose`, which may commit a checkpoint on the word of the caller's weights."""
-    if asked.weights is None or "from_scratch" in asked.restore:
+    if "from_scratch" in asked.restore:
         return asked
+    if asked.weights is None:
+        return replace(asked, objection=_SAVED_TWICE) if _is_ambiguous(previous, record, asked) else asked
     named = asked.weight_version is not None or asked.restore.keys() & {"checkpoint", "label"}
     checkpoint = _named(previous, record, asked) if named else record.head
     if checkpoint is None and named:
@@ -65,15 +69,32 @@ def with_weights_checked(previous: RunLink, record: RunRecord, asked: Restart) -
     if not asked.forward or (saved and asked.weights.are_loaded(saved)):
         other = Rollback("other_weights", "these are not the weights that its last launch began with")
         return replace(asked, objection=other)
-    is_first = checkpoint is None or [row.shard for row in previous.queries.fragments(checkpoint)] == [STAND_IN]
+    is_first = checkpoint is None or _is_first(previous, checkpoint)
     # A new experiment that dies before its own first checkpoint leaves no head, or the one with the work set aside.
     has_no_head = record.head not in {row.checkpoint for row in checkpoints_of_weights(previous)}
     if is_first and (record.head == checkpoint or has_no_head) and "checkpoint" not in asked.restore:
         return replace(asked, restore={**asked.restore, "from_scratch": True}, objection=NEW_EXPERIMENT)
+    if checkpoint is not None and not asked.restore.keys() & {"checkpoint", "label"}:
+        others = filter(None, previous.redo_queries.other_saves(checkpoint))
+        if any(map(asked.weights.are_loaded, others)):
+            return replace(asked, restore={**asked.restore, "from_scratch": True}, objection=_OTHER_SAVE)
     raise errors.WrongWeights(
         f"the weights given are not those that run {previous.name!r} saved in checkpoint {checkpoint}",
         {"checkpoint": checkpoint},
     )
+
+
+def _is_first(previous: RunLink, checkpoint: int) -> bool:
+    """Whether it stands for weights that a launch was started from, and not for a save."""
+    return [row.shard for row in previous.queries.fragments(checkpoint)] == [STAND_IN]
+
+
+def _is_ambiguous(previous: RunLink, record: RunRecord, asked: Restart) -> bool:
+    """A job that went back and trained again has two saves of one version, as after a start with a mistyped path."""
+    if asked.weight_version is None or "label" in asked.restore or asked.fingerprint.record is None:
+        return False
+    checkpoint = _named(previous, record, asked)
+    return bool(checkpoint and previous.redo_queries.other_saves(checkpoint) and not _is_first(previous, checkpoint))
 
 
 def _fitting(previous: RunLink, asked: Restart) -> dict[int, Any]:

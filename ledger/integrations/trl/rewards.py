@@ -19,18 +19,15 @@ import numpy as np
 import torch
 from accelerate.utils import gather
 
-from prefix_ledger.client.restore.redo import NOTE
-from prefix_ledger.client.restore.settings import Settings, surroundings, unchanged
 from prefix_ledger.integrations.patching import replaced
 from prefix_ledger.integrations.trl.batch import Batch
 from prefix_ledger.integrations.trl.fingerprint import functions_of
 from prefix_ledger.integrations.trl.ranks import from_all
-from prefix_ledger.layer.episode import SLOW_SECONDS
-from prefix_ledger.layer.identity import digest, of_function
+from prefix_ledger.layer.episode import SETTINGS_OF_REWARDS, SLOW_SECONDS
+from prefix_ledger.layer.identity import Settings, digest, of_function, surroundings, unchanged
 from prefix_ledger.layer.randomness import own_randomness
 
 _TABLE = "rewards"
-_SETTINGS = f"{_TABLE}{NOTE}settings"
 
 Stock = Callable[[], torch.Tensor]
 
@@ -56,12 +53,12 @@ def _as_one_table(trainer: Any, batch: Batch, stock: Stock) -> torch.Tensor:
     """
     settings, fresh = Settings(functions_of(trainer)["reward function"], set()), None
     if batch.replayed:
-        batch.has_departed |= bool(settings.changed_from(batch.stored[0].results.get(_SETTINGS, {})))
+        batch.has_departed |= bool(settings.changed_from(batch.stored[0].results.get(SETTINGS_OF_REWARDS, {})))
         batch.raise_if_departed()
     else:
         settings.note_before_the_call()
         fresh = _own_rows(trainer, batch, stock())
-        batch.once(_SETTINGS, [0], lambda _: settings.record_after_the_call())
+        batch.once(SETTINGS_OF_REWARDS, [0], lambda _: settings.record_after_the_call())
     rows = range(len(batch.names))
     stored = batch.once(_TABLE, rows, lambda row: None if fresh is None else fresh[row].astype("<f4").tobytes())
     own = torch.tensor(np.stack([np.frombuffer(row, "<f4") for row in stored]), device=trainer.args.device)

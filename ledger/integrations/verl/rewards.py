@@ -13,7 +13,6 @@ from typing import Any, Self
 from omegaconf import OmegaConf
 
 from prefix_ledger import AsyncEpisode, RemoteReward
-from prefix_ledger.client.restore.settings import surroundings, unchanged
 from prefix_ledger.errors import Departed
 from prefix_ledger.layer import identity
 from prefix_ledger.layer.episode import encode
@@ -33,7 +32,7 @@ def _identity(process: Any) -> tuple[str, dict[str, str]]:
         path = Path(model["model_path"]).expanduser()
         settings["reward_model"] = identity.of_file(path) if path.exists() else model["model_path"]
     known_as = identity.digest(identity.of_function([type(manager), function]), {**settings, "num_workers": None})
-    return known_as, surroundings(function)
+    return known_as, identity.surroundings(function)
 
 
 def details_of(output: Any) -> Any:
@@ -66,7 +65,9 @@ class Rewards:
         )
         for known_as, around in (each if isinstance(each, tuple) else (None, {}) for each in found):
             self._identities.add(known_as)
-            self._surroundings = around if self._surroundings is None else unchanged(self._surroundings, around)
+            self._surroundings = (
+                around if self._surroundings is None else identity.unchanged(self._surroundings, around)
+            )
         if self._has_state:
             _log.warning("the reward function has a state or cannot be read, so a restart will call it again")
 

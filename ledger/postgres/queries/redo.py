@@ -111,6 +111,19 @@ SELECT EXISTS (SELECT FROM ledger_state.checkpoints AS c WHERE c.run = :run AND 
     AND c.label IS DISTINCT FROM '{SET_ASIDE}' AND NOT EXISTS (SELECT FROM ledger_state.fragments
         WHERE run = c.run AND checkpoint = c.checkpoint AND position IS NULL))
 """
+_OTHER_SAVES = f"""
+SELECT e.data -> 'evidence' ->> 'sketch' AS sketch
+FROM ledger_state.checkpoints AS c
+JOIN ledger_state.checkpoints AS other
+    ON other.run = c.run AND other.weight_version = c.weight_version AND other.checkpoint < c.checkpoint
+JOIN ledger_state.events AS e ON e.run = c.run AND e.position = other.prepared
+WHERE c.run = :run AND c.checkpoint = :checkpoint AND other.label IS DISTINCT FROM '{SET_ASIDE}'
+    AND other.state IN ('committed', 'released')
+    AND EXISTS (SELECT FROM ledger_state.events
+        WHERE run = c.run AND position BETWEEN other.prepared AND c.prepared AND op = 'restore' AND code IS NULL
+            AND coalesce(CAST(answer ->> 'weight_version' AS bigint), -1) < c.weight_version)
+ORDER BY other.checkpoint
+"""
 _ABORTED_SAVE = """
 SELECT c.checkpoint, c.launch, c.prepared, c.weight_version, c.label, c.meta
 FROM ledger_state.runs AS r JOIN ledger_state.checkpoints AS c ON c.run = r.id AND c.checkpoint > coalesce(r.head, 0)
@@ -192,6 +205,10 @@ class RedoQueries(RunQueries):
     def has_heard_of(self, version: int) -> bool:
         """Whether a checkpoint of this version ever had all its fragments, as it has before its weights are saved."""
         return bool(self._rows(_HAS_SAVED, version=version)[0][0])
+
+    def other_saves(self, checkpoint: int) -> list[str | None]:
+        """The sketch of each save of the same version that the job made before it went back to older weights."""
+        return [sketch for (sketch,) in self._rows(_OTHER_SAVES, checkpoint=checkpoint)]
 
     def aborted_save(self, version: int) -> Any:
         """The newest checkpoint of this version that lacked only its commit, and that the redo log can rebuild."""

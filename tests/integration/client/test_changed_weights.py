@@ -259,3 +259,21 @@ def test_a_head_that_a_rival_commits_after_the_weights_were_checked_is_checked_t
         with pytest.raises(errors.WrongWeights):
             job.launch(["main"], weights={"w": learner.saved[0]})
         learner.train(rival, [2])
+
+
+@pytest.mark.parametrize("checked", [True, False])
+def test_after_a_mistyped_path_has_saved_the_same_version_the_right_weights_get_none_of_its_work(learner, checked):
+    def life(first, rate, last):
+        with learner.open(first, checked=checked) as job:
+            for step in range(first, last):
+                learner.train(job, [step], rate=rate)
+                if step + 1 == 2:
+                    learner.save(job, 2)
+        return learner.generated
+
+    life(0, 1e-3, 3)
+    right = learner.saved[2]
+    life(0, 1.0, 3)
+    learner.saved[2] = right
+    assert life(2, 1e-3, 4) == [2, 3]
+    assert life(2, 1e-3, 4) == ([] if checked else [2, 3])

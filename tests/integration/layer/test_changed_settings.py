@@ -228,3 +228,29 @@ def test_within_a_launch_a_function_runs_once(learner):
             rollout = job.rollout("a")
             assert rollout.once("tool", lambda value=value: value) == 1
             rollout.suspend()
+
+
+DATA = "in"
+READERS = {
+    "path": lambda: Path("in/deep/a.txt").read_text(),
+    "f-string": lambda: np.genfromtxt(f"{DATA}/deep/a.txt"),
+    "three parts": lambda: (Path(DATA) / "deep" / "a.txt").read_text(),
+    "one of a list": functools.partial(lambda files: [Path(each).read_text() for each in files], ["in/deep/a.txt"]),
+    "pattern": lambda: [each.read_text() for each in Path(DATA).glob("*/*.txt")],
+    "ending": lambda task=1: Path(f"{DATA}/deep/{chr(96 + task)}.txt").read_text(),
+    "listing": lambda: os.listdir("in/deep"),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_a_file_counts_when_it_is_made_edited_or_deleted(reader, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (folder := tmp_path / DATA / "deep").mkdir(parents=True)
+    file, settings = folder / "a.txt", Settings(READERS[reader], set())
+    for change in (lambda: file.write_text("1"), lambda: file.write_text("22"), file.unlink):
+        settings.note_before_the_call()
+        record = settings.record_after_the_call()
+        (tmp_path / "job.log").write_text(str(change))
+        assert settings.changed_from(record) == []
+        change()
+        assert settings.changed_from(record) != []

@@ -3,6 +3,7 @@
 from collections import namedtuple
 from operator import attrgetter
 
+from prefix_ledger.postgres.queries.redo import SET_ASIDE
 from tests.simulation.parts.queries import Queries, round_trip
 
 Retirement = namedtuple("Retirement", "rollout position launch outcome batch evidence")
@@ -152,6 +153,21 @@ class RedoQueries(Queries):
     def preparation(self, checkpoint):
         event = self._log.event(self._state.checkpoints[checkpoint].prepared)
         return Preparation(event.position, event.command.get("evidence"))
+
+    @round_trip
+    def other_saves(self, checkpoint):
+        this = self._state.checkpoints[checkpoint]
+
+        def goes_back(event):
+            version = event.answer.get("weight_version") if event.type == "restore" else this.weight_version
+            return version is None or version < this.weight_version
+
+        return [
+            (self._log.event(other.prepared).command.get("evidence") or {}).get("sketch")
+            for other in self._state.checkpoints.values()
+            if other.weight_version == this.weight_version and other.committed and other.label != SET_ASIDE
+            if any(map(goes_back, self._log.events[other.prepared : this.prepared]))
+        ]
 
     @round_trip
     def aborted_save(self, version):

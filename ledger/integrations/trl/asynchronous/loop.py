@@ -18,14 +18,13 @@ import numpy as np
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, TurnRecord
 
 from prefix_ledger import AsyncEpisode, CallResult, join_async_job
-from prefix_ledger.client.restore.settings import surroundings, unchanged
 from prefix_ledger.engines import continue_call
 from prefix_ledger.errors import StaleAttempt
 from prefix_ledger.integrations.trl import candidates
 from prefix_ledger.integrations.trl.asynchronous.records import LOOP_SHARD, Go, Scored, Stored
 from prefix_ledger.integrations.trl.vllm import TrlVllm
 from prefix_ledger.layer.episode import LARGEST_RESULT
-from prefix_ledger.layer.identity import digest
+from prefix_ledger.layer.identity import digest, surroundings, unchanged
 from prefix_ledger.layer.randomness import seed_of
 
 _GLANCE_SECONDS = 0.05

@@ -12,12 +12,11 @@ from datasets import Dataset
 from trl.trainer.async_grpo_trainer import RolloutSample, TreeRow
 
 from prefix_ledger import Job, errors
-from prefix_ledger.client.restore.settings import surroundings
 from prefix_ledger.integrations.trl.asynchronous.intake import Intake
 from prefix_ledger.integrations.trl.asynchronous.records import Go, Scored, Stored, Versions, prompt_of
 from prefix_ledger.integrations.trl.asynchronous.steps import Progress, Step
 from prefix_ledger.integrations.trl.fingerprint import functions_of
-from prefix_ledger.layer.identity import digest
+from prefix_ledger.layer.identity import digest, surroundings
 
 _STEP = "step-"  # begins the name of a rollout that only holds the record of a step
 _SCORED_AGAIN = "its group is scored again"
