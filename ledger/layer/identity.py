@@ -129,6 +129,8 @@ def _describe(value: Any, seen: set[int], whole: bool) -> object:
 
 
 def _hashed(value: object) -> str:
+    if isinstance(value, Path):
+        return str(value)
     try:
         from datasets.fingerprint import Hasher
 
