@@ -5,10 +5,9 @@ from __future__ import annotations
 import queue
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Generic, TypeVar
 
-from prefix_ledger.runtime.threads import run_soon
+from prefix_ledger.runtime.threads import all_waiting, run_soon
 
 T = TypeVar("T")
 
@@ -51,14 +50,7 @@ class Batching(Generic[T]):
 
     def _rounds(self) -> None:
         items: list[T] = []
-        while items := items + self._arrivals(0):
+        while items := items + all_waiting(self._arrived, 0):
             count, items = len(items), self._handle(items) or []
             if len(items) == count:
-                items += self._arrivals(self._pause)
-
-    def _arrivals(self, timeout: float) -> list[T]:
-        items: list[T] = []
-        with suppress(queue.Empty):
-            while True:
-                items.append(self._arrived.get(timeout=0 if items else timeout))
-        return items
+                items += all_waiting(self._arrived, self._pause)

@@ -86,9 +86,8 @@ def unchanged(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, 
 
 def _reachable(function: object) -> dict[str, str]:
     walk = _walked(function)
-    in_order = sorted(
-        walk.found, key=lambda name: not (name.startswith(_FILE) and walk.found[name])
-    )  # a record has only the first
+    # A record has room for only the first, so the files that exist lead.
+    in_order = sorted(walk.found, key=lambda name: not (name.startswith(_FILE) and walk.found[name]))
     return {name: _short(walk.found[name]) for name in in_order}
 
 
