@@ -92,6 +92,9 @@ class SimpleQueue:
     def empty(self):
         return not self._items
 
+    def qsize(self):
+        return len(self._items)
+
     def put(self, item):
         self._items.append(item)
         _wake(self._waiters)
