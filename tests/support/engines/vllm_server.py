@@ -26,7 +26,9 @@ _OPTIONS = (
     "--host=127.0.0.1 --dtype=float32 --enforce-eager --max-model-len=1024 --max-num-seqs=16 --enable-scale-out "
     "--kv-cache-memory-bytes=1000000000 --gpu-memory-utilization=0.1 --distributed-executor-backend=uni"
 )
-# On a CPU this runner's kernels are interpreted, which is slow.
+# On a CPU the V1 runner crashes if it splits a seeded request's prompt between steps, so a step has room for them all.
+_V1_OPTIONS = ("--max-num-batched-tokens=32768",)
+# On a CPU the V2 runner's kernels are interpreted, which is slow.
 _V2 = {"TRITON_INTERPRET": "1", "VLLM_USE_V2_MODEL_RUNNER": "1"}
 _V2 |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}  # or vLLM wants a driver for Triton
 
@@ -50,6 +52,7 @@ class Vllm:
         require_isolation("vLLM")
         port = free_port()
         self.model, self.url, self._log = str(model), f"http://127.0.0.1:{port}", log
+        options = options if v2 else (*_V1_OPTIONS, *options)
         self._command = [tool("vllm"), "serve", model, f"--port={port}", *_OPTIONS.split(), *options]
         self._environment = _ENVIRONMENT | (_V2 if v2 else {}) | (env or {})
         folders = [beside_vllm(log.parent / "beside-vllm")] if plugin else []
