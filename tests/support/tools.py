@@ -26,7 +26,7 @@ TRITON = "3.7.1"
 # Clients of the gateway, for `make test-clients` alone. These two need different versions of `openai`.
 CLIENTS = {
     "agents": ["inspect-ai==0.3.299", "openai-agents==0.30.0", "pydantic-ai-slim[openai]==2.85.0", "anthropic==2.25.0"],
-    "verifiers": ["verifiers==0.4.0"],
+    "verifiers": ["verifiers==0.4.0", "renderers<0.5"],  # verifiers imports a name that renderers 0.5 lacks
 }
 PROGRAMS = {
     **dict.fromkeys(POSTGRESQL, "postgres"),
